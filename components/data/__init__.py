@@ -1,0 +1,1 @@
+"""From the user's files to tokens, global batches and micro-batches."""

@@ -1,0 +1,29 @@
+"""Failures that end a run with a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RunError(Exception):
+    """The run cannot go on, and the message says why."""
+
+    exit_code = 1
+
+
+class UserError(RunError):
+    """Bad input. The message names the file, row or key, and the fix."""
+
+    exit_code = 2
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence naming the choice nearest to `word`, or all choices when none is near."""
+    known = sorted(choices)
+    nearest = difflib.get_close_matches(word, known, n=1)
+    return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in one of our messages."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return lines[0] if lines else type(error).__name__

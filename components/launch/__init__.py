@@ -1,0 +1,1 @@
+"""Starting ranks, and ending all of them when one fails."""

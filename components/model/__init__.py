@@ -1,0 +1,1 @@
+"""Stock Hugging Face models: building, loading, and running them on flat micro-batches."""

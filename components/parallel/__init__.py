@@ -1,0 +1,1 @@
+"""The mesh, the parallel axes and the sharders."""

@@ -1,0 +1,1 @@
+"""What a run does, each written to be read top to bottom."""
