@@ -1,13 +1,29 @@
 """The base of every config section."""
 
-from typing import Any, get_args
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
 
 
-def admits(annotation: Any, kind: type) -> bool:
-    """Whether `kind` is the annotation or one of its alternatives."""
-    return annotation is kind or any(admits(part, kind) for part in get_args(annotation))
+def alternatives(annotation: Any) -> list[Any]:
+    """The types that an annotation admits, with its unions and `Annotated` layers opened."""
+    if get_origin(annotation) is Annotated:
+        return alternatives(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return [kind for part in get_args(annotation) for kind in alternatives(part)]
+    return [annotation]
+
+
+def only(default: Any, feature: str) -> AfterValidator:
+    """Marks a key whose feature is not built: any value but the default is refused, so none is ignored."""
+
+    def check(value: Any) -> Any:
+        if value != default:
+            raise ValueError(f"{feature} is not available in this version of meshtune. Remove the key")
+        return value
+
+    return AfterValidator(check)
 
 
 class Section(BaseModel):
@@ -28,6 +44,7 @@ class Section(BaseModel):
     @classmethod
     def _refuse_stray_booleans(cls, value: Any, info: ValidationInfo) -> Any:
         # pydantic would read `tp_size: yes` as 1.
-        if isinstance(value, bool) and not admits(cls.model_fields[str(info.field_name)].annotation, bool):
+        field = cls.model_fields.get(str(info.field_name))
+        if isinstance(value, bool) and field and bool not in alternatives(field.annotation):
             raise ValueError(f"is not a switch, but got {str(value).lower()}. If that is meant as text, quote it")
         return value

@@ -1,0 +1,62 @@
+"""The `distributed` and `dist_env` sections, and how the axes divide the ranks."""
+
+from typing import Annotated, Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from meshtune.components.config.section import Section, only
+from meshtune.components.errors import UserError
+
+
+class PipelineConfig(Section):
+    pp_schedule: Annotated[Literal["1f1b", "gpipe", "interleaved1f1b"], only("1f1b", "Pipeline parallelism")] = "1f1b"
+
+
+class DistributedConfig(Section):
+    strategy: Literal["fsdp2", "ddp"] = "fsdp2"
+    dp_size: PositiveInt | None = None
+    """Ranks that get different samples. Default: what the other axes leave of the world size."""
+    dp_replicate_size: PositiveInt = 1
+    """Above 1, this many replicas each shard the model over their part of `dp_size` (HSDP)."""
+    tp_size: Annotated[PositiveInt, only(1, "Tensor parallelism")] = 1
+    cp_size: Annotated[PositiveInt, only(1, "Context parallelism")] = 1
+    pp_size: Annotated[PositiveInt, only(1, "Pipeline parallelism")] = 1
+    sequence_parallel: Annotated[bool, only(False, "Sequence parallelism")] = False
+    use_hf_tp_plan: Annotated[bool, only(False, "Tensor parallelism")] = False
+    tp_plan: Annotated[dict[str, str] | None, only(None, "Tensor parallelism")] = None
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass: less memory for about a third more compute."""
+    pipeline: PipelineConfig = PipelineConfig()
+
+    def resolve_dp_size(self, world_size: int) -> int:
+        """The data-parallel size on `world_size` ranks. Refuses axes that do not divide them."""
+        axes = {"tp_size": self.tp_size, "cp_size": self.cp_size, "pp_size": self.pp_size}
+        ranks_per_replica = self.tp_size * self.cp_size * self.pp_size
+        dp_size, left_over = divmod(world_size, ranks_per_replica)
+        if left_over:
+            named = " x ".join(f"distributed.{axis}={size}" for axis, size in axes.items() if size > 1)
+            raise UserError(
+                f"{named} does not divide the world size of {world_size}. Start a multiple of {ranks_per_replica} "
+                f"ranks (--nproc-per-node {ranks_per_replica}), or make the product one of: {_divisors(world_size)}."
+            )
+        if self.dp_size not in (None, dp_size):
+            raise UserError(
+                f"distributed.dp_size={self.dp_size} does not fit the world size of {world_size}. Set it to "
+                f"{dp_size} or null, or use --nproc-per-node {(self.dp_size or 1) * ranks_per_replica}."
+            )
+        if dp_size % self.dp_replicate_size:
+            raise UserError(
+                f"distributed.dp_replicate_size={self.dp_replicate_size} does not divide the {dp_size} data-parallel "
+                f"ranks. Use one of: {_divisors(dp_size)}, or --nproc-per-node "
+                f"{self.dp_replicate_size * ranks_per_replica}."
+            )
+        return dp_size
+
+
+class DistEnvConfig(Section):
+    timeout_minutes: PositiveFloat = 10
+    """How long a rank waits for the others in a collective."""
+
+
+def _divisors(number: int) -> str:
+    return ", ".join(str(size) for size in range(1, number + 1) if number % size == 0)

@@ -1,0 +1,184 @@
+"""Every config key, with its type, default and meaning."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig
+from meshtune.components.config.distributed import DistEnvConfig, DistributedConfig
+from meshtune.components.config.section import Section, only
+
+
+class ModelConfig(Section):
+    pretrained_model_name_or_path: str | None = None
+    """A hub id or a folder."""
+    config: dict[str, Any] | str | None = None
+    """For random weights instead: `model_type` and its settings, or a hub id or path that has a config.json."""
+    overrides: dict[str, Any] = {}
+    """Changes to the model's own config, such as `attention_dropout: 0`."""
+    tokenizer: str | None = None
+    """A hub id or a folder. Default: the model's own."""
+    trust_remote_code: bool = False
+    """Whether to run Python code that comes with the model."""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.pretrained_model_name_or_path is None and self.config is None:
+            raise ValueError("needs pretrained_model_name_or_path, or config for random weights")
+        if self.pretrained_model_name_or_path is not None and self.config is not None:
+            raise ValueError(
+                "has both pretrained_model_name_or_path and config (random weights); keep one. "
+                "model.overrides changes a pretrained model's config, and model.tokenizer names a tokenizer"
+            )
+        if isinstance(self.config, dict) and "model_type" not in self.config:
+            raise ValueError("config needs a model_type, such as llama")
+        return self
+
+
+def _seconds(duration: Any) -> Any:
+    if not isinstance(duration, str):
+        return duration
+    if match := re.fullmatch(r"(\d+\.?\d*) *([smhd]?)", duration):
+        return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", duration):
+        return int(match[1]) * 3600 + int(match[2]) * 60 + int(match[3])
+    raise ValueError(f"cannot read '{duration}' as a duration. Use seconds, 90m, 4h or 04:00:00")
+
+
+class StepSchedulerConfig(Section):
+    global_batch_size: PositiveInt = 32
+    """Samples per optimizer step; packs, when packing is on."""
+    local_batch_size: PositiveInt | Literal["auto"] = "auto"
+    """Samples per micro-batch. `auto` fills `token_budget`."""
+    token_budget: PositiveInt | None = None
+    """Tokens that one rank computes per micro-batch under `auto`. Default: 1024 on CPU, 8192 on CUDA."""
+    num_epochs: PositiveInt | None = None
+    """Default: 1, or as many as `max_steps` takes."""
+    max_steps: PositiveInt | None = None
+    max_time: Annotated[PositiveFloat | None, BeforeValidator(_seconds)] = None
+    """Stop after this long: seconds, `90m`, `4h` or `04:00:00`."""
+    val_every_steps: PositiveInt | None = None
+    """Validation also runs after the last step."""
+    ckpt_every_steps: Annotated[PositiveInt | None, only(None, "Checkpointing")] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_epoch_by_default(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and keys.get("num_epochs") is None and keys.get("max_steps") is None:
+            return {**keys, "num_epochs": 1}
+        return keys
+
+
+class OptimizerConfig(Section):
+    """Keys beyond these two go to the target as given."""
+
+    model_config = ConfigDict(extra="allow")
+
+    target: str = Field("torch.optim.AdamW", alias="_target_")
+    """The import path of a `torch.optim.Optimizer`."""
+    lr: NonNegativeFloat = 2e-5
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"lr": self.lr, **(self.model_extra or {})}
+
+
+class LrSchedulerConfig(Section):
+    lr_decay_style: Literal["cosine", "constant", "linear", "wsd"] = "cosine"
+    lr_warmup_steps: NonNegativeInt = 0
+    lr_decay_steps: PositiveInt | None = None
+    """The schedule's length, warm-up included. Default: the run's."""
+    wsd_decay_steps: PositiveInt | None = None
+    """The length of `wsd`'s closing linear decay. Default: a tenth of the schedule."""
+    min_lr: NonNegativeFloat = 0
+
+    @model_validator(mode="after")
+    def _wsd_key_needs_wsd(self) -> Self:
+        if self.wsd_decay_steps is not None and self.lr_decay_style != "wsd":
+            raise ValueError("wsd_decay_steps needs lr_decay_style: wsd")
+        return self
+
+
+class ClipGradNormConfig(Section):
+    max_norm: PositiveFloat | None = 1.0
+    """`null` turns clipping off."""
+
+
+class CheckpointConfig(Section):
+    enabled: Annotated[bool, only(False, "Checkpointing")] = False
+    restore_from: Annotated[str | None, only(None, "Checkpointing")] = None
+
+
+class CompileConfig(Section):
+    enabled: Annotated[bool, only(False, "Compilation")] = False
+
+
+class WandbConfig(Section):
+    project: str = "meshtune"
+    entity: str | None = None
+    name: str | None = None
+    group: str | None = None
+    tags: tuple[str, ...] = ()
+    notes: str | None = None
+    mode: Literal["online", "offline", "disabled"] | None = None
+    """Default: the client's own, which reads WANDB_MODE."""
+
+
+class Config(Section):
+    output_dir: str
+    """Default: `runs/` and the config file's name."""
+    seed: int = Field(42, ge=0, lt=2**32)
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`bf16` computes in bf16 and keeps weights, optimizer state and reductions in fp32. `auto`: bf16 on CUDA."""
+    model: ModelConfig
+    dataset: DatasetConfig | Annotated[tuple[DatasetConfig, ...], Field(min_length=1)]
+    validation_dataset: DatasetConfig | tuple[DatasetConfig, ...] | None = None
+    step_scheduler: StepSchedulerConfig = StepSchedulerConfig()
+    distributed: DistributedConfig = DistributedConfig()
+    dist_env: DistEnvConfig = DistEnvConfig()
+    optimizer: OptimizerConfig = OptimizerConfig.model_validate({})
+    lr_scheduler: LrSchedulerConfig = LrSchedulerConfig()
+    clip_grad_norm: ClipGradNormConfig = ClipGradNormConfig()
+    peft: Annotated[Any, only(None, "LoRA")] = None
+    packed_sequence: PackedSequenceConfig = PackedSequenceConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    compile: CompileConfig = CompileConfig()
+    wandb: WandbConfig | None = None
+    tensorboard: Annotated[Any, only(None, "TensorBoard logging")] = None
+    mlflow: Annotated[Any, only(None, "MLflow logging")] = None
+
+    @property
+    def datasets(self) -> tuple[DatasetConfig, ...]:
+        return _as_tuple(self.dataset)
+
+    @property
+    def validation_datasets(self) -> tuple[DatasetConfig, ...]:
+        return _as_tuple(self.validation_dataset or ())
+
+    @field_validator("output_dir")
+    @classmethod
+    def _names_a_folder(cls, path: str) -> str:
+        if not path.strip():
+            raise ValueError("is empty. Name a folder, such as runs/first")
+        return path
+
+    @model_validator(mode="after")
+    def _schedule_decays(self) -> Self:
+        if self.lr_scheduler.min_lr > self.optimizer.lr:
+            raise ValueError(f"lr_scheduler.min_lr is above optimizer.lr. Use at most {self.optimizer.lr}")
+        return self
+
+
+def _as_tuple(datasets: DatasetConfig | tuple[DatasetConfig, ...]) -> tuple[DatasetConfig, ...]:
+    return datasets if isinstance(datasets, tuple) else (datasets,)

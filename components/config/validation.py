@@ -1,0 +1,98 @@
+"""Plain keys to a `Config`, with pydantic's findings reworded to name the key and the fix."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from typing import Any, get_args, get_origin
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from meshtune.components.config.schema import Config
+from meshtune.components.config.section import Section, alternatives
+from meshtune.components.errors import UserError, suggest
+
+_WRONG_SHAPE = ("model_type", "tuple_type")
+
+
+def validate(keys: dict[str, Any]) -> Config:
+    try:
+        return Config.model_validate(keys)
+    except ValidationError as error:
+        by_key: dict[str, list[ErrorDetails]] = {}
+        for finding in error.errors():
+            by_key.setdefault(".".join(_locate(finding["loc"])[0]), []).append(finding)
+        # Every alternative of a union complains. One that got inside the value is the one that the user meant.
+        messages = [
+            _describe(key, findings)
+            for key, findings in by_key.items()
+            if not any(other.startswith(f"{key}.") for other in by_key)
+        ]
+        raise UserError("\n".join(messages)) from None
+
+
+def takes_only_text(key: str) -> bool:
+    path = [int(part) if part.isdigit() else part for part in key.split(".")]
+    found, kinds = _locate(path)
+    return len(found) == len(path) and set(kinds) - {type(None)} == {str}
+
+
+def _locate(location: Sequence[int | str]) -> tuple[list[str], list[Any]]:
+    """Follow a location through the schema: the user's keys on the way, and the types that the last one admits."""
+    path: list[str] = []
+    kinds: list[Any] = [Config]
+    for part in location:
+        section = _section_among(kinds)
+        fields = {field.alias or name: field for name, field in section.model_fields.items()} if section else {}
+        if isinstance(part, int):
+            kinds = [get_args(kind)[0] for kind in kinds if get_origin(kind) is tuple]
+        elif part in fields:
+            kinds = alternatives(fields[part].annotation)
+        elif section is None or part == section.__name__ or "[" in part:
+            continue  # pydantic's name for an alternative of a union
+        else:
+            kinds = []
+        path.append(str(part))
+    return path, kinds
+
+
+def _section_among(kinds: Sequence[Any]) -> type[Section] | None:
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+
+
+def _all_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        key = prefix + (field.alias or name)
+        yield key
+        if inner := _section_among(alternatives(field.annotation)):
+            yield from _all_keys(inner, f"{key}.")
+
+
+def _describe(key: str, findings: list[ErrorDetails]) -> str:
+    first = findings[0]
+    if first["type"] in ("extra_forbidden", "invalid_key"):
+        return f"{key}: unknown key. {_nearest_key(key, first['loc'])}"
+    if first["type"] == "missing":
+        return f"{key}: this key is required."
+    if first["type"] == "value_error":
+        return f"{key}{': ' if key else ''}{first['ctx']['error']}."
+    if all(finding["type"] in _WRONG_SHAPE for finding in findings):
+        section = _section_among(_locate(first["loc"])[1])
+        wanted = f"a section with keys such as {next(_all_keys(section))}" if section else "a list, such as [a, b]"
+        return f"{key}: should be {wanted}, but got {first['input']!r}."
+    wanted = ", or ".join(finding["msg"].removeprefix("Input should be ").split(", unable")[0] for finding in findings)
+    is_bare_template = first["type"] == "string_type" and isinstance(first["input"], dict)
+    hint = " Put text that starts with a brace in quotes." if is_bare_template else ""
+    return f"{key}: should be {wanted}, but got {first['input']!r}.{hint}"
+
+
+def _nearest_key(key: str, location: Sequence[int | str]) -> str:
+    """Looks among the key's siblings first, and then everywhere, since it may be right but misplaced."""
+    parent, dot, name = key.rpartition(".")
+    section = _section_among(_locate(location[:-1])[1]) or Config
+    siblings = [other for other in _all_keys(section) if "." not in other]
+    elsewhere = {other.rpartition(".")[2]: other for other in reversed(list(_all_keys(Config)))}
+    candidates = elsewhere | {sibling: parent + dot + sibling for sibling in siblings}
+    for names in ([name] if name in candidates else [], siblings, candidates):
+        if nearest := difflib.get_close_matches(name, names, n=1, cutoff=0.7):
+            return f"Did you mean '{candidates[nearest[0]]}'?"
+    return suggest(name, siblings)

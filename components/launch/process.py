@@ -1,0 +1,78 @@
+"""This process as one rank: who it is, what it prints, and how it ends. Nothing here imports torch."""
+
+import logging
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from meshtune.components.errors import RunError
+
+_SECONDS_FOR_RANK_ZERO_TO_REPORT = 10
+
+
+def under_launcher() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def rank() -> int:
+    return int(os.environ["RANK"]) if under_launcher() else 0
+
+
+def world_size() -> int:
+    return int(os.environ["WORLD_SIZE"]) if under_launcher() else 1
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time, because the progress bar replaces it to keep messages above itself.
+        if rank() == 0:
+            prefix = "warning: " if record.levelno >= logging.WARNING else ""
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def log_to_console() -> None:
+    """Print the package's messages on rank 0, unless the program has given them a handler of its own."""
+    logger = logging.getLogger("meshtune")
+    if not logger.handlers:
+        logger.addHandler(_Console())
+        logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    """Turn a failure into a message and an exit code. The launcher sees that exit and ends the other ranks."""
+    log_to_console()
+    try:
+        yield
+    except RunError as error:
+        if local_rank() > 0:
+            # Usually every rank has this same error, and rank 0's exit ends this one before it repeats it.
+            time.sleep(_SECONDS_FOR_RANK_ZERO_TO_REPORT)
+        print(f"error: {error}", file=sys.stderr)
+        _exit(error.exit_code)
+    except KeyboardInterrupt:
+        _exit(130)
+    except Exception:
+        if world_size() == 1:
+            raise
+        traceback.print_exc()
+        _exit(1)
+    if world_size() > 1:
+        _exit(0)
+
+
+def _exit(code: int) -> NoReturn:
+    if world_size() == 1:
+        sys.exit(code)
+    # Tearing down process groups waits for peers that may be stuck in a collective, and at times aborts in gloo.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)

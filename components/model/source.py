@@ -1,0 +1,115 @@
+"""What the `model` section names: its config and tokenizer, without its weights."""
+
+import copy
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+
+from meshtune.components.config.schema import ModelConfig
+from meshtune.components.config.targets import check_model_keys
+from meshtune.components.errors import UserError, first_line
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    config: PreTrainedConfig
+    tokenizer: PreTrainedTokenizerBase | None
+    weights: str | None
+    """The hub id or folder that holds the weights; None for random ones."""
+    trust_remote_code: bool = False
+
+    @classmethod
+    def open(cls, section: ModelConfig) -> Self:
+        transformers.logging.disable_progress_bar()
+        weights = _expand(section.pretrained_model_name_or_path)
+        home = weights or (_expand(section.config) if isinstance(section.config, str) else None)
+        key = "model.pretrained_model_name_or_path" if weights else "model.config"
+        with _blaming(key, home):
+            config = _load_config(section, home)
+        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not section.trust_remote_code:
+            raise UserError(f"{key}: '{config.model_type}' is not a causal language model.")
+        if getattr(config, "quantization_config", None):
+            raise UserError(f"{key}: '{home}' is quantized, and cannot be trained. Use the unquantized model.")
+        text_config = config.get_text_config()
+        if getattr(text_config, "output_router_logits", False):
+            logger.warning("The model's config asks for a router balance loss; only the token loss is trained.")
+        return cls(config, _load_tokenizer(section, home), weights, section.trust_remote_code)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that the model is stored in, and that it is exported in."""
+        return self.config.dtype or torch.float32
+
+    def generation_config(self) -> GenerationConfig:
+        try:
+            return GenerationConfig.from_pretrained(self.weights) if self.weights else self._implied_generation_config()
+        except OSError:  # The file is optional.
+            return self._implied_generation_config()
+
+    def _implied_generation_config(self) -> GenerationConfig:
+        return GenerationConfig.from_model_config(self.config)
+
+
+def _expand(name: str | None) -> str | None:
+    return str(Path(name).expanduser()) if name and name.startswith("~") else name
+
+
+@contextmanager
+def _blaming(key: str, name: str | None) -> Iterator[None]:
+    """The hub client and the config classes raise many types, and here all of them mean a wrong value of `key`."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        if name is None:
+            raise UserError(f"{key}: {' '.join(str(error).split())}") from None
+        if "trust_remote_code" in str(error):
+            raise UserError(f"{key}: '{name}' brings its own code. Set model.trust_remote_code to run it.") from None
+        is_missing_path = name.startswith((".", "/")) and not Path(name).exists()
+        reason = "no such folder." if is_missing_path else first_line(error)
+        raise UserError(f"{key}: cannot load '{name}': {reason}") from None
+
+
+def _load_config(section: ModelConfig, home: str | None) -> PreTrainedConfig:
+    if home is None:
+        assert isinstance(section.config, dict)
+        settings: dict[str, Any] = copy.deepcopy(section.config)
+        check_model_keys(transformers.CONFIG_MAPPING[settings["model_type"]], section.overrides, "model.overrides")
+        return AutoConfig.for_model(**settings | section.overrides)
+    config = AutoConfig.from_pretrained(home, trust_remote_code=section.trust_remote_code)
+    if not section.overrides:
+        return config
+    check_model_keys(type(config), section.overrides, "model.overrides", also=vars(config))
+    # Built anew, so that the values which the class derives from these are right too.
+    settings = PreTrainedConfig.get_config_dict(home)[0]
+    changes = {config.attribute_map.get(key, key): value for key, value in section.overrides.items()}
+    return type(config).from_dict(settings | changes, name_or_path=home)
+
+
+def _load_tokenizer(section: ModelConfig, home: str | None) -> PreTrainedTokenizerBase | None:
+    name = _expand(section.tokenizer) or home
+    if name is None:
+        return None
+    if section.tokenizer is None and Path(name).exists() and not _has_tokenizer_files(Path(name)):
+        return None
+    with _blaming("model.tokenizer", name):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=section.trust_remote_code)
+
+
+def _has_tokenizer_files(folder: Path) -> bool:
+    # Without them, AutoTokenizer builds an empty tokenizer of the model's type instead of failing.
+    return any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab*", "*.model", "tekken.json"))

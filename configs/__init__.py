@@ -1,0 +1,1 @@
+"""Ready-to-run configs and Hydra groups. `--config NAME` finds them."""

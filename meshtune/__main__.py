@@ -1,0 +1,5 @@
+import sys
+
+from meshtune.cli import main
+
+sys.exit(main())
