@@ -1,0 +1,34 @@
+"""The three things that a row can mean. Every format is converted to one of them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Message = dict[str, Any]
+"""`role` and `content`, always text. Optionally `reasoning_content`, `tool_calls`, and the keys of a tool result."""
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    untrained: frozenset[int] = frozenset()
+    """The positions of replies that are only context."""
+    tools: list[dict[str, Any]] | None = None
+    separator: str | None = None
+    """What stands between prompt and reply without a chat template. None if the chat needs a template."""
+
+
+@dataclass(frozen=True)
+class Document:
+    text: str
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    input_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+
+
+Example = Chat | Document | Tokens

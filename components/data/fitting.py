@@ -1,0 +1,25 @@
+"""Making tokens fit the model: its vocabulary, and the longest sample that the user allows."""
+
+from itertools import pairwise
+
+from meshtune.components.data.examples import Tokens
+from meshtune.components.data.rows import BrokenRow
+from meshtune.components.data.sample import IGNORE_INDEX
+
+
+def check_vocabulary(tokens: Tokens, vocab_size: int) -> None:
+    for what, ids in (("token id", tokens.input_ids), ("label", tokens.labels[tokens.labels != IGNORE_INDEX])):
+        if len(outside := ids[(ids < 0) | (ids >= vocab_size)]):
+            raise BrokenRow(
+                f"the {what} {outside[0]} is outside the model's vocabulary of {vocab_size}. "
+                "Use the tokenizer that belongs to the model"
+            )
+
+
+def split_document(length: int, max_length: int) -> list[tuple[int, int]]:
+    """Consecutive pieces that cover a document."""
+    bounds = [*range(0, length, max_length), length]
+    # A token that is alone in its piece would never be predicted, and the last one is EOS.
+    if length > max_length > 2 and length % max_length == 1:
+        bounds[-2] -= 1
+    return list(pairwise(bounds))

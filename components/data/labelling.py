@@ -1,0 +1,144 @@
+"""Examples to tokens and labels."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from meshtune.components.config.dataset import DatasetConfig
+from meshtune.components.data.chat_template import ChatTemplate
+from meshtune.components.data.examples import Chat, Document, Tokens
+from meshtune.components.data.replies import Rendering, ReplyFinder
+from meshtune.components.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, excerpt
+from meshtune.components.data.sample import IGNORE_INDEX
+from meshtune.components.data.tokenizing import Encoded, TextEncoder
+from meshtune.components.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Replies carry their reasoning between these, and mean the tokens.
+_REASONING_TAGS = ("<think>", "</think>")
+
+
+class Draft(NamedTuple):
+    """An example as text, waiting to be tokenised with others."""
+
+    rendering: Rendering
+    plain: bool
+    """Whether BOS and EOS are still to be added, as no chat template did."""
+    label_all: bool
+
+
+class Labeller:
+    def __init__(
+        self, config: DatasetConfig, section: str, tokenizer: PreTrainedTokenizerBase, chat_template: str | None
+    ) -> None:
+        self._config, self._section = config, section
+        self._tokenizer, self._chat_template = tokenizer, chat_template
+        self._encoder = TextEncoder(tokenizer)
+        spellings = sorted(self._encoder.special_tokens.keys() - _REASONING_TAGS, key=len, reverse=True)
+        self._special = re.compile("|".join(re.escape(text) for text in spellings if text.strip()) or "(?!)")
+        self.stop_token_ids: set[int] = set()
+        self.used_chat_template = False
+
+    def draft(self, example: Chat | Document) -> Draft:
+        """Does all that can fail for one row, so that `finish` can work on many."""
+        if isinstance(example, Document):
+            parse = self._config.parse_special_tokens is not False
+            draft = Draft(self._plain(example.text, parse), plain=True, label_all=True)
+        else:
+            plain = self._chat_template is None
+            rendering = self._join(example) if plain else self._render(example)
+            draft = Draft(rendering, plain, label_all=self._config.train_on == "all")
+        self._check(draft.rendering)
+        return draft
+
+    def finish(self, drafts: list[Draft]) -> list[Tokens]:
+        encoded = self._encoder.encode([draft.rendering for draft in drafts])
+        return [self._label(draft, tokens) for draft, tokens in zip(drafts, encoded, strict=True)]
+
+    @cached_property
+    def _finder(self) -> ReplyFinder:
+        assert self._chat_template is not None
+        template = ChatTemplate(self._chat_template, self._tokenizer, f"{self._section}.chat_template")
+        literal = None if self._config.parse_special_tokens else self._special
+        return ReplyFinder(template, self._encoder.added_tokens, literal)
+
+    def _render(self, chat: Chat) -> Rendering:
+        replies = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        if not replies and self._config.train_on != "all":
+            raise BrokenRow("the chat has no assistant turn to train on")
+        trained = [turn for turn in replies if turn not in chat.untrained]
+        rendering = self._finder.render(chat, set(trained[-1:] if self._config.train_on == "last_reply" else trained))
+        self.used_chat_template = True
+        for stop in rendering.stops:
+            if stop in self._encoder.added_tokens:
+                self.stop_token_ids.add(self._encoder.added_tokens[stop])
+            else:
+                rendering.notes.add(
+                    f"end a reply with {stop}, which is not one token of this tokenizer, so generation will not stop "
+                    f"there. Use a {self._section}.chat_template that ends replies with {{{{ eos_token }}}}"
+                )
+        return rendering
+
+    def _join(self, chat: Chat) -> Rendering:
+        if chat.separator is None:
+            raise UserError(
+                f"{self._config.path} holds chats, but there is no chat template to render them with. "
+                f"Set {self._section}.chat_template to a Jinja string or file, or use an instruction-tuned model."
+            )
+        *system, prompt, reply = (message["content"] for message in chat.messages)
+        context = "".join(text if text[-1].isspace() else f"{text}\n\n" for text in system) + prompt
+        # A space belongs to the word after it, as tokenizers see it. A line break belongs to the prompt.
+        start = len(context) + len(chat.separator.rstrip(" "))
+        rendering = self._plain(context + chat.separator + reply, bool(self._config.parse_special_tokens))
+        rendering.spans.append((start, len(rendering.text)))
+        return rendering
+
+    def _plain(self, text: str, parse_special_tokens: bool) -> Rendering:
+        if self._tokenizer.eos_token_id is None:
+            raise UserError("The tokenizer has no EOS token to end a sample with. Set model.tokenizer to one that has.")
+        self.stop_token_ids.add(self._tokenizer.eos_token_id)
+        rendering = Rendering(text)
+        if not parse_special_tokens:
+            rendering.literals = [token.start() for token in self._special.finditer(text)]
+        elif self._config.parse_special_tokens is None and self._special.search(text):
+            rendering.notes.add(
+                f"spell special tokens, which become those tokens ({self._section}.parse_special_tokens: false keeps "
+                "them as text)"
+            )
+        return rendering
+
+    def _check(self, rendering: Rendering) -> None:
+        text, key = rendering.text, f"{self._section}.parse_special_tokens"
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise BrokenRow(TOO_LARGE)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            near = excerpt(text[max(error.start - 15, 0) : error.end + 15])
+            raise BrokenRow(f"the text is not valid Unicode near {near}. Save the whole file as UTF-8") from None
+        if rendering.literals and not self._encoder.can_keep_literals:
+            raise BrokenRow(f"the text spells a special token, which this tokenizer cannot keep as text. Set {key}")
+        if rendering.literals and self._config.parse_special_tokens is None:
+            rendering.notes.add(f"spell special tokens, which are kept as text ({key}: true makes them tokens)")
+
+    def _label(self, draft: Draft, encoded: Encoded) -> Tokens:
+        ids, spans = encoded
+        if draft.plain:
+            # Text that was rendered beforehand brings its own BOS and EOS.
+            prefix, eos = self._encoder.prefix, [self._tokenizer.eos_token_id]
+            prefix = [] if ids[: len(prefix)] == prefix else prefix
+            ids = prefix + ids + ([] if ids[-1:] == eos else eos)
+            spans = [(len(prefix) + start, len(ids)) for start, _ in spans]
+        input_ids = np.array(ids, dtype=np.int64)
+        if draft.label_all:
+            return Tokens(input_ids, input_ids)
+        labels = np.full(len(ids), IGNORE_INDEX, dtype=np.int64)
+        for start, end in spans:
+            labels[start:end] = input_ids[start:end]
+        return Tokens(input_ids, labels)

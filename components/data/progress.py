@@ -1,0 +1,31 @@
+"""Showing how far a long preparation is."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_SECONDS_BETWEEN_LINES = 30
+
+
+def with_progress(rows: Iterable[T], label: str, count: Callable[[], int | None]) -> Iterator[T]:
+    """A bar on a terminal, and a line now and then in a log. Only the bar pays for `count`."""
+    if sys.stderr.isatty():
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+        with Progress(*columns, TimeRemainingColumn(), console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(f"Preparing {label}", total=None)
+            yield from bar.track(rows, total=count(), task_id=task)
+        return
+    last_line = time.monotonic()
+    for done, row in enumerate(rows):
+        if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            logger.info("Preparing %s: %s rows so far.", label, f"{done:,}")
+            last_line = time.monotonic()
+        yield row

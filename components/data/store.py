@@ -1,0 +1,117 @@
+"""Prepared samples on disk: an Arrow file that is memory-mapped, and a summary of how it came about."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from meshtune.components.data.sample import Sample
+
+_INDEX = {"origin": pa.string(), "row": pa.int64(), "length": pa.int32(), "labelled": pa.int32(), "digest": pa.uint64()}
+_TOKENS = {"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())}
+_TOKENS_PER_BATCH = 1 << 20
+
+
+@dataclass
+class Summary:
+    format: str = ""
+    rows: int = 0
+    skipped_rows: int = 0
+    dropped_rows: int = 0
+    cut_rows: int = 0
+    used_chat_template: bool = False
+    stop_token_ids: list[int] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    """How the files were read."""
+    notes: dict[str, tuple[int, str]] = field(default_factory=dict)
+    """For each ending of the sentence "3 rows ...": how many rows, and the first of them."""
+    digest: str = ""
+    """Of the samples' tokens and labels, in order."""
+
+    def note(self, what: str, origin: str) -> None:
+        count, first = self.notes.get(what, (0, origin))
+        self.notes[what] = (count + 1, first)
+
+    def sentences(self) -> list[str]:
+        return [
+            f"{count:,} of {self.rows:,} rows {what}. First: {first}." for what, (count, first) in self.notes.items()
+        ]
+
+
+class TokenStore:
+    """Samples by index. Opening it reads a few numbers per sample, and no token."""
+
+    def __init__(self, folder: Path) -> None:
+        self.summary = Summary(**json.loads((folder / "summary.json").read_text(encoding="utf-8")))
+        self._table = pa.ipc.open_file(pa.memory_map(str(folder / "samples.arrow"))).read_all()
+        index = pa.ipc.open_file(pa.memory_map(str(folder / "index.arrow"))).read_all()
+        self._origins = index["origin"]
+        self.lengths: NDArray[np.int32] = index["length"].to_numpy()
+        self.label_counts: NDArray[np.int32] = index["labelled"].to_numpy()
+        self.rows: NDArray[np.int64] = index["row"].to_numpy()
+        """The row that each sample came from. The pieces of a long document share one."""
+        self.digests: NDArray[np.uint64] = index["digest"].to_numpy()
+        """Equal for samples with equal tokens."""
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Sample:
+        input_ids, labels = (self._table[key][index].values.to_numpy().astype(np.int64) for key in _TOKENS)
+        return Sample(input_ids, labels, self._origins[index].as_py())
+
+
+class StoreWriter:
+    """Collects samples and writes them in batches, so that memory does not grow with the data."""
+
+    def __init__(self, index_file: Any, samples_file: Any, columns: dict[str, Any]) -> None:
+        self.summary = Summary()
+        self.label_count = 0
+        self._files = [(index_file, _INDEX), (samples_file, columns)]
+        self._pending: dict[str, list[Any]] = {key: [] for key in _INDEX | columns}
+        self._pending_tokens = 0
+        self._digest = hashlib.sha256()
+
+    def add(self, sample: Sample, row: int, **place: Any) -> None:
+        """`place` says where the tokens are, for a store that does not hold them itself."""
+        input_ids, labels = sample.input_ids.astype(np.int32), sample.labels.astype(np.int32)
+        digest = hashlib.sha256(input_ids.data).digest()[:8]
+        self._digest.update(digest)
+        self._digest.update(labels.data)
+        labelled = sample.num_label_tokens
+        self.label_count += labelled
+        values: dict[str, Any] = {"origin": sample.origin, "row": row, "length": len(sample), "labelled": labelled}
+        values |= {"digest": int.from_bytes(digest), **(place or {"input_ids": input_ids, "labels": labels})}
+        for key, value in values.items():
+            self._pending[key].append(value)
+        self._pending_tokens += len(sample) + 64  # A sample's bookkeeping weighs about as much as 64 tokens.
+        if self._pending_tokens >= _TOKENS_PER_BATCH:
+            self.flush()
+
+    def flush(self) -> None:
+        for file, columns in self._files:
+            file.write_batch(
+                pa.record_batch({key: pa.array(self._pending[key], kind) for key, kind in columns.items()})
+            )
+        self._pending = {key: [] for key in self._pending}
+        self._pending_tokens = 0
+        self.summary.digest = self._digest.hexdigest()
+
+
+@contextmanager
+def write_store(folder: Path, columns: dict[str, Any] = _TOKENS) -> Iterator[StoreWriter]:
+    with (
+        pa.ipc.new_file(str(folder / "index.arrow"), pa.schema(_INDEX)) as index_file,
+        pa.ipc.new_file(str(folder / "samples.arrow"), pa.schema(columns)) as samples_file,
+    ):
+        writer = StoreWriter(index_file, samples_file, columns)
+        yield writer
+        writer.flush()
+    (folder / "summary.json").write_text(json.dumps(asdict(writer.summary)), encoding="utf-8")
