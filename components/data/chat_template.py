@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 
@@ -52,6 +54,25 @@ def find_chat_template(setting: str | None, tokenizer: PreTrainedTokenizerBase |
     return source
 
 
+class _CallStyle(NamedTuple):
+    """Templates disagree on how a turn with tool calls is spelled."""
+
+    as_json: bool
+    """Whether arguments are JSON text instead of a mapping."""
+    with_content: bool
+    """Whether a turn without text still needs its `content` key."""
+
+    def spell(self, message: Message) -> Message:
+        if "tool_calls" not in message:
+            return message
+        spelled = {key: value for key, value in message.items() if value or self.with_content}
+        if self.as_json:
+            spelled["tool_calls"] = deepcopy(message["tool_calls"])
+            for call in spelled["tool_calls"]:
+                call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return spelled
+
+
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: PreTrainedTokenizerBase, key: str) -> None:
         self.key = key
@@ -63,8 +84,9 @@ class ChatTemplate:
             self._wants_parts = self._shows_text()
 
     def render(self, chats: list[list[Message]], tools: Any = None, *, generation_prompt: bool = False) -> list[str]:
-        spelled = [[self._spell(message) for message in chat] for chat in chats]
-        return self._apply(spelled, tools, generation_prompt)
+        if any("tool_calls" in message for message in chats[0]):
+            chats = [[self._call_style.spell(message) for message in chat] for chat in chats]
+        return self._apply(chats, tools, generation_prompt)
 
     def probe(self, chat: list[Message], *, generation_prompt: bool = False) -> str:
         """The text of a made-up chat, which is empty if the template refuses it."""
@@ -78,24 +100,26 @@ class ChatTemplate:
         return USER["content"] in text and REPLY["content"] in text
 
     @cached_property
-    def _wants_json_arguments(self) -> bool:
-        """Whether the template pastes a call's arguments in as they are, instead of encoding them itself."""
-        try:
-            text = self._apply([[self._spell(USER), CALL]], None, False)[0]
-        except BrokenRow as fault:
-            return "dict" in str(fault)
-        return repr(_FUNCTION["arguments"]) in text
+    def _call_style(self) -> _CallStyle:
+        styles = [_CallStyle(as_json, with_content) for as_json in (False, True) for with_content in (False, True)]
+        for style in styles:
+            with suppress(BrokenRow):
+                chat = [style.spell(message) for message in (USER, CALL, RESULT, REPLY, FOLLOW_UP, CALL)]
+                (text,) = self._apply([chat], None, False)
+                # A template that expects JSON text would paste a mapping in as Python spells it.
+                if text.count(ARGUMENT) == 2 and repr(_FUNCTION["arguments"]) not in text:
+                    return style
+        return _CallStyle(as_json=False, with_content=True)
 
     def _spell(self, message: Message) -> Message:
         if "reasoning_content" in message:
             message = {**message, "thinking": message["reasoning_content"]}
-        if message.get("tool_calls") and self._wants_json_arguments:
-            message = {**message, "tool_calls": [_with_json_arguments(call) for call in message["tool_calls"]]}
-        if self._wants_parts:
+        if self._wants_parts and "content" in message:
             message = {**message, "content": [{"type": "text", "text": message["content"]}]}
         return message
 
     def _apply(self, chats: list[list[Message]], tools: Any, generation_prompt: bool) -> list[str]:
+        chats = [[self._spell(message) for message in chat] for chat in chats]
         try:
             return self._tokenizer.apply_chat_template(
                 chats, tools=tools, chat_template=self._source, add_generation_prompt=generation_prompt, tokenize=False
@@ -104,8 +128,3 @@ class ChatTemplate:
             raise UserError(f"{self.key}: line {error.lineno} is not valid Jinja: {error.message}") from None
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BrokenRow(f"the chat template refuses this chat: {printable(first_line(error)[:200])}") from None
-
-
-def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return {**call, "function": {**call["function"], "arguments": arguments}}

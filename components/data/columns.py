@@ -79,16 +79,14 @@ class ColumnTemplate:
     """Text with `{column}` fields. Unlike `str.format`, a field is only ever a column's name."""
 
     def __init__(self, source: str, key: str) -> None:
-        self._source = source
+        self.source = source
         parts = list(_TEMPLATE_PART.finditer(source))
         if any(part[0] in ("{", "}") for part in parts):
             raise UserError(f"{key}: a brace in {excerpt(source)} has no partner. Write {{{{ and }}}} for braces.")
         self.columns = [part[1] for part in parts if part[1]]
 
     def fill(self, record: Record) -> str:
-        return _TEMPLATE_PART.sub(
-            lambda part: as_text(record.require(part[1])) if part[1] else part[0][0], self._source
-        )
+        return _TEMPLATE_PART.sub(lambda part: as_text(record.require(part[1])) if part[1] else part[0][0], self.source)
 
     def fill_required(self, record: Record) -> str:
         """Like `fill`, but refuses a row that has nothing to put in."""

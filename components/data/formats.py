@@ -55,9 +55,12 @@ def from_alpaca(record: Record, templates: Templates) -> Example:
 
 def from_prompt_completion(record: Record, templates: Templates) -> Example:
     def side(key: str) -> Any:
-        value = _templated(key, record, templates) or record.require(key)
-        is_turns = isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]
-        return value if is_turns else as_text(value) if key in templates else record.filled(key)
+        if key in templates:
+            return templates[key].fill_required(record)
+        match record.require(key):
+            case [{"role": _}, *_] as turns:
+                return turns
+        return record.filled(key)
 
     prompt, completion = side("prompt"), side("completion")
     if isinstance(prompt, str) and isinstance(completion, str):
@@ -182,6 +185,9 @@ class Converter:
         return next((name for name in self._candidates if present >= set(map(column_key, self._needed(name)))), None)
 
     def _choose(self, origin: str, columns: list[str]) -> str:
+        for key, template in self._templates.items():
+            if key != "system" and template.source in columns:
+                raise UserError(f'{self._section}.{key} is a template. For the column, write "{{{template.source}}}".')
         self.format = self._first_fit(columns)
         if self.format is None:
             raise UserError(f"{origin}: {self._explain_misfit(columns)}")
@@ -224,7 +230,7 @@ def flatten_squad(rows: Iterable[Row]) -> Iterator[Row]:
                 yield row
 
 
-def _questions(origin: str, title: str, paragraphs: list[Any]) -> Iterator[Row]:
+def _questions(origin: str, title: object, paragraphs: list[Any]) -> Iterator[Row]:
     for number, paragraph in enumerate(paragraphs, 1):
         match paragraph:
             case {"context": context, "qas": list(questions)} if all(isinstance(item, dict) for item in questions):

@@ -1,7 +1,6 @@
 """Megatron's `.bin` and `.idx` pairs. The tokens stay where they are; the cache holds only an index of samples."""
 
 import struct
-from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,11 @@ from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.data.cache import cached
 from meshtune.components.data.examples import Tokens
 from meshtune.components.data.fitting import check_vocabulary, split_document
-from meshtune.components.data.progress import with_progress
+from meshtune.components.data.progress import progress
 from meshtune.components.data.rows import BrokenRow, DataFile
 from meshtune.components.data.sample import Sample
 from meshtune.components.data.sources import Source
-from meshtune.components.data.store import TokenStore, write_store
+from meshtune.components.data.store import Summary, TokenStore, write_store
 from meshtune.components.errors import UserError
 
 # Magic, version, token type, number of sequences, number of document boundaries.
@@ -40,20 +39,36 @@ class IndexedPair:
             if (magic, version) != (_MAGIC, 1) or code not in _TOKEN_TYPES:
                 raise ValueError
             lengths = np.frombuffer(raw, "<i4", sequences, _HEADER.size)
-            self._documents = np.frombuffer(raw, "<i8", boundaries, _HEADER.size + 12 * sequences)
-            if boundaries < 1 or self._documents[0] != 0 or (np.diff(self._documents, append=sequences) < 0).any():
+            documents = np.frombuffer(raw, "<i8", boundaries, _HEADER.size + 12 * sequences)
+            if boundaries < 1 or documents[0] != 0 or (np.diff(documents, append=sequences) < 0).any():
                 raise ValueError
         except (struct.error, ValueError, OverflowError):
             raise UserError(f"{index.name} is not a complete Megatron index of token ids.") from None
         # Sequences lie back to back, so the index's byte pointers add nothing to their lengths.
-        self._starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+        starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
         token_type = np.dtype(_TOKEN_TYPES[code])
-        size, expected = self.paths[1].stat().st_size, int(self._starts[-1]) * token_type.itemsize
+        size, expected = self.paths[1].stat().st_size, int(starts[-1]) * token_type.itemsize
         if size != expected:
             raise UserError(f"{self.name} has {size:,} bytes, but {index.name} describes {expected:,}. Copy it again.")
         self.tokens: NDArray[Any] = np.asarray(np.memmap(self.paths[1], token_type, mode="r"))
-        self.bounds = self._starts[np.union1d(self._documents, [sequences])]
+        self.bounds = starts[documents if documents[-1] == sequences else np.append(documents, sequences)]
         """Where each document starts, and where the last one ends."""
+
+    def samples(self, document: int, max_length: int, vocab_size: int, summary: Summary) -> list[tuple[int, Sample]]:
+        """The document's pieces, each with its place among the tokens."""
+        origin = f"{self.name}:{document + 1}"
+        start, end = self.bounds[document : document + 2].tolist()
+        ids = self.tokens[start:end].astype(np.int64)
+        try:
+            check_vocabulary(Tokens(ids, ids[:0]), vocab_size)
+        except BrokenRow as fault:
+            raise UserError(f"{origin}: {fault}.") from None
+        if len(ids) < 2:
+            summary.dropped_rows += 1
+            summary.note("are dropped, as they have fewer than two tokens", origin)
+            return []
+        pieces = split_document(len(ids), max_length)
+        return [(start + low, Sample(ids[low:high], ids[low:high], origin)) for low, high in pieces]
 
 
 class MegatronStore(TokenStore):
@@ -70,35 +85,23 @@ class MegatronStore(TokenStore):
 def open_megatron(source: Source, config: DatasetConfig, vocab_size: int) -> TokenStore:
     pairs = [IndexedPair(file) for file in source.files]
 
-    def documents() -> Iterator[tuple[str, int, int, int]]:
-        for number, pair in enumerate(pairs):
-            for row in range(len(pair.bounds) - 1):
-                yield f"{pair.name}:{row + 1}", number, int(pair.bounds[row]), int(pair.bounds[row + 1])
-
     def build(folder: Path) -> None:
-        total = sum(len(pair.bounds) - 1 for pair in pairs)
-        rows = with_progress(islice(documents(), config.limit), source.label, lambda: min(total, config.limit or total))
-        with write_store(folder, {"pair": pa.int32(), "start": pa.int64()}) as writer:
-            summary = writer.summary
-            summary.format = "megatron"
-            for row, (origin, number, start, end) in enumerate(rows):
-                summary.rows += 1
-                ids = pairs[number].tokens[start:end].astype(np.int64)
-                try:
-                    check_vocabulary(Tokens(ids, ids[:0]), vocab_size)
-                except BrokenRow as fault:
-                    raise UserError(f"{origin}: {fault}.") from None
-                if len(ids) < 2:
-                    summary.dropped_rows += 1
-                    summary.note("are dropped, as they have fewer than two tokens", origin)
-                    continue
-                for low, high in split_document(len(ids), config.max_length):
-                    writer.add(Sample(ids[low:high], ids[low:high], origin), row, pair=number, start=start + low)
+        counts = [len(pair.bounds) - 1 for pair in pairs]
+        total = min(sum(counts), config.limit or sum(counts))
+        documents = ((number, document) for number, count in enumerate(counts) for document in range(count))
+        with (
+            write_store(folder, {"pair": pa.int32(), "start": pa.int64()}) as writer,
+            progress(islice(documents, total), source.label, lambda: total) as rows,
+        ):
+            writer.summary.format, writer.summary.rows = "megatron", total
+            for row, (number, document) in enumerate(rows):
+                for start, sample in pairs[number].samples(document, config.max_length, vocab_size, writer.summary):
+                    writer.add(sample, row, pair=number, start=start)
             if not writer.label_count:
                 raise UserError(f"{config.path} holds no document of two or more tokens.")
 
     # Such files can be too large to read at every start. No write leaves a file's change time as it was.
     stats = [(str(path.resolve()), path.stat()) for pair in pairs for path in pair.paths]
     identity = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
-    key = ["megatron", identity, config.max_length, config.limit, vocab_size]
+    key = [[pair.name for pair in pairs], identity, config.max_length, config.limit, vocab_size]
     return cached(key, build, lambda folder: MegatronStore(folder, pairs))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -16,7 +16,7 @@ from meshtune.components.data.fitting import check_vocabulary, split_document
 from meshtune.components.data.formats import Converter, flatten_squad
 from meshtune.components.data.labelling import Draft, Labeller
 from meshtune.components.data.megatron import open_megatron
-from meshtune.components.data.progress import with_progress
+from meshtune.components.data.progress import progress
 from meshtune.components.data.rows import BrokenRow, Reading, Row, excerpt
 from meshtune.components.data.sample import Sample
 from meshtune.components.data.sources import Source
@@ -83,9 +83,14 @@ class _Build:
 
     def run(self) -> None:
         reading = Reading(self._converter.fits, self._config.name, self._summary.remarks)
+        with progress(self._rows(reading), self._job.source.label, self._count) as rows:
+            self._process(rows)
+        self._conclude()
+
+    def _process(self, rows: Iterable[Row]) -> None:
         batch: list[tuple[int, str, Draft]] = []
         characters = 0
-        for row, (origin, cells) in enumerate(with_progress(self._rows(reading), self._job.source.label, self._count)):
+        for row, (origin, cells) in enumerate(rows):
             self._summary.rows += 1
             try:
                 if isinstance(cells, BrokenRow):
@@ -105,7 +110,6 @@ class _Build:
                 batch, characters = [], 0
         if batch:
             self._tokenise(batch)
-        self._conclude()
 
     def _rows(self, reading: Reading) -> Iterator[Row]:
         return islice(flatten_squad(self._job.source.rows(reading)), self._config.limit)

@@ -19,6 +19,7 @@ from meshtune.components.data.chat_template import (
 from meshtune.components.data.examples import Message
 
 _LOOKS_LIKE_A_MARKER = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+_THOUGHT = "ProbeThought"
 _CONTEXTS = {"system": [SYSTEM], "user": [USER], "assistant": [USER, REPLY], "tool": [USER, CALL, RESULT]}
 
 
@@ -76,8 +77,7 @@ class TurnGrammar:
     @cached_property
     def inner_markers(self) -> set[str]:
         """The markers between reasoning and answer. Generation must not stop at them, even if they also end turns."""
-        thought = "ProbeThought"
-        return set(self._between([USER, {**REPLY, "reasoning_content": thought}], thought, REPLY["content"]))
+        return set(self._between([USER, {**REPLY, "reasoning_content": _THOUGHT}], _THOUGHT, REPLY["content"]))
 
     def reply_start(self, text: str, low: int, high: int, previous_role: str, *, reasons: bool) -> int | None:
         """Where, between `low` and `high`, the header ends and the model's own words begin."""
@@ -88,7 +88,7 @@ class TurnGrammar:
         start = found + len(core)
         atoms = self._atom.findall(text, start, min(high, start + 1000))
         # A model that reasons must open the reasoning itself, unless the generation prompt has.
-        supplied = [prompted] if reasons else [prompted, *fillers]
+        supplied = [prompted, *(filler for filler in fillers if not reasons or atoms[: len(filler)] == filler)]
         return start + max(len("".join(_common(atoms, option))) for option in supplied)
 
     def _header(self, previous_role: str) -> Header:
@@ -97,7 +97,8 @@ class TurnGrammar:
             last, reply = context[-1]["content"], {**REPLY, "content": "ProbeAnswer"}
             prompted = self._between(context, last, generation_prompt=True)
             fillers = [self._between([*context, reply, *rest], last, reply["content"]) for rest in ([], [FOLLOW_UP])]
-            core = _common(*[option for option in (prompted, *fillers) if option] or [[]])
+            reasoned = self._between([*context, {**reply, "reasoning_content": _THOUGHT}], last, _THOUGHT)
+            core = _common(*(option for option in (prompted, reasoned, *fillers) if option))
             # Before the first marker there may be data, such as the id of a tool result.
             first = next((index for index, atom in enumerate(core) if self._marker.fullmatch(atom)), 0)
             tails = [option[len(core) :] for option in (prompted, *fillers)]

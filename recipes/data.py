@@ -1,0 +1,123 @@
+"""`meshtune data`: show what would be trained, without loading a weight."""
+
+import json
+import sys
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from transformers import PreTrainedTokenizerBase
+
+from meshtune.components.config.schema import Config
+from meshtune.components.data.corpus import Corpus, load_corpus
+from meshtune.components.data.global_batch import GlobalBatches, Mix
+from meshtune.components.data.rows import printable
+from meshtune.components.data.sample import IGNORE_INDEX, Sample
+from meshtune.components.errors import UserError
+from meshtune.components.model.source import ModelSource
+
+_SAMPLES_SHOWN = 3
+_LONGEST_PASSAGE = 600
+_HISTOGRAM_BARS, _HISTOGRAM_WIDTH = 10, 40
+
+
+def show_data(config: Config, dump: Path | None) -> None:
+    datasets = (*config.datasets, *config.validation_datasets)
+    if dump is not None and any(dump.resolve() == Path(data.path).expanduser().resolve() for data in datasets):
+        raise UserError(f"--dump {dump} would overwrite the dataset. Choose another file.")
+    model = ModelSource.open(config.model)
+    corpus = load_corpus(
+        config.datasets,
+        config.validation_datasets,
+        config.packed_sequence,
+        tokenizer=model.tokenizer,
+        vocab_size=model.vocab_size,
+        seed=config.seed,
+    )
+    if dump is not None:
+        _write_dump(corpus.train, dump)
+
+    # The data is the user's text, never markup.
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+    coloured = console.color_system is not None and not console.no_color
+    console.print("Labelled tokens are green." if coloured else "Labelled tokens are between ⟦ and ⟧.")
+    for part in corpus.train:
+        for index in np.sort(part.samples)[:_SAMPLES_SHOWN].tolist():
+            sample = part.store[index]
+            console.print(f"\n{sample.origin}: {len(sample)} tokens, {sample.num_label_tokens} labelled", style="bold")
+            console.print(_sample_text(sample, model.tokenizer, coloured), soft_wrap=True)
+
+    console.print("\nTokens per training sample", style="bold")
+    console.print(_histogram(np.concatenate([part.store.lengths[part.samples] for part in corpus.train])))
+    console.print()
+    console.print(_counts(corpus))
+    batch_size = config.step_scheduler.global_batch_size
+    steps = GlobalBatches(corpus.train, batch_size, config.seed).steps_per_epoch
+    unit = "packs" if config.packed_sequence.packed_sequence_size else "samples"
+    console.print(f"\nSteps per epoch: {steps:,}, at {batch_size} {unit} per step.")
+
+
+def _write_dump(data: Mix, path: Path) -> None:
+    """Each training sample once, in file order."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("w", encoding="utf-8") as file:
+            for part in data:
+                for index in np.sort(part.samples).tolist():
+                    sample = part.store[index]
+                    print(
+                        json.dumps({"input_ids": sample.input_ids.tolist(), "labels": sample.labels.tolist()}),
+                        file=file,
+                    )
+    except OSError as error:
+        raise UserError(f"--dump {path} cannot be written: {error.strerror}.") from None
+
+
+def _sample_text(sample: Sample, tokenizer: PreTrainedTokenizerBase | None, coloured: bool) -> Text:
+    text = Text()
+    tokens = zip(sample.input_ids.tolist(), sample.labels.tolist(), strict=True)
+    for labelled, run in groupby(tokens, key=lambda token: token[1] != IGNORE_INDEX):
+        ids = [token_id for token_id, _ in run]
+        passage = str(ids) if tokenizer is None else tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        if (excess := len(passage) - _LONGEST_PASSAGE) > 100:
+            half = _LONGEST_PASSAGE // 2
+            passage = f"{passage[:half]} [{excess:,} more characters] {passage[-half:]}"
+        passage = "\n".join(map(printable, passage.split("\n")))
+        text.append(f"⟦{passage}⟧" if labelled and not coloured else passage, style="bold green" if labelled else "dim")
+    return text
+
+
+def _histogram(lengths: NDArray[np.int32]) -> Table:
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    width = (longest - shortest) // _HISTOGRAM_BARS + 1
+    counts = np.bincount((lengths - shortest) // width).tolist()
+    table = Table.grid(padding=(0, 1))
+    for justify in ("right", "right", "left"):
+        table.add_column(justify=justify)
+    for bar, count in enumerate(counts):
+        low = shortest + bar * width
+        span = f"{low}-{min(low + width - 1, longest)}" if width > 1 else str(low)
+        table.add_row(span, f"{count:,}", "#" * -(-count * _HISTOGRAM_WIDTH // max(counts)))
+    return table
+
+
+def _counts(corpus: Corpus) -> Table:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("", overflow="fold")
+    for heading in ("rows", "cut", "dropped", "broken", "samples", "tokens", "labels"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    reported = set()
+    for role, data in (("train", corpus.train), ("validation", corpus.validation or ())):
+        for part in data:
+            store, summary = part.store, part.store.summary
+            rows = summary.rows, summary.cut_rows, summary.dropped_rows, summary.skipped_rows
+            samples = len(part.samples), store.lengths[part.samples].sum(), store.label_counts[part.samples].sum()
+            # Held-out rows have been counted with the training data that they came from.
+            row_cells = ["" if store in reported else f"{count:,}" for count in rows]
+            table.add_row(f"{role}: {part.label}", *row_cells, *(f"{count:,}" for count in samples))
+            reported.add(store)
+    return table
