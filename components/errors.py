@@ -1,7 +1,9 @@
 """Failures that end a run with a message instead of a traceback."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
+from typing import Any
 
 
 class RunError(Exception):
@@ -27,3 +29,10 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of our messages."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return lines[0] if lines else type(error).__name__
+
+
+def import_extra(module: str, extra: str, needed_for: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    if importlib.util.find_spec(module) is None:
+        raise UserError(f"{needed_for} needs the {module} package. In meshtune's folder: pip install '.[{extra}]'")
+    return importlib.import_module(module)

@@ -1,0 +1,58 @@
+"""What one forward pass computes: a flat run of tokens, and the predictions asked of it."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshtune.components.data.sample import IGNORE_INDEX, Sample
+
+
+class Segment(NamedTuple):
+    """Consecutive tokens. Each attends to those before it in the segment, and to all of its ancestor segments."""
+
+    length: int
+    parent: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class MicroBatch:
+    """The arrays stay on the host, so that rearranging them never waits for a device."""
+
+    input_ids: NDArray[np.int64]
+    positions: NDArray[np.int64]
+    """Each token's position in its own sample."""
+    segments: tuple[Segment, ...]
+    """They tile the tokens, parents first."""
+    labels: NDArray[np.int64]
+    """One row (token index, target, weight) per prediction, already shifted. An index may occur in several rows."""
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    @classmethod
+    def of_sample(cls, sample: Sample) -> Self:
+        return cls(sample.input_ids, np.arange(len(sample)), (Segment(len(sample)),), shifted_labels(sample))
+
+    @classmethod
+    def label_free(cls) -> Self:
+        """For a rank that is short of work but has to join every collective."""
+        return cls.of_sample(Sample(np.zeros(2, np.int64), np.full(2, IGNORE_INDEX)))
+
+    def padded(self, count: int) -> Self:
+        """With `count` more tokens at the end, which nothing attends to and nothing is predicted from."""
+        if count == 0:
+            return self
+        zeros = np.zeros(count, np.int64)
+        return replace(
+            self,
+            input_ids=np.concatenate([self.input_ids, zeros]),
+            positions=np.concatenate([self.positions, zeros]),
+            segments=(*self.segments, Segment(count)),
+        )
+
+
+def shifted_labels(sample: Sample) -> NDArray[np.int64]:
+    (indices,) = np.nonzero(sample.labels[1:] != IGNORE_INDEX)
+    return np.stack([indices, sample.labels[indices + 1], np.ones_like(indices)], axis=1)

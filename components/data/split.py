@@ -1,0 +1,59 @@
+"""A global batch to each rank's micro-batches. Every rank works out the whole split, so none has to be told."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from meshtune.components.data.micro_batch import MicroBatch
+from meshtune.components.data.prefix_tree import common_prefix, flatten, needed_tokens
+from meshtune.components.data.sample import Sample
+
+
+@dataclass(frozen=True)
+class BatchSplitter:
+    dp_size: int = 1
+    max_samples: float = math.inf
+    max_tokens: float = math.inf
+    """A longer sample gets a micro-batch to itself."""
+    flat: bool = True
+    """False for a model that has to see each sample alone and whole."""
+    share_prefixes: bool = True
+
+    def split(self, samples: Sequence[Sample]) -> list[list[MicroBatch]]:
+        """The micro-batches of each data-parallel rank. All ranks get equally many."""
+        labelled = [sample for sample in samples if sample.num_label_tokens]
+        if self.flat:
+            batches = [flatten(group, self.share_prefixes) for group in self._group(labelled)]
+        else:
+            batches = [MicroBatch.of_sample(sample) for sample in labelled]
+        # Ranks wait for each other at every block, so micro-batches that run side by side should be alike.
+        batches.sort(key=len, reverse=True)
+        batches += [MicroBatch.label_free()] * (-len(batches) % self.dp_size)
+        return [batches[rank :: self.dp_size] for rank in range(self.dp_size)]
+
+    def _group(self, samples: list[Sample]) -> list[list[Sample]]:
+        """As few rounds of micro-batches as the limits allow, and the largest micro-batch as small as it can be."""
+        if not samples:
+            return []
+        tokens = {sample: needed_tokens(sample) for sample in samples}
+        # Big-endian bytes sort as the token sequences do, which puts samples with a common prefix side by side.
+        samples = sorted(samples, key=lambda sample: tokens[sample].astype(">u4").tobytes())
+        lengths = [len(tokens[sample]) for sample in samples]
+        shared = [0] + [common_prefix(tokens[a], tokens[b]) if self.share_prefixes else 0 for a, b in pairwise(samples)]
+
+        def starts(capacity: float) -> list[int]:
+            found, filled = [0], lengths[0]
+            for index in range(1, len(samples)):
+                added = lengths[index] - shared[index]
+                filled += added
+                if (added and filled > capacity) or index - found[-1] >= self.max_samples:
+                    found.append(index)
+                    filled = lengths[index]
+            return found
+
+        limit = int(min(self.max_tokens, sum(lengths)))
+        slots = math.ceil(len(starts(limit)) / self.dp_size) * self.dp_size
+        capacity = bisect.bisect_left(range(limit), True, key=lambda size: len(starts(size)) <= slots)
+        return [samples[start:stop] for start, stop in pairwise([*starts(capacity), len(samples)])]

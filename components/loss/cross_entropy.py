@@ -1,0 +1,110 @@
+"""Next-token cross-entropy, fused with the output head so that the full logits never exist."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.distributed.tensor import DTensor
+from torch.nn import functional
+
+from meshtune.components.loss.objective import LazyLogits, LogitTransform
+
+# Enough rows for the matmuls to run at full speed, at a cost in memory that does not grow with the batch.
+CHUNK_ROWS = {"cpu": 256, "cuda": 2048}
+
+
+def cross_entropy_sum(logits: Tensor | LazyLogits, targets: Tensor, weights: Tensor) -> Tensor:
+    if isinstance(logits, Tensor):
+        return (functional.cross_entropy(logits.float(), targets, reduction="none") * weights).sum()
+    weight, bias, group = logits.weight, logits.bias, None
+    if isinstance(weight, DTensor):
+        mesh = weight.device_mesh
+        group = mesh.get_group()
+        targets = targets - mesh.get_local_rank() * -(-len(weight) // mesh.size())
+        weight, bias = weight.to_local(), bias.to_local() if isinstance(bias, DTensor) else None
+    return _HeadCrossEntropy.apply(
+        logits.hidden, weight, bias, targets, weights.float(), logits.transform, group, torch.is_grad_enabled()
+    )
+
+
+class _HeadCrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradients in the forward pass, while its logits are at hand, so nothing is recomputed.
+
+    With a `group`, each rank holds some rows of the head, and `targets` count from its first one.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        weights: Tensor,
+        transform: LogitTransform,
+        group: dist.ProcessGroup | None,
+        training: bool,
+    ) -> Tensor:
+        hidden_grad = torch.empty_like(hidden) if training else None
+        weight_grad, bias_grad = (
+            torch.zeros_like(tensor, dtype=torch.float32) if training and tensor is not None and needed else None
+            for tensor, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
+        )
+        loss = weights.new_zeros(())
+        chunk_rows = CHUNK_ROWS[hidden.device.type]
+        for start in range(0, len(hidden), chunk_rows):
+            rows = slice(start, start + chunk_rows)
+            logits = functional.linear(hidden[rows], weight, bias).float()
+            loss += _loss_leaving_gradient(logits, targets[rows, None], weights[rows, None], transform, group)
+            if hidden_grad is None:
+                continue
+            logits_grad = logits.to(weight.dtype)
+            torch.mm(logits_grad, weight, out=hidden_grad[rows])
+            if weight_grad is not None and weight.dtype == torch.float32:
+                weight_grad.addmm_(logits_grad.T, hidden[rows])
+            elif weight_grad is not None:
+                weight_grad += logits_grad.T @ hidden[rows]
+            if bias_grad is not None:
+                bias_grad += logits.sum(0)
+        if hidden_grad is not None and group is not None:
+            dist.all_reduce(hidden_grad, group=group)
+        ctx.gradients = hidden_grad, weight_grad, bias_grad
+        return loss
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
+        # Letting go of them allows autograd to keep each as `.grad` without a copy.
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if grad is None else grad.mul_(loss_grad) for grad in gradients), None, None, None, None, None
+
+
+def _loss_leaving_gradient(
+    logits: Tensor, targets: Tensor, weights: Tensor, transform: LogitTransform, group: dist.ProcessGroup | None
+) -> Tensor:
+    """The chunk's summed loss. Overwrites `logits` with that loss's gradient."""
+    scale, cap = transform
+    slope = None
+    if cap is not None:
+        slope = 1 - logits.mul_(scale / cap).tanh_().square()
+        logits.mul_(cap)
+    elif scale != 1:
+        logits.mul_(scale)
+
+    is_here = (targets >= 0) & (targets < logits.shape[1])
+    targets = targets * is_here
+    largest = logits.amax(1, keepdim=True)
+    if group is not None:
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group)
+    target_logits = logits.sub_(largest).gather(1, targets) * is_here
+    sums = torch.stack([logits.exp_().sum(1, keepdim=True), target_logits])
+    if group is not None:
+        dist.all_reduce(sums, group=group)
+    normaliser, target_logits = sums
+
+    logits.mul_(scale * weights / normaliser).scatter_add_(1, targets, -scale * weights * is_here)
+    if slope is not None:
+        logits.mul_(slope)
+    return (weights * (normaliser.log() - target_logits)).sum()

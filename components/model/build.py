@@ -1,0 +1,48 @@
+"""A model without weights, and later the memory for them."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from meshtune.components.errors import UserError, first_line
+from meshtune.components.model.source import ModelSource
+from meshtune.components.model.structure import retie, set_tensor, tied_names
+
+
+def build_empty(source: ModelSource, attention: str = "eager") -> PreTrainedModel:
+    """An fp32 model with its parameters on the meta device.
+
+    Its buffers are real. Some, such as the rotary frequencies, are in no checkpoint and only the constructor
+    knows them.
+    """
+    config = copy.deepcopy(source.config)
+    text_config = config.get_text_config()
+    if getattr(text_config, "output_router_logits", False):
+        text_config.output_router_logits = False
+    with register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
+        try:
+            model = AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, attn_implementation=attention, trust_remote_code=source.trust_remote_code
+            )
+        except (ValueError, ImportError) as error:
+            raise UserError(f"model: transformers cannot build this model: {first_line(error)}") from None
+    return model.train()
+
+
+def _to_meta(_module: nn.Module, _name: str, parameter: Any) -> nn.Parameter | None:
+    if parameter is None or parameter.is_meta:
+        return None
+    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+
+def allocate(model: nn.Module, device: torch.device) -> None:
+    """Give the parameters uninitialised memory. `to_empty` alone would also wipe the buffers and undo the ties."""
+    ties, buffers = tied_names(model), dict(model.named_buffers(remove_duplicate=False))
+    model.to_empty(device=device)
+    retie(model, ties)
+    for name, buffer in buffers.items():
+        set_tensor(model, name, buffer.to(device))

@@ -1,0 +1,160 @@
+"""A narrow, random-weight copy of a model, on which a way of running it can be tried in about a second."""
+
+import copy
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from meshtune.components.data.micro_batch import MicroBatch
+from meshtune.components.data.sample import IGNORE_INDEX, Sample
+from meshtune.components.data.split import BatchSplitter
+from meshtune.components.errors import first_line
+from meshtune.components.model.build import build_empty
+from meshtune.components.model.language_model import ForwardPath, LanguageModel
+from meshtune.components.model.settings import settings, without_dropout
+from meshtune.components.model.source import ModelSource
+from meshtune.components.model.structure import UnsupportedModelError
+
+# Rounding stays far below this through a hundred layers, and a real difference far above.
+TOLERANCE = 1e-3
+_MAX_PARAMETERS = 200_000_000
+_WIDTHS = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|^d_?ff$|lora_rank|per_layer_input$")
+_REACHES = re.compile(r"window(_size)?$|attention_chunk_size|index_topk|floor_scale")
+_LENGTHS = (19, 16, 7, 11)
+
+
+class Miniature:
+    """Has all the model's layers under their real names. Its own forward, on each sample alone, is the truth."""
+
+    def __init__(self, source: ModelSource, device: torch.device, divisor: int = 1) -> None:
+        """Its widths and head counts are multiples of `divisor`, so that it can be sharded that many ways."""
+        self.device = device
+        self.samples = _samples(source.vocab_size)
+        failure = f"it would have over {_MAX_PARAMETERS:,} parameters"
+        for head_size in (math.lcm(16, divisor), "same", None):
+            try:
+                with quietly():
+                    self.source = replace(source, config=_shrunk(source.config, head_size, divisor))
+                    if build_empty(self.source).num_parameters() <= _MAX_PARAMETERS:
+                        self._run_own_forward()
+                        return
+            except Exception as error:  # A model may need sizes that fit together in ways that we cannot see.
+                failure = first_line(error)
+        raise UnsupportedModelError(f"no small copy of the model could be built to check it on: {failure}")
+
+    def build(self, path: ForwardPath) -> LanguageModel:
+        model = self._model(path.attention)
+        model.load_state_dict(self._weights)
+        return LanguageModel(model, path, self.device)
+
+    def micro_batches(self, path: ForwardPath) -> list[MicroBatch]:
+        return BatchSplitter(flat=path.flat).split(self.samples)[0]
+
+    def difference(self, loss: float, gradients: dict[str, Tensor]) -> str | None:
+        """How a result differs from that of the model's own forward, if it does."""
+        if not math.isclose(loss, self._loss, rel_tol=TOLERANCE):
+            return f"the loss is off by {abs(loss / self._loss - 1):.0e}"
+        floor = 1e-2 * float(torch.stack([grad.abs().max() for grad in self.gradients.values()]).median())
+        for name, expected in self.gradients.items():
+            found = gradients.get(name, torch.zeros_like(expected)).to(expected.device)
+            error = float((found - expected).abs().max()) / max(float(expected.abs().max()), floor)
+            if not error <= TOLERANCE:
+                return f"the gradient of {name} is off by {error:.0e}"
+        return None
+
+    def _model(self, attention: str) -> PreTrainedModel:
+        model = AutoModelForCausalLM.from_config(
+            copy.deepcopy(self.source.config),
+            dtype=torch.float32,
+            attn_implementation=attention,
+            trust_remote_code=self.source.trust_remote_code,
+        )
+        return model.to(self.device).train()
+
+    def _run_own_forward(self) -> None:
+        model = self._model("eager")
+        _roughen(model)
+        self._weights = model.state_dict()
+        losses = []
+        for sample in self.samples:
+            input_ids, labels = (torch.tensor(array, device=self.device) for array in (sample.input_ids, sample.labels))
+            logits = model(input_ids=input_ids[None], use_cache=False).logits
+            losses.append(cross_entropy(logits[0, :-1].float(), labels[1:], reduction="sum"))
+        loss = torch.stack(losses).sum()
+        loss.backward()
+        self._loss = loss.item()
+        self.gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """A trial leaves no warnings about a model that the user never asked for, and draws the same on every rank."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _samples(vocab_size: int) -> list[Sample]:
+    """Unequal lengths, a shared prefix, and unlabelled prompts."""
+    generator = np.random.default_rng(0)
+    tokens = [generator.integers(0, vocab_size, length) for length in _LENGTHS]
+    tokens[1][:6] = tokens[0][:6]
+    return [Sample(ids, np.where(np.arange(len(ids)) < 3, IGNORE_INDEX, ids)) for ids in tokens]
+
+
+def _shrunk(config: PreTrainedConfig, head_size: int | str | None, divisor: int) -> PreTrainedConfig:
+    """`head_size` is a new size, "same" to drop heads but keep their size, or None to leave the attention alone."""
+    config = without_dropout(config)
+    width = math.lcm(32, divisor)
+    for owner, name, value in settings(config):
+        is_count = type(value) is int and value > 0
+        if is_count and _WIDTHS.search(name):
+            setattr(owner, name, width)
+        elif is_count and _REACHES.search(name):
+            setattr(owner, name, min(value, 4))  # Short enough for the samples to reach past.
+        elif value and "softcap" in name:
+            setattr(owner, name, 0.5)  # Low enough to bite.
+        elif name == "output_router_logits":
+            setattr(owner, name, False)
+    if head_size is not None:
+        for owner in {id(owner): owner for owner, _, _ in settings(config)}.values():
+            _narrow_attention(owner, head_size, divisor)
+    return config
+
+
+def _narrow_attention(config: PreTrainedConfig, head_size: int | str, divisor: int) -> None:
+    heads, hidden_size = getattr(config, "num_attention_heads", None), getattr(config, "hidden_size", None)
+    if not isinstance(heads, int) or not isinstance(hidden_size, int):
+        return
+    old_head_size = getattr(config, "head_dim", None) or hidden_size // heads
+    new_head_size = old_head_size if head_size == "same" else int(head_size)
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    new_key_heads = max(2, divisor)
+    config.num_attention_heads = new_key_heads * min(2, heads // key_heads)
+    config.hidden_size = config.num_attention_heads * new_head_size
+    for name, value in (("num_key_value_heads", new_key_heads), ("head_dim", new_head_size)):
+        if vars(config).get(name):
+            setattr(config, name, value)
+
+
+@torch.no_grad()
+def _roughen(model: nn.Module) -> None:
+    """Fresh weights hide faults: attention is nearly uniform, and a gate or bias at zero does nothing."""
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            spread = 0.1 if parameter.ndim < 2 else 0.5 * parameter.shape[-1] ** -0.5
+            parameter.add_(torch.randn(parameter.shape).to(parameter.device), alpha=spread)

@@ -1,0 +1,83 @@
+"""Reading and changing a model's config by the kind of setting, since each model spells them its own way."""
+
+import copy
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from meshtune.components.errors import UserError
+
+_RANDOMNESS = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter|noise")
+
+
+def settings(config: PreTrainedConfig) -> Iterator[tuple[PreTrainedConfig, str, Any]]:
+    """(owner, name, value) for the config and those nested in it."""
+    for name, value in list(vars(config).items()):
+        if isinstance(value, PreTrainedConfig):
+            yield from settings(value)
+        else:
+            yield config, name, value
+
+
+def _random_settings(config: PreTrainedConfig) -> list[tuple[PreTrainedConfig, str, float]]:
+    return [
+        (owner, name, value)
+        for owner, name, value in settings(config)
+        if _RANDOMNESS.search(name)
+        and isinstance(value, float)
+        and value > 0
+        # These belong to classification heads, which a language model does not have.
+        and not name.startswith(("summary", "classifier"))
+    ]
+
+
+def dropout_settings(config: PreTrainedConfig) -> list[str]:
+    return [f"{name}={value}" for _, name, value in _random_settings(config.get_text_config())]
+
+
+def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    for owner, name, _ in _random_settings(config):
+        setattr(owner, name, 0.0)
+    return config
+
+
+def with_depth(config: PreTrainedConfig, depth: int) -> PreTrainedConfig:
+    """The config of the model's first `depth` layers."""
+    config = copy.deepcopy(config)
+    text_config = config.get_text_config()
+    full_depth = text_config.num_hidden_layers
+    for owner, name, value in settings(text_config):
+        if isinstance(value, list | tuple) and len(value) == full_depth and not name.endswith("token_id"):
+            setattr(owner, name, value[:depth])
+    text_config.num_hidden_layers = min(depth, full_depth)
+    return config
+
+
+def rope_depends_on_length(config: PreTrainedConfig, longest: int) -> bool:
+    """Whether a sample of `longest` tokens would change the rotary frequencies of those that run with it."""
+    text_config = config.get_text_config()
+    parameters = getattr(text_config, "rope_parameters", None) or {}
+    per_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
+    for rope in per_layer_type or [parameters]:
+        if "dynamic" in rope.get("rope_type", "") and longest > text_config.max_position_embeddings:
+            # transformers keeps the stretched frequencies for later samples, so not even one at a time is exact.
+            raise UserError(
+                f"The model's dynamic RoPE changes with the order of samples over {text_config.max_position_embeddings}"
+                f" tokens, and one has {longest}. Set dataset.max_length={text_config.max_position_embeddings}."
+            )
+        if rope.get("rope_type") == "longrope" and longest > rope["original_max_position_embeddings"]:
+            return True
+    return False
+
+
+def check_positions_fit(config: PreTrainedConfig, longest: int) -> None:
+    text_config = config.get_text_config()
+    limit = getattr(text_config, "max_position_embeddings", None)
+    if limit and 0 < limit < longest and not getattr(text_config, "rope_parameters", None):
+        raise UserError(
+            f"The model has {limit} positions, but the longest sample has {longest} tokens. "
+            f"Set dataset.max_length={limit}."
+        )

@@ -1,0 +1,65 @@
+"""Where a Hugging Face model keeps its parts. Found by structure, so that no model has to be named."""
+
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+
+class UnsupportedModelError(Exception):
+    """The model does something that a fast path cannot reproduce."""
+
+
+def blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The decoder's repeated layers, in order: the largest list of modules in the part that embeds the text."""
+    embedding = model.get_input_embeddings()  # type: ignore[operator]
+    path = next((name for name, module in model.named_modules() if module is embedding), "")
+    while True:
+        path = path.rpartition(".")[0]
+        lists = {
+            name: module
+            for name, module in model.get_submodule(path).named_modules(prefix=path)
+            if isinstance(module, nn.ModuleList) and any(any(layer.children()) for layer in module)
+        }
+        if lists or not path:
+            break
+    if not lists:
+        return {}
+    largest = max(lists, key=lambda name: sum(parameter.numel() for parameter in lists[name].parameters()))
+    return {f"{largest}.{index}": layer for index, layer in enumerate(lists[largest])}
+
+
+def output_head(model: nn.Module) -> nn.Module | None:
+    return model.get_output_embeddings()  # type: ignore[operator]
+
+
+def stored_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Parameters and persistent buffers, with a tied weight under its first name only."""
+    seen = set()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor) and id(tensor) not in seen:
+            seen.add(id(tensor))
+            yield name, tensor
+
+
+def tied_names(model: nn.Module) -> dict[str, str]:
+    """Each further name of a tied parameter, and its first name."""
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    everywhere = model.named_parameters(remove_duplicate=False)
+    return {name: first_names[parameter] for name, parameter in everywhere if name != first_names[parameter]}
+
+
+def retie(model: nn.Module, ties: dict[str, str]) -> None:
+    for name, first_name in ties.items():
+        set_tensor(model, name, model.get_parameter(first_name))
+
+
+def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def layer_of(name: str) -> str:
+    """`model.layers.3` for any name inside that layer; the name's own module for one outside every list."""
+    parts = name.split(".")
+    numbered = next((index for index, part in enumerate(parts) if part.isdigit()), len(parts) - 2)
+    return ".".join(parts[: numbered + 1])

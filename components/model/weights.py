@@ -1,0 +1,151 @@
+"""A model's initial weights as a stream of whole tensors, one layer in memory at a time.
+
+Each rank reads the stream and keeps its own slices. This file holds our use of transformers' private loader,
+which is what knows how a checkpoint's keys map to a module's (Mixtral's experts, say, are stacked on the way).
+"""
+
+import json
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import LoadStateDictConfig
+from transformers.utils import cached_file
+
+from meshtune.components.errors import UserError, first_line
+from meshtune.components.model.build import build_empty
+from meshtune.components.model.source import ModelSource
+from meshtune.components.model.structure import layer_of, set_tensor, tied_names
+
+NamedTensors = Iterator[tuple[str, Tensor]]
+
+
+def initial_weights(source: ModelSource, seed: int) -> NamedTensors:
+    # Buffers that the constructor draws at random must not differ between ranks either.
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        scratch = build_empty(source)
+    return _pretrained(scratch, source.weights) if source.weights else _random(scratch, seed)
+
+
+def with_checkpoint_keys(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """One layer's tensors as `save_pretrained` would name and shape them."""
+    return revert_weight_conversion(model, tensors)
+
+
+def by_layer(names: Iterable[str]) -> dict[str, list[str]]:
+    layers = defaultdict(list)
+    for name in names:
+        layers[layer_of(name)].append(name)
+    return layers
+
+
+def _pretrained(scratch: PreTrainedModel, home: str) -> NamedTensors:
+    ties = tied_names(scratch)
+    conversions = get_model_conversion_mapping(scratch)
+    every_name = list(scratch.state_dict())
+    missing = {name for name, _ in scratch.named_parameters()}
+    tied_sums: dict[str, Tensor] = {}
+    file_of = {key: file for file in _weight_files(home) for key in _keys_in(file)}
+    for keys in by_layer(file_of).values():
+        stored = _read(keys, file_of)
+        # In the stored dtype a tensor stays a view of the mapped file, and a rank touches only its own slice.
+        dtypes = {tensor.dtype for tensor in stored.values() if tensor.is_floating_point()}
+        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        nn.Module.to(scratch, dtype)
+        loading = LoadStateDictConfig(dtype=dtype, weight_mapping=conversions)
+        report, _ = scratch._load_pretrained_model(scratch, stored, None, loading)
+        for name, found, wanted in report.mismatched_keys:
+            raise UserError(
+                f"model: {name} has shape {list(found)} in '{home}', but its config implies {list(wanted)}."
+            )
+        for name in (name for name in every_name if name not in report.missing_keys):
+            tensor = scratch.get_parameter_or_buffer(name)
+            set_tensor(scratch, name, nn.Parameter(tensor.to("meta")) if name in missing or name in ties else tensor)
+            first_name = ties.get(name, name)
+            if first_name in ties.values():
+                _check_tie(tied_sums, first_name, tensor, home)
+            missing.discard(first_name)
+            yield first_name, tensor.detach()
+    if missing:
+        raise UserError(f"model: '{home}' lacks {len(missing)} of the model's weights, such as {min(missing)}.")
+
+
+def _check_tie(seen: dict[str, Tensor], name: str, tensor: Tensor, home: str) -> None:
+    some_values = tensor.detach().flatten()[:4096].float().clone()
+    if not torch.equal(seen.setdefault(name, some_values), some_values):
+        raise UserError(
+            f"model: the config of '{home}' ties {name} to a weight that is stored with other values. "
+            "Set model.overrides.tie_word_embeddings=false."
+        )
+
+
+def _weight_files(home: str) -> list[str]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        try:
+            if file := cached_file(home, name, _raise_exceptions_for_missing_entries=False):
+                return [file]
+            if index := cached_file(home, f"{name}.index.json", _raise_exceptions_for_missing_entries=False):
+                shards = set(json.loads(Path(index).read_text())["weight_map"].values())
+                return [cached_file(home, shard) for shard in sorted(shards)]
+        except OSError as error:
+            raise UserError(f"model: cannot get the weights of '{home}': {first_line(error)}") from None
+    raise UserError(f"model: '{home}' has no model.safetensors. For random weights, name it in model.config instead.")
+
+
+def _keys_in(file: str) -> list[str]:
+    try:
+        if file.endswith(".bin"):
+            return list(_unpickle(file))
+        with safe_open(file, "pt") as tensors:
+            return tensors.keys()
+    except (SafetensorError, RuntimeError) as error:
+        raise UserError(f"model: {file} is damaged ({first_line(error)}). Download or copy it again.") from None
+
+
+def _read(keys: list[str], file_of: dict[str, str]) -> dict[str, Tensor]:
+    # Files are mapped anew for each layer, so that pages already read stop counting as this process's memory.
+    found: dict[str, Tensor] = {}
+    for file in {file_of[key] for key in keys}:
+        wanted = [key for key in keys if file_of[key] == file]
+        if file.endswith(".bin"):
+            everything = _unpickle(file)
+            found |= {key: everything[key] for key in wanted}
+        else:
+            with safe_open(file, "pt") as tensors:
+                found |= {key: tensors.get_tensor(key) for key in wanted}
+    return found
+
+
+def _unpickle(file: str) -> dict[str, Tensor]:
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+
+
+def _random(scratch: PreTrainedModel, seed: int) -> NamedTensors:
+    """The model's own initialisation, with each layer seeded by its name, so that no layout can change a value."""
+    empty = dict(scratch.named_parameters())
+    yield from ((name, tensor) for name, tensor in scratch.state_dict().items() if not tensor.is_meta)
+    for layer, names in by_layer(empty).items():
+        for name in names:
+            set_tensor(scratch, name, nn.Parameter(torch.full_like(empty[name], torch.nan, device="cpu")))
+        # The layer's ancestors run too: some of them initialise, or rescale, what lies below them.
+        for path, module in scratch.named_modules():
+            related = f"{path}.".startswith(f"{layer}.") or f"{layer}.".startswith(f"{path}.") or not path
+            module._is_hf_initialized = not related
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(zlib.crc32(layer.encode(), seed))
+            scratch.initialize_weights()
+        for name in names:
+            tensor = scratch.get_parameter(name).detach()
+            if tensor.isnan().any():
+                raise UserError(f"model.config: transformers has no way to initialise {name}. Use saved weights.")
+            set_tensor(scratch, name, empty[name])
+            yield name, tensor

@@ -1,0 +1,58 @@
+"""Building the user's optimizer."""
+
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from meshtune.components.config.schema import OptimizerConfig
+from meshtune.components.config.targets import optimizer_class
+from meshtune.components.errors import UserError, first_line
+
+
+def build_optimizer(config: OptimizerConfig, parameters: Iterable[nn.Parameter]) -> Optimizer:
+    # A multi-tensor kernel cannot mix meshes, so each gets a group of its own, with the same settings.
+    by_mesh: dict[Any, list[nn.Parameter]] = {}
+    for parameter in parameters:
+        if parameter.requires_grad:
+            by_mesh.setdefault(parameter.device_mesh if isinstance(parameter, DTensor) else None, []).append(parameter)
+    target, arguments = optimizer_class(config), config.arguments
+    has_fused_kernel = issubclass(target, torch.optim.Adam) and "fused" in inspect.signature(target).parameters
+    if has_fused_kernel and not {"fused", "foreach", "differentiable"} & arguments.keys():
+        arguments["fused"] = True
+    return target([{"params": group} for group in by_mesh.values()], **arguments)
+
+
+def check_optimizer(config: OptimizerConfig, device: torch.device, is_sharded: bool) -> None:
+    """Try the optimizer on a toy matrix, so that a bad value is found before the model loads."""
+    toy = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0)).to(device)
+    try:
+        whole = _after_two_steps(config, [toy])
+    except Exception as error:  # The target is the user's, and so is whatever it raises.
+        raise UserError(f"optimizer: {config.target} fails with {config.arguments}: {first_line(error)}") from None
+    if is_sharded and not torch.allclose(whole, _after_two_steps(config, toy.chunk(2, dim=1)), atol=1e-6):
+        raise UserError(
+            f"optimizer._target_: {config.target} updates a weight from all of its elements, so sharding would change "
+            "the result. Use distributed.strategy=ddp with tp_size=1, or an element-wise optimizer such as AdamW."
+        )
+
+
+def _after_two_steps(config: OptimizerConfig, shards: Iterable[Tensor]) -> Tensor:
+    """Each shard stacks a weight and its gradient."""
+    gradients = {nn.Parameter(weight.clone()): gradient for weight, gradient in shards}
+    optimizer = build_optimizer(config, gradients)
+    set_learning_rate(optimizer, 0.1)
+    for _ in range(2):
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient * parameter.detach()
+        optimizer.step()
+    return torch.cat(list(gradients)).detach()
+
+
+def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate
