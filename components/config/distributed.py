@@ -28,6 +28,9 @@ class DistributedConfig(Section):
     """Recompute each block in the backward pass: less memory for about a third more compute."""
     pipeline: PipelineConfig = PipelineConfig()
 
+    def shards_weights(self, world_size: int) -> bool:
+        return self.tp_size > 1 or (self.strategy != "ddp" and world_size > self.dp_replicate_size)
+
     def resolve_dp_size(self, world_size: int) -> int:
         """The data-parallel size on `world_size` ranks. Refuses axes that do not divide them."""
         axes = {"tp_size": self.tp_size, "cp_size": self.cp_size, "pp_size": self.pp_size}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,13 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
-from meshtune import configs
 from meshtune.components.config.overrides import parse_value, split_overrides
 from meshtune.components.config.schema import Config
 from meshtune.components.config.targets import check_library_keys
 from meshtune.components.config.validation import validate
 from meshtune.components.errors import UserError, first_line, suggest
 
-SHIPPED = Path(configs.__file__).parent
+SHIPPED = Path(str(resources.files("meshtune.configs")))
 _PRIMARY = "_meshtune_primary_"
 
 

@@ -25,7 +25,7 @@ class ModelConfig(Section):
     """A hub id or a folder."""
     config: dict[str, Any] | str | None = None
     """For random weights instead: `model_type` and its settings, or a hub id or path that has a config.json."""
-    overrides: dict[str, Any] = {}
+    overrides: dict[str, Any] = Field(default_factory=dict)
     """Changes to the model's own config, such as `attention_dropout: 0`."""
     tokenizer: str | None = None
     """A hub id or a folder. Default: the model's own."""
@@ -78,6 +78,16 @@ class StepSchedulerConfig(Section):
         if isinstance(keys, dict) and keys.get("num_epochs") is None and keys.get("max_steps") is None:
             return {**keys, "num_epochs": 1}
         return keys
+
+    @model_validator(mode="after")
+    def _budget_needs_auto(self) -> Self:
+        if self.token_budget is not None and self.local_batch_size != "auto":
+            raise ValueError("token_budget needs local_batch_size: auto. Remove one of them")
+        return self
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        limits = (self.max_steps, self.num_epochs and self.num_epochs * steps_per_epoch)
+        return min(limit for limit in limits if limit)
 
 
 class OptimizerConfig(Section):
@@ -138,6 +148,8 @@ class WandbConfig(Section):
 class Config(Section):
     output_dir: str
     """Default: `runs/` and the config file's name."""
+    overwrite: bool = Field(False, exclude=True)
+    """Replace an earlier run in `output_dir`. Left out of the saved config, so that running that is safe."""
     seed: int = Field(42, ge=0, lt=2**32)
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`bf16` computes in bf16 and keeps weights, optimizer state and reductions in fp32. `auto`: bf16 on CUDA."""

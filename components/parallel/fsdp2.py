@@ -1,0 +1,38 @@
+"""FSDP2, HSDP and DDP. They differ only in the mesh: DDP is (replicate N, shard 1)."""
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from meshtune.components.model.language_model import LanguageModel
+from meshtune.components.model.structure import blocks, tied_names
+from meshtune.components.parallel.mesh import Mesh
+from meshtune.components.parallel.sharder import Sharder
+
+
+class Fsdp2Sharder(Sharder):
+    def __init__(self, model: LanguageModel, mesh: Mesh, shapes: dict[str, torch.Size], dtype: torch.dtype) -> None:
+        self._policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        super().__init__(model, mesh, shapes)
+
+    def wrap(self) -> nn.Module:
+        # The embedding and the head stay together in the root unit, which is what keeps them tied.
+        for unit in (*self._separable_blocks(), self.model):
+            fully_shard(unit, mesh=self.mesh.sharding, mp_policy=self._policy)
+        assert isinstance(self.model, FSDPModule)
+        self._root: FSDPModule = self.model
+        if hasattr(self._root, "set_reduce_scatter_unused_params"):  # From torch 2.13.
+            # Ranks must reduce the same weights, also when an expert got no tokens on one of them.
+            self._root.set_reduce_scatter_unused_params(True)
+        return super().wrap()
+
+    def before_micro_batch(self, is_last: bool) -> None:
+        self._root.set_requires_all_reduce(is_last)
+
+    def after_evaluation(self) -> None:
+        self._root.reshard()
+
+    def _separable_blocks(self) -> list[nn.Module]:
+        """A block that shares a weight with another cannot be a unit of its own."""
+        shared = {self.model.get_parameter(name) for name in tied_names(self.model)}
+        return [block for block in blocks(self.model.model).values() if shared.isdisjoint(block.parameters())]

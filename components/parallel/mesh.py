@@ -1,0 +1,118 @@
+"""The ranks of a run, and the groups that they form."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from meshtune.components.config.distributed import DistEnvConfig, DistributedConfig
+from meshtune.components.errors import UserError
+from meshtune.components.launch import process
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Ranks are numbered as (dp, cp, tp), so that the axis that talks most stays inside a node.
+
+    Parameters see the same ranks as (replicate, shard, tp): their first two axes together are dp x cp.
+    """
+
+    device: torch.device
+    dp_size: int = 1
+    """How many ranks get different samples."""
+    cp_size: int = 1
+    tp_size: int = 1
+    rank: int = 0
+    devices: DeviceMesh | None = None
+    """None in a lone process that needs no process group."""
+    cp_group: dist.ProcessGroup | None = None
+
+    @property
+    def world_size(self) -> int:
+        return self.dp_size * self.cp_size * self.tp_size
+
+    @property
+    def dp_rank(self) -> int:
+        return self.rank // (self.cp_size * self.tp_size)
+
+    @property
+    def gradient_group_size(self) -> int:
+        """How many ranks' gradients are averaged."""
+        return self.dp_size * self.cp_size
+
+    @cached_property
+    def tp(self) -> DeviceMesh:
+        assert self.devices is not None
+        return self.devices["tp"]
+
+    @cached_property
+    def sharding(self) -> DeviceMesh:
+        assert self.devices is not None
+        return self.devices["replicate", "shard"] if self.devices.size(0) > 1 else self.devices["shard"]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Over all ranks, in place."""
+        if self.world_size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def max(self, *values: float) -> list[float]:
+        """Each value's largest over all ranks. This is also how ranks agree on a decision."""
+        if self.world_size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def __str__(self) -> str:
+        axes = {"dp": self.dp_size, "cp": self.cp_size, "tp": self.tp_size}
+        layout = " x ".join(f"{axis} {size}" for axis, size in axes.items() if size > 1) or "one process"
+        return f"{layout} on {self.device.type}"
+
+
+def local_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    local_ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if local_ranks > gpus:
+        raise UserError(
+            f"{local_ranks} ranks were started on a node with {gpus} GPU(s). Use --nproc-per-node {gpus}, "
+            "or set CUDA_VISIBLE_DEVICES= (empty) to run them on the CPU."
+        )
+    torch.cuda.set_device(process.local_rank())
+    return torch.device("cuda", process.local_rank())
+
+
+def build_mesh(config: DistributedConfig, env: DistEnvConfig, device: torch.device, needs_group: bool) -> Mesh:
+    """`needs_group` asks for a process group even in a lone process."""
+    world_size = process.world_size()
+    dp_size = config.resolve_dp_size(world_size)
+    if world_size == 1 and not needs_group:
+        return Mesh(device)
+
+    timeout = timedelta(minutes=env.timeout_minutes)
+    if not dist.is_initialized():
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            timeout=timeout,
+            store=dist.HashStore() if world_size == 1 else None,
+            rank=process.rank(),
+            world_size=world_size,
+            device_id=device if device.type == "cuda" else None,
+        )
+    cp_size, tp_size = config.cp_size, config.tp_size
+    replicas = dp_size * cp_size if config.strategy == "ddp" else config.dp_replicate_size
+    shape = (replicas, dp_size * cp_size // replicas, tp_size)
+    devices = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard", "tp"))
+    for group in devices.get_all_groups():
+        group.set_timeout(timeout)  # They do not inherit the world's.
+    cp_group = None
+    if cp_size > 1:
+        cp_ranks = torch.arange(world_size).view(dp_size, cp_size, tp_size).mT.flatten(0, 1)
+        cp_group, _ = dist.new_subgroups_by_enumeration(cp_ranks.tolist(), timeout)
+    return Mesh(device, dp_size, cp_size, tp_size, process.rank(), devices, cp_group)

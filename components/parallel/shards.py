@@ -1,0 +1,51 @@
+"""A rank's part of a tensor, whichever sharder and plan split it. The DTensor is the only record of placement."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from meshtune.components.parallel.mesh import Mesh
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The data that this rank holds, as a view that can be written to."""
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def box(tensor: Tensor) -> tuple[slice, ...]:
+    """Where this rank's data lies in the whole tensor."""
+    if not isinstance(tensor, DTensor):
+        return tuple(slice(0, size) for size in tensor.shape)
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+
+
+def is_first_replica(tensor: Tensor, mesh: Mesh) -> bool:
+    """True on exactly one of the ranks that hold any given element."""
+    if not isinstance(tensor, DTensor):
+        return mesh.rank == 0
+    coordinate = tensor.device_mesh.get_coordinate() or ()
+    is_first_in_mesh = all(
+        index == 0 or not placement.is_replicate()
+        for index, placement in zip(coordinate, tensor.placements, strict=True)
+    )
+    return is_first_in_mesh and 0 in tensor.device_mesh.mesh
+
+
+def fill(tensor: Tensor, whole: Tensor) -> None:
+    """Copy this rank's part of `whole` into `tensor`."""
+    if local(tensor).numel():
+        local(tensor).copy_(whole.view(tensor.shape)[box(tensor)])
+
+
+def gather(tensor: Tensor, values: Tensor | None, mesh: Mesh, dtype: torch.dtype | None = None) -> Tensor:
+    """A whole copy of `values`, which is split as `tensor` is. A collective, whose result is valid on rank 0."""
+    whole = torch.zeros(tensor.shape, dtype=dtype or tensor.dtype, device=mesh.device)
+    if values is not None and local(values).numel() and is_first_replica(tensor, mesh):
+        whole[box(tensor)] = local(values)
+    if mesh.world_size > 1:
+        # One rank has each byte and the others have zeros, so the sum is exact for every dtype and uneven split.
+        dist.reduce(whole.view(-1).view(torch.uint8), dst=0)
+    return whole

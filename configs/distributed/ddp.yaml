@@ -1,0 +1,2 @@
+# Every rank holds the whole model: the least communication, when it fits.
+strategy: ddp

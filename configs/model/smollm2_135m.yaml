@@ -1,0 +1,1 @@
+pretrained_model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct

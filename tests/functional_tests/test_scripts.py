@@ -1,0 +1,28 @@
+"""Runs every L2_*.sh. They share one scratch folder, so that the model and the one-device run are made once."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = sorted(Path(__file__).parent.glob("L2_*.sh"))
+
+
+@pytest.fixture(scope="session")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("L2")
+
+
+@pytest.mark.uses_gpu_if_any
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
+def test_script(script, scratch):
+    environment = os.environ | {"PYTHON": sys.executable, "L2_SCRATCH": str(scratch)}
+    with subprocess.Popen(["bash", script], env=environment, start_new_session=True) as shell:
+        try:
+            assert shell.wait(timeout=400) == 0
+        finally:
+            if shell.returncode is None:
+                os.killpg(shell.pid, signal.SIGTERM)

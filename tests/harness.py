@@ -1,0 +1,103 @@
+"""A small training job, run through meshtune on any layout and compared with the reference."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from meshtune import FinetuneRecipe, load_config
+from meshtune.components.model.source import ModelSource
+from meshtune.components.parallel import shards
+from meshtune.recipes.trainer import Trainer
+from tests import reference
+from tests.ranks import run_on_ranks
+from tests.tiny_models import random_rows, save_tiny_model, write_rows
+
+
+@dataclass
+class Job:
+    folder: Path
+    rows: list
+    batch_size: int
+
+    @classmethod
+    def create(cls, folder, model="llama", rows=None, batch_size=8, **model_changes):
+        """By default three steps, the last of them with a single row."""
+        job = cls(folder, random_rows(17) if rows is None else rows, batch_size)
+        save_tiny_model(model, job.model, **model_changes)
+        config = {
+            "output_dir": str(job.output),
+            "precision": "fp32",
+            "model": {"pretrained_model_name_or_path": str(job.model)},
+            "dataset": {"path": str(write_rows(folder / "rows.jsonl", job.rows)), "shuffle": False},
+            "step_scheduler": {"global_batch_size": batch_size},
+            "optimizer": reference.ADAM,
+            "lr_scheduler": {"lr_decay_style": "constant"},
+        }
+        job.yaml.write_text(yaml.safe_dump(config))
+        return job
+
+    @property
+    def yaml(self):
+        return self.folder / "job.yaml"
+
+    @property
+    def model(self):
+        return self.folder / "model"
+
+    @property
+    def output(self):
+        return self.folder / "run"
+
+    @property
+    def batches(self):
+        return [self.rows[start : start + self.batch_size] for start in range(0, len(self.rows), self.batch_size)]
+
+    def expected(self, **options):
+        return reference.train(reference.load(self.model), self.batches, **options)
+
+    def trainer(self, overrides=""):
+        config = load_config(self.yaml, overrides.split())
+        return Trainer(config, ModelSource.open(config.model))
+
+    def trace(self, overrides=""):
+        return record(self.trainer(overrides))
+
+    def traces(self, cases):
+        return [self.trace(case) for case in cases]
+
+    def check(self, world_size, cases, **options):
+        """Every case, a string of overrides, trains as the reference does. All run in one launch."""
+        expected = self.expected(**options)
+        for case, found in zip(cases, run_on_ranks(world_size, self.traces, cases)[0], strict=True):
+            reference.assert_same_training(found, expected, case)
+
+    def run(self, overrides=""):
+        """The whole recipe, files included."""
+        recipe = FinetuneRecipe(load_config(self.yaml, overrides.split()))
+        recipe.setup()
+        recipe.run_train_validation_loop()
+
+    def metrics(self, key="loss", output=None):
+        lines = map(json.loads, ((output or self.output) / "metrics.jsonl").read_text().splitlines())
+        return [line for line in lines if key in line]
+
+
+def record(trainer):
+    sharder = trainer.sharder
+    trace = reference.Trace(initial={name: sharder.whole(name).cpu() for name in sharder.trainable})
+    for step in range(1, trainer.total_steps + 1):
+        result = trainer.compute_gradients(step)
+        trace.losses.append(result.loss)
+        trace.norms.append(result.grad_norm)
+        trace.gradients.append({name: sharder.whole_gradient(name).cpu() for name in sharder.trainable})
+        trainer.apply_gradients(step, result)
+    trace.final = {name: sharder.whole(name).cpu() for name in sharder.trainable}
+    return trace
+
+
+def held_share(trainer, part=""):
+    """The share of the weights with `part` in their names that this rank holds."""
+    tensors = [tensor for name, tensor in trainer.sharder.tensors.items() if part in name]
+    return sum(shards.local(tensor).numel() for tensor in tensors) / sum(tensor.numel() for tensor in tensors)

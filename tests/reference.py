@@ -1,0 +1,84 @@
+"""The truth: plain transformers in one process, fp32, each sample alone. It imports nothing from meshtune."""
+
+from dataclasses import dataclass, field
+
+import torch
+from transformers import AutoModelForCausalLM
+
+GRADIENT_TOLERANCE = 1e-5
+UPDATE_TOLERANCE = 2e-3
+# With the default eps, Adam would blow rounding in tiny gradients up to full-sized updates.
+ADAM = {"lr": 1e-3, "eps": 1e-3, "weight_decay": 0.1}
+
+
+@dataclass
+class Trace:
+    """What some steps of training did."""
+
+    losses: list = field(default_factory=list)
+    norms: list = field(default_factory=list)
+    gradients: list = field(default_factory=list)
+    initial: dict = field(default_factory=dict)
+    final: dict = field(default_factory=dict)
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    ).train()
+
+
+def mean_loss(model, rows):
+    total, count = 0, 0
+    for row in rows:
+        logits = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0]
+        labels = torch.tensor(row["labels"][1:])
+        total = total + torch.nn.functional.cross_entropy(logits[:-1], labels, reduction="sum")
+        count += int((labels != -100).sum())
+    return total / count
+
+
+def train(model, batches, max_norm=1.0):
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    optimizer = torch.optim.AdamW(weights.values(), **ADAM)
+    trace = Trace(initial={name: weight.detach().clone() for name, weight in weights.items()})
+    for rows in batches:
+        loss = mean_loss(model, rows)
+        loss.backward()
+        trace.losses.append(loss.item())
+        trace.gradients.append({name: weight.grad.clone() for name, weight in weights.items()})
+        trace.norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), max_norm).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    trace.final = {name: weight.detach() for name, weight in weights.items()}
+    return trace
+
+
+def gradient_errors(found, expected):
+    """max|g - g_ref| / max|g_ref|. A gradient that is zero in theory is measured against the model's largest."""
+    assert found.keys() == expected.keys()
+    largest = max(gradient.abs().max().item() for gradient in expected.values())
+    sizes = {name: gradient.abs().max().item() for name, gradient in expected.items()}
+    return {
+        name: (found[name] - expected[name]).abs().max().item() / (size if size > 1e-6 * largest else largest)
+        for name, size in sizes.items()
+    }
+
+
+def update_error(found, expected):
+    def distance(a, b):
+        return torch.cat([(a[name] - b[name]).flatten() for name in b]).norm().item()
+
+    return distance(found.final, expected.final) / distance(expected.initial, expected.final)
+
+
+def assert_same_training(found, expected, case=""):
+    assert len(found.losses) == len(expected.losses), case
+    for step, gradients in enumerate(expected.gradients):
+        where = f"{case}, step {step + 1}"
+        assert abs(found.losses[step] / expected.losses[step] - 1) <= GRADIENT_TOLERANCE, f"{where}: loss"
+        errors = gradient_errors(found.gradients[step], gradients)
+        wrong = {name: f"{error:.1e}" for name, error in errors.items() if not error <= GRADIENT_TOLERANCE}
+        assert not wrong, f"{where}: {wrong}"
+        assert abs(found.norms[step] / expected.norms[step] - 1) <= GRADIENT_TOLERANCE, f"{where}: norm"
+    assert update_error(found, expected) <= UPDATE_TOLERANCE, f"{case}: weights"

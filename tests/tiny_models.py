@@ -1,0 +1,107 @@
+"""Two-layer models with random weights, saved as a user's would be, and data for them."""
+
+import json
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+VOCAB_SIZE = 127  # Odd, so that no axis divides it.
+_COMMON = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_DECODER = {**_COMMON, "intermediate_size": 96, "num_key_value_heads": 2, "pad_token_id": 70}
+_NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+MODELS = {
+    "llama": ("llama", {**_DECODER, "tie_word_embeddings": True}),
+    "llama_biases": ("llama", {**_DECODER, "attention_bias": True, "mlp_bias": True}),
+    "llama_9_heads": (
+        "llama",
+        {
+            **_DECODER,
+            "hidden_size": 72,
+            "num_attention_heads": 9,
+            "num_key_value_heads": 3,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "qwen2": ("qwen2", _DECODER),
+    "qwen3": ("qwen3", {**_DECODER, "head_dim": 16}),
+    "mixtral": ("mixtral", {**_DECODER, "num_local_experts": 4}),
+    "mistral": ("mistral", {**_DECODER, "sliding_window": 4}),
+    "gpt2": ("gpt2", {**_COMMON, **_NO_DROPOUT, "n_positions": 64}),
+    "gpt_neox": ("gpt_neox", {**_COMMON, "intermediate_size": 96}),
+    "opt": ("opt", {**_COMMON, "ffn_dim": 96, "word_embed_proj_dim": 64, "dropout": 0.0}),
+    "phi3": ("phi3", _DECODER),
+    "granite": ("granite", {**_DECODER, "logits_scaling": 8.0, "attention_multiplier": 0.5}),
+    "cohere": ("cohere", {**_DECODER, "logit_scale": 0.25}),
+    "gemma2": (
+        "gemma2",
+        {
+            **_DECODER,
+            "head_dim": 16,
+            "query_pre_attn_scalar": 8,
+            "sliding_window": 4,
+            "attn_logit_softcapping": 0.5,
+            "final_logit_softcapping": 2.0,
+        },
+    ),
+    "qwen3_next": (
+        "qwen3_next",
+        {
+            **_DECODER,
+            "head_dim": 16,
+            "layer_types": ["linear_attention", "full_attention"],
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 16,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 32,
+            "shared_expert_intermediate_size": 32,
+        },
+    ),
+}
+
+
+def tiny_config(name, **changes):
+    model_type, settings = MODELS[name]
+    return AutoConfig.for_model(model_type, **settings | changes)
+
+
+def save_tiny_model(name, folder, dtype=torch.float32, **changes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(tiny_config(name, **changes), attn_implementation="eager")
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            # Norms at one and biases at zero would hide faults, and so would near-uniform attention.
+            parameter += 0.08 * torch.randn_like(parameter)
+            if key.endswith("A_log"):
+                parameter.fill_(-2.0)  # A state that decays slowly is one whose leaks show.
+    model.to(dtype).save_pretrained(folder)
+    return folder
+
+
+def random_rows(count, seed=0, longest=24):
+    """Unequal lengths, unlabelled prompts, and prefixes that some rows share."""
+    generator = np.random.default_rng(seed)
+    stems = generator.integers(0, VOCAB_SIZE, (2, longest))
+    rows = []
+    for index in range(count):
+        ids = generator.integers(0, VOCAB_SIZE, generator.integers(5, longest + 1))
+        shared = generator.integers(0, len(ids))
+        ids[:shared] = stems[index % 2, :shared]
+        prompt = int(generator.integers(0, len(ids) - 1))
+        rows.append({"input_ids": ids.tolist(), "labels": [-100] * prompt + ids[prompt:].tolist()})
+    return rows
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

@@ -1,0 +1,74 @@
+from collections import Counter
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from meshtune.components.data.sample import Sample
+from meshtune.components.data.split import BatchSplitter
+
+# Three token values, so that duplicates and samples that are prefixes of others are common.
+rows = st.lists(st.lists(st.tuples(st.integers(0, 2), st.booleans()), min_size=1, max_size=8), min_size=1, max_size=12)
+limits = st.sampled_from([1, 2, 5, 12, float("inf")])
+
+
+def sample(row):
+    ids, is_labelled = np.array(row).T
+    return Sample(ids, np.where(is_labelled, ids, -100))
+
+
+def predictions(batch):
+    """How much weight each (context, target) has, read from the segments alone."""
+    contexts, ends = [], []
+    for segment in batch.segments:
+        context = () if segment.parent is None else ends[segment.parent]
+        for _ in range(segment.length):
+            assert batch.positions[len(contexts)] == len(context)
+            context = (*context, batch.input_ids[len(contexts)])
+            contexts.append(context)
+        ends.append(context)
+    assert len(contexts) == len(batch)
+    return Counter((contexts[index], target) for index, target, weight in batch.labels for _ in range(weight))
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(rows, st.integers(1, 4), limits, limits, st.booleans(), st.booleans())
+def test_every_label_is_predicted_once_from_its_own_context(rows, dp_size, max_samples, max_tokens, flat, share):
+    samples = [sample(row) for row in rows]
+    by_rank = BatchSplitter(dp_size, max_samples, max_tokens, flat, share).split(samples)
+    assert len(by_rank) == dp_size
+    assert len({len(batches) for batches in by_rank}) == 1
+    expected = Counter(
+        (tuple(s.input_ids[:index]), s.labels[index])
+        for s in samples
+        for index in range(1, len(s))
+        if s.labels[index] >= 0
+    )
+    assert sum((predictions(batch) for batches in by_rank for batch in batches), Counter()) == expected
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(rows)
+def test_each_needed_prefix_is_computed_exactly_once(rows):
+    samples = [sample(row) for row in rows]
+    prefixes = {tuple(s.input_ids[:stop]) for s in samples for stop in range(1, len(s)) if (s.labels[stop:] >= 0).any()}
+    assert sum(map(len, BatchSplitter().split(samples)[0])) == len(prefixes)
+
+
+def distinct_samples(lengths):
+    return [Sample(np.full(length, index), np.full(length, index)) for index, length in enumerate(lengths)]
+
+
+def test_the_token_budget_is_kept_and_the_work_is_even():
+    by_rank = BatchSplitter(dp_size=2, max_tokens=100).split(distinct_samples([11] * 24))
+    assert [[len(batch) for batch in batches] for batches in by_rank] == [[60, 60], [60, 60]]
+
+
+def test_a_sample_over_the_budget_runs_alone():
+    (batches,) = BatchSplitter(max_tokens=10).split(distinct_samples([31, 6, 6]))
+    assert [len(batch) for batch in batches] == [30, 10]
+
+
+def test_local_batch_size_caps_the_samples():
+    (batches,) = BatchSplitter(max_samples=2).split(distinct_samples([4, 4, 4, 30, 4]))
+    assert sorted(len(batch.segments) for batch in batches) == [1, 2, 2]

@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from meshtune import UserError
+from meshtune.components.config.schema import LrSchedulerConfig, OptimizerConfig
+from meshtune.components.optim.optimizer import build_optimizer, check_optimizer
+from meshtune.components.optim.schedule import learning_rate
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"lr_decay_style": "constant"}, [0.5, 1, 1, 1, 1, 1]),
+        ({"lr_decay_style": "linear"}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ({"lr_decay_style": "linear", "min_lr": 0.2, "lr_decay_steps": 4}, [0.5, 1, 1, 0.6, 0.2, 0.2]),
+        ({"lr_decay_style": "cosine"}, [0.5, 1, 1, (2 + 2**0.5) / 4, 0.5, (2 - 2**0.5) / 4]),
+        ({"lr_decay_style": "wsd", "wsd_decay_steps": 2}, [0.5, 1, 1, 1, 1, 0.5]),
+    ],
+)
+def test_schedules(keys, expected):
+    config = LrSchedulerConfig(lr_warmup_steps=2, **keys)
+    assert [learning_rate(config, 1.0, step, total_steps=6) for step in range(1, 7)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("keys", "fused"), [({}, True), ({"foreach": True}, None), ({"fused": False}, False)])
+def test_adamw_is_fused_unless_the_user_chose(keys, fused):
+    optimizer = build_optimizer(OptimizerConfig(**keys), [torch.nn.Parameter(torch.ones(1))])
+    assert optimizer.defaults["fused"] is fused
+
+
+def test_a_bad_value_is_refused_before_anything_loads():
+    with pytest.raises(UserError, match="beta"):
+        check_optimizer(OptimizerConfig(betas=[2.0, 0.9]), CPU, is_sharded=False)
+
+
+def test_an_optimizer_that_sees_whole_matrices_is_refused_only_when_they_are_sharded():
+    adafactor = OptimizerConfig(_target_="torch.optim.Adafactor")
+    check_optimizer(adafactor, CPU, is_sharded=False)
+    check_optimizer(OptimizerConfig(), CPU, is_sharded=True)
+    with pytest.raises(UserError, match="strategy=ddp"):
+        check_optimizer(adafactor, CPU, is_sharded=True)

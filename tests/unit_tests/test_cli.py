@@ -1,0 +1,58 @@
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from meshtune.cli import main
+
+
+def meshtune(*words, **options):
+    command = [sys.executable, "-m", "meshtune", *map(str, words)]
+    return subprocess.run(command, text=True, timeout=200, **options or {"capture_output": True})
+
+
+def test_config_prints_only_yaml_and_ignores_the_world_size(job, capsys):
+    assert main(["config", "--config", str(job.yaml), "--distributed.dp_size", "64"]) == 0
+    assert yaml.safe_load(capsys.readouterr().out)["distributed"]["dp_size"] == 64
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--seeed", "1"], "Did you mean 'seed'?"),
+        (["--nproc-per-node", "3", "distributed.dp_replicate_size=2"], "one of: 1, 3"),
+        (["distributed.dp_size=2"], "--nproc-per-node 2"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_one_line(job, words, message):
+    result = meshtune("train", "--config", job.yaml, *words)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr
+    assert not job.output.exists()
+
+
+def test_launched_ranks_train_as_one_process_does_and_an_error_on_one_ends_all(job):
+    first = meshtune("train", "--config", job.yaml, "--nproc-per-node", 2)
+    assert first.returncode == 0, first.stderr
+    assert "dp 2 on cpu" in first.stderr
+    assert first.stderr.count("step 3/3  loss") == 1
+    assert [line["loss"] for line in job.metrics()] == pytest.approx(job.expected().losses, rel=1e-5)
+
+    # Only rank 0 looks at the folder, while rank 1 goes on to wait for it.
+    second = meshtune("train", "--config", job.yaml, "--nproc-per-node", 2, "seed=1")
+    assert second.returncode == 2
+    assert second.stderr.count("--overwrite") == 1
+    assert "Traceback" not in second.stderr
+
+
+def test_a_terminal_gets_a_progress_bar(job):
+    screen, terminal = pty.openpty()
+    result = meshtune(
+        "train", "--config", job.yaml, stderr=terminal, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    )
+    shown = os.read(screen, 1 << 16).decode()
+    assert result.returncode == 0
+    assert all(part in shown for part in ("━", "3/3", "loss", "tokens/s", "left"))
