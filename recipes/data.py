@@ -1,5 +1,6 @@
 """`meshtune data`: show what would be trained, without loading a weight."""
 
+import io
 import json
 import sys
 from itertools import groupby
@@ -41,6 +42,8 @@ def show_data(config: Config, dump: Path | None) -> None:
     if dump is not None:
         _write_dump(corpus.train, dump)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
     # The data is the user's text, never markup.
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
     coloured = console.color_system is not None and not console.no_color

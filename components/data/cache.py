@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import os
+import platform
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -66,7 +67,7 @@ def cached(key: Any, build: Callable[[Path], None], load: Callable[[Path], T]) -
 
 def _build_atomically(folder: Path, build: Callable[[Path], None]) -> None:
     # Locks do not reach other nodes on every shared file system, so each node builds under its own name.
-    partial = folder.with_name(f"{folder.name}.{os.uname().nodename}.partial")
+    partial = folder.with_name(f"{folder.name}.{platform.node()}.partial")
     for leftover in (partial, folder):
         shutil.rmtree(leftover, ignore_errors=True)
     partial.mkdir()

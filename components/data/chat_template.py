@@ -60,7 +60,7 @@ class _CallStyle(NamedTuple):
     as_json: bool
     """Whether arguments are JSON text instead of a mapping."""
     with_content: bool
-    """Whether a turn without text still needs its `content` key."""
+    """Whether a turn without text keeps its empty `content`."""
 
     def spell(self, message: Message) -> Message:
         if "tool_calls" not in message:
@@ -101,7 +101,7 @@ class ChatTemplate:
 
     @cached_property
     def _call_style(self) -> _CallStyle:
-        styles = [_CallStyle(as_json, with_content) for as_json in (False, True) for with_content in (False, True)]
+        styles = [_CallStyle(as_json, with_content) for as_json in (False, True) for with_content in (True, False)]
         for style in styles:
             with suppress(BrokenRow):
                 chat = [style.spell(message) for message in (USER, CALL, RESULT, REPLY, FOLLOW_UP, CALL)]
@@ -109,7 +109,7 @@ class ChatTemplate:
                 # A template that expects JSON text would paste a mapping in as Python spells it.
                 if text.count(ARGUMENT) == 2 and repr(_FUNCTION["arguments"]) not in text:
                     return style
-        return _CallStyle(as_json=False, with_content=True)
+        return styles[0]
 
     def _spell(self, message: Message) -> Message:
         if "reasoning_content" in message:

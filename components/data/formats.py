@@ -27,18 +27,21 @@ def _templated(key: str, record: Record, templates: Templates) -> str | None:
 
 
 def from_messages(record: Record, templates: Templates) -> Example:
-    return parse_chat(record.items("messages"), record.nested("tools") or record.nested("functions"))
+    turns = [_as_message(turn) for turn in record.items("messages")]
+    return parse_chat(turns, record.nested("tools") or record.nested("functions"))
 
 
 def from_sharegpt(record: Record, templates: Templates) -> Example:
-    def as_message(turn: Any) -> Any:
-        if not isinstance(turn, dict) or "from" not in turn:
-            return turn
-        if turn["from"] == "function_call":
-            return {**turn, "role": "assistant", "tool_calls": turn.get("value")}
-        return {**turn, "role": turn["from"], "content": turn.get("value")}
+    return parse_chat([_as_message(turn) for turn in record.items("conversations")], record.nested("tools"))
 
-    return parse_chat([as_message(turn) for turn in record.items("conversations")], record.nested("tools"))
+
+def _as_message(turn: Any) -> Any:
+    """A ShareGPT turn in OpenAI's spelling. Real files have either kind of turn under either column name."""
+    if not isinstance(turn, dict) or "from" not in turn:
+        return turn
+    if turn["from"] == "function_call":
+        return {**turn, "role": "assistant", "tool_calls": turn.get("value")}
+    return {**turn, "role": turn["from"], "content": turn.get("value")}
 
 
 def from_alpaca(record: Record, templates: Templates) -> Example:

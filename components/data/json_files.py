@@ -65,6 +65,7 @@ class _Cursor:
     def __init__(self, stream: TextIO, file: DataFile) -> None:
         self._stream, self._file = stream, file
         self._buffer, self._position, self._line = "", 0, 1
+        self._rows, self._line_of_last_row = 0, 0
 
     def values(self) -> Iterator[Row]:
         while char := self._peek():
@@ -107,7 +108,10 @@ class _Cursor:
                 if not (cut_off and self._fill()):
                     raise UserError(f"{self._file.name}:{line}: this is not valid JSON ({error.msg}).") from None
             else:
-                row = _row(f"{self._file.name}:{self._line}", value)
+                self._rows += 1
+                which = f" (row {self._rows})" if self._line == self._line_of_last_row else ""
+                row = _row(f"{self._file.name}:{self._line}{which}", value)
+                self._line_of_last_row = self._line
                 self._advance(end)
                 return row
 

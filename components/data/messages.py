@@ -51,9 +51,9 @@ def _parse_turn(turn: Any) -> Message:
 
 def _is_trained(turn: dict[str, Any]) -> bool:
     weight = turn.get("weight")
-    if weight not in (None, 0, 1):
+    if weight not in (None, 0, 1, "0", "1"):
         raise BrokenRow(f"'weight' must be 0 or 1, but is {excerpt(weight)}")
-    return weight != 0
+    return weight not in (0, "0")
 
 
 def _parse_content(content: Any, role: str) -> str:

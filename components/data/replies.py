@@ -152,8 +152,8 @@ class ReplyFinder:
 
 
 def _find_marker(rendering: Rendering, marker: str, low: int, high: int) -> int:
-    place = rendering.text.find(marker, low, high)
-    while place in rendering.literals:
+    place, literals = rendering.text.find(marker, low, high), set(rendering.literals)
+    while place in literals:
         place = rendering.text.find(marker, place + 1, high)
     return place
 

@@ -1,10 +1,12 @@
 """Tables as people save them: finding the delimiter and the header, and keeping every cell as text."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
+from typing import NamedTuple
 
 from meshtune.components.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, DataFile, Reading, Row, excerpt
 from meshtune.components.data.text_files import bounded_lines, open_text
@@ -19,39 +21,49 @@ _NO_DELIMITER = "\x1f"
 _DELIMITERS = (_NO_DELIMITER, ",", "\t", ";", "|")
 
 
+class _Candidate(NamedTuple):
+    way: str
+    line: int
+    width: int
+    fits: bool
+
+
 def read_delimited(file: DataFile, reading: Reading) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(file, reading) as stream:
         lines = bounded_lines(stream, file)
         head = list(islice(lines, HEADER_SEARCH_LINES))
         trials = {delimiter: _trial(head, delimiter) for delimiter in _DELIMITERS}
-        delimiter = max(trials, key=lambda candidate: find_header(trials[candidate], reading)[0])
-        header_line = find_header(trials[delimiter], reading)[1]
-        # `a, b` is padding only where every row has it. Otherwise the space belongs to the cell.
-        padded = all(
-            cell.startswith(" ") for line, cells in trials[delimiter] if line >= header_line for cell in cells[1:2]
-        )
+        delimiter, header_line = find_header(trials, reading)
         if any(line.strip(f"{delimiter} \n") for line in head[: header_line - 1]):
             reading.remarks.append(f"{file.name}: the header is on line {header_line}; what is above it is left out.")
-        body = chain(head[header_line - 1 :], lines)
-        yield from table_rows(file.name, _split(file, body, header_line, delimiter, padded), reading)
+        head = head[header_line - 1 :]
+        if padded := _is_padded(head, delimiter):
+            reading.remarks.append(f"{file.name}: the space after each delimiter is left out.")
+        yield from table_rows(file.name, _split(file, chain(head, lines), header_line, delimiter, padded), reading)
 
 
-def find_header(head: list[Line], reading: Reading) -> tuple[tuple[bool, int], int]:
-    """How good the best candidate for the header is, and its line.
+def find_header(trials: dict[str, list[Line]], reading: Reading) -> tuple[str, int]:
+    """Which of several ways to split a table's first lines gives a header, and on which line.
 
-    A row that names usable columns wins, and the widest of those. Failing that, the first row of the usual width
-    stands in, so that the user can be told which columns there are.
+    The header is the first row that names usable columns. Failing that, the first row of the usual width stands in,
+    so that the user can be told which columns there are.
     """
-    filled = [(line, cells) for line, cells in head if any(cell.strip() for cell in cells)]
-    if fitting := [(len(cells), -line) for line, cells in filled if reading.fits(cells)]:
-        width, line = max(fitting)
-        return (True, width), -line
-    widths = [(line, sum(bool(cell.strip()) for cell in cells)) for line, cells in filled]
-    if not widths:
-        return (False, 0), 1
-    usual, count = Counter(width for _, width in widths).most_common(1)[0]
-    return (False, count if usual > 1 else 0), next(line for line, width in widths if width >= usual)
+    rows = [
+        _Candidate(way, line, width, reading.fits(cells))
+        for way, lines in trials.items()
+        for line, cells in lines
+        if (width := sum(bool(cell.strip()) for cell in cells))
+    ]
+    rows.sort(key=lambda row: (row.line, -row.width))
+    if fitting := [row for row in rows if row.fits]:
+        # A single word, such as "Text", is a title if a wider header follows at once.
+        found = next((row for row in fitting if row.width > 1 and row.line <= fitting[0].line + 3), fitting[0])
+        return found.way, found.line
+    if shapes := Counter((row.way, row.width) for row in rows if row.width > 1):
+        way, width = max(shapes, key=shapes.__getitem__)
+        return way, next(row.line for row in rows if row.way == way and row.width >= width)
+    return next(iter(trials)), rows[0].line if rows else 1
 
 
 def table_rows(name: str, lines: Iterator[Line], reading: Reading) -> Iterator[Row]:
@@ -66,8 +78,8 @@ def table_rows(name: str, lines: Iterator[Line], reading: Reading) -> Iterator[R
         if not any(cell.strip() for cell in cells):
             continue
         if cells == header and width > 1:
-            remark = f"{name}: rows that repeat the header are left out."
-            reading.remarks += [remark] * (remark not in reading.remarks)
+            if (remark := f"{name}: rows that repeat the header are left out.") not in reading.remarks:
+                reading.remarks.append(remark)
         elif len(cells) < width or (len(cells) > len(header) and any(cell.strip() for cell in cells[width:])):
             cause = f"the header has {width} columns, but this row has {len(cells)}"
             yield Row(origin, BrokenRow(f"{cause}. Put quotes around cells that hold a delimiter or a line break"))
@@ -83,6 +95,13 @@ def _trial(head: list[str], delimiter: str) -> list[Line]:
             cells = next(csv.reader([line], delimiter=delimiter), [])
             rows.append((number, [cell.replace('"', "") for cell in cells]))
     return rows
+
+
+def _is_padded(head: list[str], delimiter: str) -> bool:
+    """Whether a space follows the delimiters of the header and the rows alike. Otherwise it belongs to its cell."""
+    unquoted = re.sub(r'"[^"]*"?', '"', "".join(head))
+    header = unquoted.partition("\n")[0]
+    return f"{delimiter} " in header and re.search(f'{re.escape(delimiter)}[^ "\\n]', unquoted) is None
 
 
 def _split(file: DataFile, lines: Iterable[str], first: int, delimiter: str, padded: bool) -> Iterator[Line]:

@@ -25,27 +25,25 @@ def read_workbook(file: DataFile, reading: Reading) -> Iterator[Row]:
         with warnings.catch_warnings(action="ignore"):  # About styles and extensions, which hold no data.
             workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True)
         sheets = {sheet.title: sheet for sheet in workbook.worksheets}
-        headers = {
-            title: find_header(list(islice(_lines(sheet), HEADER_SEARCH_LINES)), reading)
-            for title, sheet in sheets.items()
-        }
-        title = _choose_sheet(file, {title: score for title, (score, _) in headers.items()}, reading.sheet)
-        header_line = headers[title][1]
+        heads = {title: list(islice(_lines(sheet), HEADER_SEARCH_LINES)) for title, sheet in sheets.items()}
+        title, header_line = find_header(
+            {title: heads[title] for title in _sheets_to_try(file, heads, reading)}, reading
+        )
         if len(sheets) > 1 or header_line > 1:
             reading.remarks.append(f"{file.name}: reading sheet {excerpt(title)} from its header in row {header_line}.")
         lines = dropwhile(lambda line: line[0] < header_line, _lines(sheets[title]))
         yield from table_rows(file.name, _as_wide_as_the_header(lines), reading)
 
 
-def _choose_sheet(file: DataFile, scores: dict[str, tuple[bool, int]], wanted: str | None) -> str:
-    if wanted is not None:
-        if wanted not in scores:
-            raise UserError(f"{file.name} has no sheet {wanted!r}. {suggest(wanted, scores)}")
-        return wanted
-    usable = [title for title, (fits, _) in scores.items() if fits]
+def _sheets_to_try(file: DataFile, heads: dict[str, list[Line]], reading: Reading) -> list[str]:
+    if reading.sheet is not None:
+        if reading.sheet not in heads:
+            raise UserError(f"{file.name} has no sheet {reading.sheet!r}. {suggest(reading.sheet, heads)}")
+        return [reading.sheet]
+    usable = [title for title, lines in heads.items() if any(reading.fits(cells) for _, cells in lines)]
     if len(usable) > 1:
         raise UserError(f"{file.name} has data on several sheets: {usable}. Choose one with the dataset's `name` key.")
-    return max(scores, key=scores.__getitem__)
+    return usable or list(heads)
 
 
 def _lines(sheet: Any) -> Iterator[Line]:
