@@ -25,6 +25,7 @@ from meshtune.components.optim.optimizer import build_optimizer, check_optimizer
 from meshtune.components.optim.schedule import learning_rate
 from meshtune.components.parallel.mesh import build_mesh, local_device
 from meshtune.components.parallel.parallelize import needs_process_group, parallelize
+from meshtune.components.parallel.rehearsal import rehearse
 from meshtune.components.parallel.step import PlainStep, Step
 
 logger = logging.getLogger(__name__)
@@ -68,7 +69,8 @@ class Trainer:
         path = probe.choose_path(self.corpus.longest)
         model = LanguageModel(build_empty(source, path.attention), path, device)
         probe.freeze_unused(model)
-        self.sharder = parallelize(model, config.distributed, self.mesh, self.dtype)
+        plan = rehearse(model, config.distributed, self.mesh, probe)
+        self.sharder = parallelize(model, config.distributed, self.mesh, self.dtype, plan)
         self.sharder.load(initial_weights(source, config.seed))
         self.optimizer = self.sharder.wrap_optimizer(build_optimizer(config.optimizer, self.sharder.trainable.values()))
         self.step: Step = PlainStep(self.sharder)

@@ -4,9 +4,10 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import yaml
 
-from meshtune import FinetuneRecipe, load_config
+from meshtune import FinetuneRecipe, UserError, load_config
 from meshtune.components.model.source import ModelSource
 from meshtune.components.parallel import shards
 from meshtune.recipes.trainer import Trainer
@@ -68,10 +69,21 @@ class Job:
         return [self.trace(case) for case in cases]
 
     def check(self, world_size, cases, **options):
-        """Every case, a string of overrides, trains as the reference does. All run in one launch."""
+        """Every case, a string of overrides, trains as the reference does. Returns each rank's traces."""
         expected = self.expected(**options)
-        for case, found in zip(cases, run_on_ranks(world_size, self.traces, cases)[0], strict=True):
+        by_rank = run_on_ranks(world_size, self.traces, cases)
+        for case, found in zip(cases, by_rank[0], strict=True):
             reference.assert_same_training(found, expected, case)
+        return by_rank
+
+    def refusals(self, cases):
+        """The message that each case is refused with."""
+        messages = []
+        for case in cases:
+            with pytest.raises(UserError) as error:
+                self.trainer(case)
+            messages.append(str(error.value))
+        return messages
 
     def run(self, overrides=""):
         """The whole recipe, files included."""
@@ -87,6 +99,7 @@ class Job:
 def record(trainer):
     sharder = trainer.sharder
     trace = reference.Trace(initial={name: sharder.whole(name).cpu() for name in sharder.trainable})
+    trace.held = {name: shards.local(tensor).numel() / tensor.numel() for name, tensor in sharder.tensors.items()}
     for step in range(1, trainer.total_steps + 1):
         result = trainer.compute_gradients(step)
         trace.losses.append(result.loss)
@@ -97,7 +110,7 @@ def record(trainer):
     return trace
 
 
-def held_share(trainer, part=""):
-    """The share of the weights with `part` in their names that this rank holds."""
-    tensors = [tensor for name, tensor in trainer.sharder.tensors.items() if part in name]
-    return sum(shards.local(tensor).numel() for tensor in tensors) / sum(tensor.numel() for tensor in tensors)
+def held_share(trace, part=""):
+    """The share of the weights with `part` in their names that the trace's rank held."""
+    sizes = {name: tensor.numel() for name, tensor in trace.initial.items() if part in name}
+    return sum(trace.held[name] * size for name, size in sizes.items()) / sum(sizes.values())

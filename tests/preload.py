@@ -1,9 +1,14 @@
 """Imported once by the server that test ranks are forked from. It must not start threads or run tensor code."""
 
+import gc
 import importlib
 
-import meshtune.recipes.train  # noqa: F401
 from tests.tiny_models import MODELS
 
+for name in ("meshtune.recipes.train", "meshtune.recipes.verify", "tests.harness", "pandas", "peft"):
+    importlib.import_module(name)
 for model_type, _ in MODELS.values():
     importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
+
+# Spares every rank's garbage collections a walk over all of that.
+gc.freeze()

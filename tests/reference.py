@@ -20,6 +20,8 @@ class Trace:
     gradients: list = field(default_factory=list)
     initial: dict = field(default_factory=dict)
     final: dict = field(default_factory=dict)
+    held: dict = field(default_factory=dict)
+    """The share of each weight that this rank held."""
 
 
 def load(folder):
@@ -47,7 +49,10 @@ def train(model, batches, max_norm=1.0):
         loss.backward()
         trace.losses.append(loss.item())
         trace.gradients.append({name: weight.grad.clone() for name, weight in weights.items()})
-        trace.norms.append(torch.nn.utils.clip_grad_norm_(weights.values(), max_norm).item())
+        # In fp64, because the fp32 norm of a large tensor is itself off by more than the tolerance.
+        norm = torch.cat([weight.grad.flatten() for weight in weights.values()]).double().norm()
+        torch.nn.utils.clip_grads_with_norm_(weights.values(), max_norm, norm.float())
+        trace.norms.append(norm.item())
         optimizer.step()
         optimizer.zero_grad()
     trace.final = {name: weight.detach() for name, weight in weights.items()}

@@ -33,7 +33,7 @@ def export_model(
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     model = sharder.model.model
-    total_bytes = sum(shape.numel() for shape in sharder.shapes.values()) * source.dtype.itemsize
+    total_bytes = sum(tensor.numel() for tensor in sharder.tensors.values()) * source.dtype.itemsize
     file_bytes = min(max(total_bytes // 8, _FILE_BYTES[0]), _FILE_BYTES[1])
     _write_weights(staging, (with_checkpoint_keys(model, layer) for layer in layers), file_bytes)
 

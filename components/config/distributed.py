@@ -1,8 +1,8 @@
 """The `distributed` and `dist_env` sections, and how the axes divide the ranks."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from meshtune.components.config.section import Section, only
 from meshtune.components.errors import UserError
@@ -13,23 +13,43 @@ class PipelineConfig(Section):
 
 
 class DistributedConfig(Section):
-    strategy: Literal["fsdp2", "ddp"] = "fsdp2"
+    strategy: Literal["fsdp2", "ddp", "megatron_fsdp"] = "fsdp2"
+    zero_dp_strategy: int = Field(default=3, ge=0, le=3)
+    """What `megatron_fsdp` shards: 0 nothing, 1 the optimizer state, 2 gradients too, 3 weights too."""
     dp_size: PositiveInt | None = None
     """Ranks that get different samples. Default: what the other axes leave of the world size."""
     dp_replicate_size: PositiveInt = 1
     """Above 1, this many replicas each shard the model over their part of `dp_size` (HSDP)."""
-    tp_size: Annotated[PositiveInt, only(1, "Tensor parallelism")] = 1
-    cp_size: Annotated[PositiveInt, only(1, "Context parallelism")] = 1
+    tp_size: PositiveInt = 1
+    cp_size: PositiveInt = 1
     pp_size: Annotated[PositiveInt, only(1, "Pipeline parallelism")] = 1
-    sequence_parallel: Annotated[bool, only(False, "Sequence parallelism")] = False
-    use_hf_tp_plan: Annotated[bool, only(False, "Tensor parallelism")] = False
-    tp_plan: Annotated[dict[str, str] | None, only(None, "Tensor parallelism")] = None
+    sequence_parallel: bool = False
+    """Under tensor parallelism, also split the tokens between the sharded layers."""
+    use_hf_tp_plan: bool = False
+    """Use the model's own tensor-parallel plan instead of ours."""
+    tp_plan: dict[str, str] | None = None
+    """A plan of your own: module patterns and their styles."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass: less memory for about a third more compute."""
     pipeline: PipelineConfig = PipelineConfig()
 
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.use_hf_tp_plan and self.tp_plan is not None:
+            raise ValueError("has both use_hf_tp_plan and tp_plan; keep one")
+        if self.zero_dp_strategy != 3 and self.strategy != "megatron_fsdp":
+            raise ValueError("zero_dp_strategy needs strategy: megatron_fsdp")
+        if self.zero_dp_strategy == 0 and self.dp_replicate_size > 1:
+            raise ValueError("zero_dp_strategy: 0 replicates on every rank already. Remove dp_replicate_size")
+        return self
+
+    @property
+    def splits_sequence(self) -> bool:
+        return self.sequence_parallel and self.tp_size > 1
+
     def shards_weights(self, world_size: int) -> bool:
-        return self.tp_size > 1 or (self.strategy != "ddp" and world_size > self.dp_replicate_size)
+        replicates = self.strategy == "ddp" or self.zero_dp_strategy == 0 or world_size == self.dp_replicate_size
+        return self.tp_size > 1 or not replicates
 
     def resolve_dp_size(self, world_size: int) -> int:
         """The data-parallel size on `world_size` ranks. Refuses axes that do not divide them."""

@@ -20,9 +20,6 @@ def build_empty(source: ModelSource, attention: str = "eager") -> PreTrainedMode
     knows them.
     """
     config = copy.deepcopy(source.config)
-    text_config = config.get_text_config()
-    if getattr(text_config, "output_router_logits", False):
-        text_config.output_router_logits = False
     with register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
         try:
             model = AutoModelForCausalLM.from_config(

@@ -65,7 +65,7 @@ class Miniature:
             return f"the loss is off by {abs(loss / self._loss - 1):.0e}"
         floor = 1e-2 * float(torch.stack([grad.abs().max() for grad in self.gradients.values()]).median())
         for name, expected in self.gradients.items():
-            found = gradients.get(name, torch.zeros_like(expected)).to(expected.device)
+            found = gradients.get(name, torch.zeros_like(expected)).reshape(expected.shape)
             error = float((found - expected).abs().max()) / max(float(expected.abs().max()), floor)
             if not error <= TOLERANCE:
                 return f"the gradient of {name} is off by {error:.0e}"
@@ -128,8 +128,6 @@ def _shrunk(config: PreTrainedConfig, head_size: int | str | None, divisor: int)
             setattr(owner, name, min(value, 4))  # Short enough for the samples to reach past.
         elif value and "softcap" in name:
             setattr(owner, name, 0.5)  # Low enough to bite.
-        elif name == "output_router_logits":
-            setattr(owner, name, False)
     if head_size is not None:
         for owner in {id(owner): owner for owner, _, _ in settings(config)}.values():
             _narrow_attention(owner, head_size, divisor)

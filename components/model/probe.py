@@ -71,10 +71,10 @@ class Probe:
         except UnsupportedModelError as error:
             return str(error)
         except Exception as error:  # Model code that is run in a way it was not written for may raise anything.
-            return f"a small copy of the model fails otherwise ({type(error).__name__}: {first_line(error)})"
+            return f"a small copy of the model fails that way ({type(error).__name__}: {first_line(error)})"
         loss, gradients = collect(model, loss.detach()) if collect else (loss, local_gradients(model))
         difference = self._miniature.difference(loss.item(), gradients)
-        return difference and f"on a small copy of the model {difference} otherwise"
+        return difference and f"on a small copy of the model, run that way, {difference}"
 
     def freeze_unused(self, model: LanguageModel) -> None:
         """Text never reaches parts such as a vision tower. Left trainable, they would only decay."""

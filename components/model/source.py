@@ -42,6 +42,7 @@ class ModelSource:
         text_config = config.get_text_config()
         if getattr(text_config, "output_router_logits", False):
             logger.warning("The model's config asks for a router balance loss; only the token loss is trained.")
+            text_config.output_router_logits = False
         return cls(config, _load_tokenizer(section, home), weights, section.trust_remote_code)
 
     @property

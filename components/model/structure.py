@@ -32,6 +32,10 @@ def output_head(model: nn.Module) -> nn.Module | None:
     return model.get_output_embeddings()  # type: ignore[operator]
 
 
+def is_attention(module: nn.Module) -> bool:
+    return any(word in type(module).__name__.lower() for word in ("attention", "attn"))
+
+
 def stored_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Parameters and persistent buffers, with a tied weight under its first name only."""
     seen = set()

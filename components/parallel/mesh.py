@@ -20,6 +20,7 @@ class Mesh:
     """Ranks are numbered as (dp, cp, tp), so that the axis that talks most stays inside a node.
 
     Parameters see the same ranks as (replicate, shard, tp): their first two axes together are dp x cp.
+    Each view is built once, on first use.
     """
 
     device: torch.device
@@ -30,7 +31,7 @@ class Mesh:
     rank: int = 0
     devices: DeviceMesh | None = None
     """None in a lone process that needs no process group."""
-    cp_group: dist.ProcessGroup | None = None
+    timeout: timedelta | None = None
 
     @property
     def world_size(self) -> int:
@@ -54,6 +55,18 @@ class Mesh:
     def sharding(self) -> DeviceMesh:
         assert self.devices is not None
         return self.devices["replicate", "shard"] if self.devices.size(0) > 1 else self.devices["shard"]
+
+    @cached_property
+    def cp_group(self) -> dist.ProcessGroup:
+        return self._own_group(torch.arange(self.world_size).view(self.dp_size, self.cp_size, -1).mT.flatten(0, 1))
+
+    @cached_property
+    def gradient_group(self) -> dist.ProcessGroup:
+        return self._own_group(torch.arange(self.world_size).view(-1, self.tp_size).T)
+
+    def _own_group(self, ranks: Tensor) -> dist.ProcessGroup:
+        """Each row of `ranks` becomes a group. Every rank has to ask at the same point."""
+        return dist.new_subgroups_by_enumeration(ranks.tolist(), self.timeout)[0]
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Over all ranks, in place."""
@@ -111,8 +124,4 @@ def build_mesh(config: DistributedConfig, env: DistEnvConfig, device: torch.devi
     devices = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard", "tp"))
     for group in devices.get_all_groups():
         group.set_timeout(timeout)  # They do not inherit the world's.
-    cp_group = None
-    if cp_size > 1:
-        cp_ranks = torch.arange(world_size).view(dp_size, cp_size, tp_size).mT.flatten(0, 1)
-        cp_group, _ = dist.new_subgroups_by_enumeration(cp_ranks.tolist(), timeout)
-    return Mesh(device, dp_size, cp_size, tp_size, process.rank(), devices, cp_group)
+    return Mesh(device, dp_size, cp_size, tp_size, process.rank(), devices, timeout)

@@ -5,27 +5,57 @@ from functools import partial
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from meshtune.components.config.distributed import DistributedConfig
-from meshtune.components.model.language_model import LanguageModel
-from meshtune.components.model.structure import blocks, stored_tensors
+from meshtune.components.model.language_model import LanguageModel, whole_batch
+from meshtune.components.model.structure import blocks
+from meshtune.components.parallel import context, shards
 from meshtune.components.parallel.fsdp2 import Fsdp2Sharder
+from meshtune.components.parallel.megatron import MegatronSharder
 from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.parallel.sharder import Sharder
+from meshtune.components.parallel.tensor import apply_tensor_parallel
+from meshtune.components.parallel.tensor_plan import Plan
+from meshtune.components.parallel.tensor_styles import is_experts
 
 
-def parallelize(model: LanguageModel, config: DistributedConfig, mesh: Mesh, dtype: torch.dtype) -> Sharder:
-    shapes = {name: tensor.shape for name, tensor in stored_tensors(model.model)}
+def parallelize(model: LanguageModel, config: DistributedConfig, mesh: Mesh, dtype: torch.dtype, plan: Plan) -> Sharder:
+    shapes = {name: tensor.shape for name, tensor in model.model.state_dict().items()}
+    split_the_work(model, mesh, plan, config.splits_sequence, context_parallel=mesh.cp_size > 1)
+    _fit_expert_kernel(model.model)
     if config.activation_checkpointing:
         _checkpoint_activations(model.model)
     if mesh.devices is None:
         return Sharder(model, mesh, shapes)
+    if config.strategy == "megatron_fsdp":
+        return MegatronSharder(model, mesh, shapes, dtype, config.zero_dp_strategy)
     return Fsdp2Sharder(model, mesh, shapes, dtype)
+
+
+def split_the_work(
+    model: LanguageModel, mesh: Mesh, plan: Plan, sequence_parallel: bool, context_parallel: bool
+) -> None:
+    """The axes that change what a rank computes, as opposed to what it stores."""
+    if plan:
+        apply_tensor_parallel(model.model, plan, mesh.tp, sequence_parallel)
+    multiple = mesh.tp_size if sequence_parallel else 1
+    if context_parallel:
+        model.local_share = partial(context.local_share, group=mesh.cp_group, multiple=multiple)
+    elif sequence_parallel:
+        model.local_share = lambda batch: whole_batch(batch.padded(-len(batch) % multiple))
 
 
 def needs_process_group(config: DistributedConfig, dtype: torch.dtype) -> bool:
     """Even a lone process uses a sharder for bf16, so that its rounding is that of every other layout."""
-    return dtype != torch.float32
+    return dtype != torch.float32 or config.strategy == "megatron_fsdp"
+
+
+def _fit_expert_kernel(model: PreTrainedModel) -> None:
+    """The grouped matmul needs rows of whole 16-byte words, which a small or cut expert may not have."""
+    experts = [shards.local(module.down_proj) for module in model.modules() if is_experts(module)]
+    if any(size % 8 for weight in experts for size in weight.shape[1:]):
+        model.set_experts_implementation("eager")
 
 
 def _checkpoint_activations(model: nn.Module) -> None:

@@ -138,7 +138,11 @@ def test_epochs_repeat_to_max_steps_unless_they_are_set(load, steps, epochs, tot
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [("distributed.dp_size=4", "Set it to 6"), ("distributed.dp_replicate_size=4", "one of: 1, 2, 3, 6")],
+    [
+        ("distributed.dp_size=4", "Set it to 6"),
+        ("distributed.dp_replicate_size=4", "one of: 1, 2, 3, 6"),
+        ("distributed.tp_size=4", "one of: 1, 2, 3, 6"),
+    ],
 )
 def test_axes_that_do_not_divide_the_world_name_sizes_that_do(load, override, message):
     with pytest.raises(UserError, match=message):

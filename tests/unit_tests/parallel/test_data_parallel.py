@@ -29,21 +29,13 @@ def test_sharders_equal_the_reference(tmp_path, model, world_size, layouts):
     Job.create(tmp_path, model).check(world_size, [f"{a} {b}" for a in layouts for b in MICRO_BATCHES])
 
 
-def test_gradients_are_averaged_not_summed_on_four_ranks(job):
-    job.check(4, [FSDP, DDP])
-
-
 def test_plain_path_is_exact_when_sharded(tmp_path):
     Job.create(tmp_path, "qwen3_next").check(2, [FSDP])
 
 
-def shares_held(job, cases):
-    return [held_share(job.trainer(case)) for case in cases]
-
-
-def test_each_strategy_holds_its_share_of_the_weights(job):
-    for shares in run_on_ranks(4, shares_held, job, [FSDP, HSDP, DDP]):
-        assert shares == pytest.approx([1 / 4, 1 / 2, 1], abs=0.01)
+def test_each_strategy_has_the_same_gradient_scale_and_holds_its_share_of_the_weights(job):
+    for traces in job.check(4, [FSDP, HSDP, DDP]):
+        assert [held_share(trace) for trace in traces] == pytest.approx([1 / 4, 1 / 2, 1], abs=0.01)
 
 
 def test_loss_is_a_mean_over_tokens_not_over_micro_batches(tmp_path):

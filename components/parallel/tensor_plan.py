@@ -1,0 +1,230 @@
+"""Which layers tensor parallelism cuts, and how: by the user's plan, the model's own, or ours."""
+
+import logging
+import re
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from meshtune.components.config.distributed import DistributedConfig
+from meshtune.components.errors import UserError, suggest
+from meshtune.components.model.structure import blocks, is_attention, output_head
+from meshtune.components.parallel.tensor_styles import (
+    CUTS_INPUT,
+    CUTS_OUTPUT,
+    HEAD_COUNTS,
+    NEEDS_PARTNER,
+    STYLE_NAMES,
+    Style,
+    cuts,
+    features,
+    is_experts,
+    is_linear,
+    parent_of,
+)
+
+logger = logging.getLogger(__name__)
+
+Plan = dict[str, Style]
+"""Module names, with no patterns left in them, and their styles."""
+
+_STANDING_ALONE = {
+    Style.COLWISE: Style.COLWISE_GATHER_OUTPUT,
+    Style.PACKED_COLWISE: Style.COLWISE_GATHER_OUTPUT,
+    Style.ROWWISE: Style.ROWWISE_SPLIT_INPUT,
+}
+
+
+def choose_plan(model: PreTrainedModel, config: DistributedConfig, objection: Callable[[Plan], str | None]) -> Plan:
+    """`objection` tries a plan on a small copy of the model, and says why it is not exact."""
+    size = config.tp_size
+    if config.tp_plan is not None:
+        origin, wanted = "distributed.tp_plan", _users_plan(model, config.tp_plan)
+    elif config.use_hf_tp_plan:
+        origin, wanted = "the model's own plan", _models_plan(model)
+        if not wanted.keys() - _vocabulary_plan(model).keys():
+            raise UserError(
+                "distributed.use_hf_tp_plan: this model has no plan of its own. Remove the key to use ours."
+            )
+    else:
+        origin, wanted = "meshtune's plan", _derived_plan(model, lambda plan: objection(_fitted(model, plan, size)))
+
+    plan = _fitted(model, wanted, size)
+    inner = {name: style for name, style in wanted.items() if name not in _vocabulary_plan(model)}
+    if not plan or (inner and not inner.keys() & plan.keys()):
+        sizes = [str(other) for other in range(1, 17) if _fitted(model, inner, other)]
+        raise UserError(
+            f"distributed.tp_size={size} divides none of the layers in {origin}. Use one of: {', '.join(sizes)}."
+        )
+    if reason := objection(plan):
+        ours = "" if origin == "meshtune's plan" else " meshtune's own plan, or"
+        raise UserError(
+            f"Tensor parallelism with {origin} would not be exact: {reason}. Use{ours} distributed.tp_size=1."
+        )
+    _report(model, origin, wanted, plan, size)
+    return plan
+
+
+def _users_plan(model: nn.Module, patterns: dict[str, str]) -> Plan:
+    plan = {}
+    for pattern, style_name in patterns.items():
+        where = f"distributed.tp_plan: '{pattern}'"
+        if style_name not in STYLE_NAMES:
+            raise UserError(f"{where} has the unknown style '{style_name}'. {suggest(style_name, STYLE_NAMES)}")
+        if not (names := _matching(model, pattern)):
+            known = _kinds(name for name, module in model.named_modules() if list(module.parameters(recurse=False)))
+            raise UserError(f"{where} matches no module. {suggest(pattern, known)}")
+        for name in names:
+            if (style := _suited(model, name, STYLE_NAMES[style_name])) is None:
+                kind = type(model.get_submodule(name)).__name__
+                raise UserError(f"{where} matches {name}, a {kind}, which cannot be cut as {style_name}.")
+            plan[name] = style
+    return _with_ties(model, plan)
+
+
+def _models_plan(model: PreTrainedModel) -> Plan:
+    """A layer whose style we do not have stays replicated, which the report shows."""
+    plan = {}
+    for pattern, style_name in (model.tp_plan or {}).items():
+        for name in _matching(model, pattern):
+            plan[name] = _suited(model, name, STYLE_NAMES.get(style_name, Style.REPLICATE)) or Style.REPLICATE
+    return _with_ties(model, plan)
+
+
+def _matching(model: nn.Module, pattern: str) -> list[str]:
+    """A pattern may leave out the start of a name, as the plans in model configs do."""
+    return [
+        name for name, _ in model.named_modules() if fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
+    ]
+
+
+def _suited(model: nn.Module, name: str, style: Style) -> Style | None:
+    """What `style` means for this module, or None if it means nothing."""
+    module = model.get_submodule(name)
+    if style is Style.REPLICATE:
+        return style
+    if isinstance(module, nn.Embedding):
+        return Style.EMBEDDING_ROWWISE if style in (*CUTS_INPUT, Style.EMBEDDING_ROWWISE) else None
+    if module is output_head(model):
+        return Style.COLWISE_GATHER_OUTPUT if style in CUTS_OUTPUT and is_linear(module) else None
+    if is_experts(module):
+        return style if style is Style.EXPERTS else None
+    return style if is_linear(module) and style in (*CUTS_INPUT, *CUTS_OUTPUT) else None
+
+
+def _vocabulary_plan(model: PreTrainedModel) -> Plan:
+    embedding, head = model.get_input_embeddings(), output_head(model)
+    if not (isinstance(embedding, nn.Embedding) and isinstance(head, nn.Linear)):
+        return {}
+    styles = {id(embedding): Style.EMBEDDING_ROWWISE, id(head): Style.COLWISE_GATHER_OUTPUT}
+    return {name: styles[id(module)] for name, module in model.named_modules() if id(module) in styles}
+
+
+def _with_ties(model: PreTrainedModel, plan: Plan) -> Plan:
+    """A tied embedding and head are one weight, so a plan that cuts either cuts both."""
+    plan = {name: style for name, style in plan.items() if style is not Style.REPLICATE}
+    vocabulary = _vocabulary_plan(model)
+    is_tied = len({id(model.get_submodule(name).weight) for name in vocabulary}) == 1
+    return plan | vocabulary if is_tied and plan.keys() & vocabulary.keys() else plan
+
+
+def _derived_plan(model: PreTrainedModel, objection: Callable[[Plan], str | None]) -> Plan:
+    """For each kind of module in a block, the cheapest way to cut it that proves exact."""
+    own = _models_plan(model)
+    options: dict[tuple[str, str], list[Plan]] = {("vocabulary", ""): [_vocabulary_plan(model)]}
+    for block_name, block in blocks(model).items():
+        for name, module in block.named_modules(prefix=block_name):
+            kind = (*_kinds([name]), type(module).__name__)
+            for rank, option in enumerate(_ways_to_cut(name, module, own)):
+                ranked = options.setdefault(kind, [])  # type: ignore[arg-type]
+                ranked += [{}] * (rank == len(ranked))
+                ranked[rank] = ranked[rank] | option
+
+    plan = {name: style for ranked in options.values() for name, style in ranked[0].items()}
+    if objection(plan):
+        plan = {}
+        for ranked in options.values():
+            plan |= next((option for option in ranked if not objection(plan | option)), {})
+    return plan
+
+
+def _ways_to_cut(name: str, module: nn.Module, own: Plan) -> list[Plan]:
+    """Guesses for one module's own layers, best first. Its last layer is taken to read what the others produce."""
+    if is_experts(module):
+        return [{name: Style.EXPERTS}]
+    sizes = {f"{name}.{key}": features(child) for key, child in module.named_children() if is_linear(child)}
+    if len(sizes) < 2:
+        return []
+    ways = []
+    planned = {layer: own[layer] for layer in sizes if layer in own}
+    if Style.ROWWISE in planned.values():
+        ways.append(planned)
+    widths = [inputs for inputs, _ in sizes.values()]
+    hidden_size = max(widths, key=widths.count)
+    if writers := [layer for layer, (_, outputs) in sizes.items() if outputs == hidden_size]:
+        readers = [layer for layer in sizes if layer != writers[-1]]
+        if len(readers) == 1 and sizes[readers[0]][1] > sizes[writers[-1]][0]:
+            ways.append({readers[0]: Style.PACKED_COLWISE, writers[-1]: Style.ROWWISE})
+        ways.append(dict.fromkeys(readers, Style.COLWISE) | {writers[-1]: Style.ROWWISE})
+    return [
+        *ways,
+        {layer: Style.ROWWISE_SPLIT_INPUT if layer in writers[-1:] else Style.COLWISE_GATHER_OUTPUT for layer in sizes},
+    ]
+
+
+def _fitted(model: PreTrainedModel, plan: Plan, size: int) -> Plan:
+    """The plan as far as `size` divides it. Partners that it does not divide stand alone, or else stay whole."""
+    indivisible = {
+        parent_of(name)
+        for name, style in plan.items()
+        if style in NEEDS_PARTNER and not (_divides(model, name, plan, size) and _heads_divide(model, name, size))
+    }
+    plan = {
+        name: _STANDING_ALONE.get(style, style) if parent_of(name) in indivisible else style
+        for name, style in plan.items()
+    }
+    vocabulary = _vocabulary_plan(model)
+    return {name: style for name, style in plan.items() if name in vocabulary or _divides(model, name, plan, size)}
+
+
+def _divides(model: nn.Module, name: str, plan: Plan, size: int) -> bool:
+    return all(
+        model.get_parameter(f"{name}.{key}").shape[cut.dim] % (cut.parts * size) == 0
+        for key, cut in cuts(model, name, plan).items()
+    )
+
+
+def _heads_divide(model: PreTrainedModel, name: str, size: int) -> bool:
+    module = model.get_submodule(parent_of(name))
+    if not is_attention(module):
+        return True
+    config = model.config.get_text_config()
+    counts = [getattr(owner, key, None) for owner in (module, config) for key in HEAD_COUNTS]
+    return all(count % size == 0 for count in counts if isinstance(count, int))
+
+
+def _kinds(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in names))
+
+
+def _report(model: PreTrainedModel, origin: str, wanted: Plan, plan: Plan, size: int) -> None:
+    cut = {f"{name}.{key}" for name in plan for key in cuts(model, name, plan)}
+    whole = {name: parameter.numel() for name, parameter in model.named_parameters() if name not in cut}
+    logger.info(
+        "Tensor parallel over %d ranks with %s: %.1f%% of the weights are sharded. Replicated: %s.",
+        size,
+        origin,
+        100 - 100 * sum(whole.values()) / model.num_parameters(),
+        ", ".join(_kinds(name.removesuffix(".weight") for name in whole)) or "nothing",
+    )
+    if demoted := _kinds(parent_of(name) for name in plan if plan[name] is not wanted[name]):
+        sizes = [str(other) for other in range(2, 17) if _fitted(model, wanted, other) == wanted]
+        logger.info(
+            "%d does not divide the heads or features of %s. Their weights are sharded, but each projection takes a "
+            "collective and every rank repeats the attention. Sizes without that cost: %s.",
+            size,
+            ", ".join(demoted),
+            ", ".join(["1", *sizes]),
+        )

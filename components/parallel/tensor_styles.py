@@ -1,0 +1,96 @@
+"""The ways in which one layer can be cut across tensor-parallel ranks."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+
+class Style(StrEnum):
+    COLWISE = "colwise"
+    """Output features are cut, and stay so until a `ROWWISE` layer beside this one."""
+    PACKED_COLWISE = "packed_colwise"
+    """The same for a layer that holds several projections end to end, such as [q | k | v]: each is cut."""
+    ROWWISE = "rowwise"
+    """Input features are cut, and the ranks' outputs are summed."""
+    COLWISE_GATHER_OUTPUT = "colwise_gather_output"
+    ROWWISE_SPLIT_INPUT = "rowwise_split_input"
+    """With these two, the layer's input and output are whole, so they fit anywhere."""
+    EMBEDDING_ROWWISE = "embedding_rowwise"
+    EXPERTS = "moe_tp_experts"
+    """Every expert's inner features are cut."""
+    REPLICATE = "replicate"
+
+
+STYLE_NAMES = {style.value: style for style in Style} | {
+    "colwise_rep": Style.COLWISE_GATHER_OUTPUT,
+    "rowwise_rep": Style.ROWWISE_SPLIT_INPUT,
+    "unit_colwise": Style.COLWISE,
+    "unit_rowwise": Style.ROWWISE,
+    # transformers marks the replicated weights whose gradients need a sum. Here that follows from where they are.
+    "replicated_with_grad_allreduce": Style.REPLICATE,
+    "mla_kv_a_proj": Style.REPLICATE,
+    "sequence_parallel": Style.REPLICATE,
+}
+CUTS_OUTPUT = (Style.COLWISE, Style.PACKED_COLWISE, Style.COLWISE_GATHER_OUTPUT)
+CUTS_INPUT = (Style.ROWWISE, Style.ROWWISE_SPLIT_INPUT)
+NEEDS_PARTNER = (Style.COLWISE, Style.PACKED_COLWISE, Style.ROWWISE)
+HEAD_COUNTS = ("num_heads", "num_attention_heads", "num_key_value_heads", "num_kv_heads")
+
+
+class Cut(NamedTuple):
+    dim: int
+    parts: int = 1
+    """How many tensors lie end to end along `dim`."""
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | Conv1D)
+
+
+def is_experts(module: nn.Module) -> bool:
+    return getattr(getattr(module, "down_proj", None), "ndim", None) == 3
+
+
+def features(layer: nn.Module) -> tuple[int, int]:
+    """A linear layer's input and output sizes."""
+    rows, columns = layer.get_parameter("weight").shape
+    return (rows, columns) if isinstance(layer, Conv1D) else (columns, rows)
+
+
+def cuts(model: nn.Module, name: str, plan: dict[str, Style]) -> dict[str, Cut]:
+    """How the parameters of the layer `name` are cut, by their names within it."""
+    layer, style = model.get_submodule(name), plan[name]
+    output_dim = 1 if isinstance(layer, Conv1D) else 0
+    found: dict[str, Cut] = {}
+    if style in CUTS_OUTPUT:
+        parts = _packed_parts(model, name, plan) if style is Style.PACKED_COLWISE else 1
+        found = {"weight": Cut(output_dim, parts), "bias": Cut(0, parts)}
+    elif style in CUTS_INPUT:
+        found = {"weight": Cut(1 - output_dim)}
+    elif style is Style.EMBEDDING_ROWWISE:
+        found = {"weight": Cut(0)}
+    elif style is Style.EXPERTS:
+        inner, outer = (2, 1) if getattr(layer, "is_transposed", False) else (1, 2)
+        parts = 2 if getattr(layer, "is_concatenated", True) else 1
+        found = {"gate_up_proj": Cut(inner, parts), "gate_up_proj_bias": Cut(1, parts), "down_proj": Cut(outer)}
+        found |= {"up_proj": Cut(inner), "up_proj_bias": Cut(1)}
+    present = dict(layer.named_parameters())
+    return {parameter: cut for parameter, cut in found.items() if parameter in present}
+
+
+def summed_biases(layer: nn.Module, style: Style) -> list[str]:
+    """The biases that are added to a term of a sum over the ranks, and so must be added on one rank only."""
+    name = "bias" if style in CUTS_INPUT else "down_proj_bias"
+    return [found for found, _ in layer.named_parameters() if found.rpartition(".")[2] == name]
+
+
+def parent_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _packed_parts(model: nn.Module, name: str, plan: dict[str, Style]) -> int:
+    partners = (other for other in plan if plan[other] is Style.ROWWISE and parent_of(other) == parent_of(name))
+    width = features(model.get_submodule(next(partners, name)))[0]
+    return max(1, features(model.get_submodule(name))[1] // width)

@@ -1,0 +1,3 @@
+# The megatron-fsdp library. Needs the megatron extra.
+strategy: megatron_fsdp
+zero_dp_strategy: 3

@@ -1,0 +1,79 @@
+"""Sharder x plan x sequence parallelism x context parallelism x activation checkpointing."""
+
+from itertools import product
+
+import pytest
+
+from tests import reference
+from tests.harness import Job, held_share
+from tests.ranks import run_on_ranks
+from tests.tiny_models import random_rows
+
+FSDP, DDP, MEGATRON = (f"distributed.strategy={name}" for name in ("fsdp2", "ddp", "megatron_fsdp"))
+TP, CP = "distributed.tp_size=2", "distributed.cp_size=2"
+HF_PLAN, SP = "distributed.use_hf_tp_plan=true", "distributed.sequence_parallel=true"
+AC = "distributed.activation_checkpointing=true"
+PAIRS = "step_scheduler.local_batch_size=2"
+
+core_models = pytest.mark.parametrize("model", ["llama", "qwen3", "mixtral"])
+
+
+def cases(*axes):
+    return [" ".join(filter(None, choice)) for choice in product(*axes)]
+
+
+def two_steps(folder, model):
+    """The second step has one row, so that some ranks idle."""
+    return Job.create(folder, model, rows=random_rows(7), batch_size=6)
+
+
+@core_models
+@pytest.mark.parametrize(("world_size", "axes"), [(2, TP), (4, f"{TP} {CP}")], ids=["tp2", "tp2-cp2"])
+def test_tensor_parallel(tmp_path, model, world_size, axes):
+    matrix = cases([f"{axes} {PAIRS}"], [FSDP, MEGATRON], ["", HF_PLAN], ["", SP], ["", AC])
+    by_rank = two_steps(tmp_path, model).check(world_size, matrix)
+    for case, traces in zip(matrix, zip(*by_rank, strict=True), strict=True):
+        # Mixtral's own plan leaves the experts whole, and a model's own plan need not cover the embedding.
+        for part in ["_proj.weight"] if HF_PLAN in case else ["_proj", "embed_tokens"]:
+            assert sum(held_share(trace, part) for trace in traces) == pytest.approx(1), f"{case}: {part} has replicas"
+
+
+@core_models
+def test_context_parallel(tmp_path, model):
+    matrix = cases([f"{CP} {PAIRS}"], [FSDP, DDP, MEGATRON], ["", AC])
+    by_rank = two_steps(tmp_path, model).check(2, matrix)
+    for case, traces in zip(matrix, zip(*by_rank, strict=True), strict=True):
+        assert sum(map(held_share, traces)) == pytest.approx(2 if DDP in case else 1), case
+
+
+@core_models
+def test_with_data_parallel(tmp_path, model):
+    Job.create(tmp_path, model).check(4, cases([PAIRS], [FSDP, DDP, MEGATRON], [TP, f"{TP} {SP} {HF_PLAN} {AC}", CP]))
+
+
+def test_all_three_axes_on_eight_ranks(tmp_path):
+    job = Job.create(tmp_path, "qwen3", rows=random_rows(7), batch_size=6, tie_word_embeddings=True)
+    job.check(8, cases([f"{TP} {CP} {SP} {PAIRS}"], [FSDP, MEGATRON]))
+
+
+def test_replicas_with_the_other_axes(job):
+    job.check(4, cases([f"distributed.dp_replicate_size=2 {PAIRS}"], [FSDP, MEGATRON], [TP, CP]))
+
+
+@pytest.mark.parametrize("model", ["llama", "qwen3"])
+def test_bf16_on_any_layout_is_as_close_as_bf16_in_one_process(tmp_path, model):
+    job = Job.create(tmp_path, model, rows=random_rows(8))
+    expected = job.expected()
+
+    def errors(world_size, layouts):
+        traces = run_on_ranks(world_size, job.traces, cases(["precision=bf16"], layouts))[0]
+        return [max(reference.gradient_errors(trace.gradients[0], expected.gradients[0]).values()) for trace in traces]
+
+    (alone,) = errors(1, [""])
+    layouts = [
+        *cases([CP], [f"step_scheduler.local_batch_size={size}" for size in (1, 2, 4)]),
+        f"{MEGATRON} {TP} {PAIRS}",
+    ]
+    found = dict(zip(layouts, errors(2, layouts), strict=True))
+    print(model, alone, found)
+    assert all(1e-4 < error <= 2 * alone for error in found.values()), (alone, found)
