@@ -3,12 +3,13 @@
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from meshtune.components.config.loader import load_config, to_yaml
 from meshtune.components.config.schema import Config
+from meshtune.components.errors import RunError
 from meshtune.components.launch import process
 
 # Without allow_abbrev=False, an override could be taken for the start of an option's name.
@@ -38,6 +39,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             from meshtune.components.launch.torchrun import launch
 
             return launch(arguments.nproc_per_node, words)
+
+        if arguments.command == "verify":
+            from meshtune.recipes.verify import verify
+
+            if not verify(config, arguments.steps, arguments.layers, arguments.tolerance):
+                raise RunError("The layout differs from the reference.")
+            return 0
 
         from meshtune.recipes.train import FinetuneRecipe
 
@@ -73,7 +81,15 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     train = add("train", "Fine-tune a model.")
-    train.add_argument("--nproc-per-node", "--nproc_per_node", type=_count, default=1, metavar="N", help="local ranks")
+    verify = add("verify", "Check that a config trains as plain transformers does on one device. Exits 0 or 1.")
+    for command in (train, verify):
+        spellings = "--nproc-per-node", "--nproc_per_node"
+        command.add_argument(*spellings, type=_count, default=1, metavar="N", help="ranks to start on this machine")
+    verify.add_argument("--steps", type=_count, default=3, metavar="N", help="steps to compare (default: 3)")
+    verify.add_argument("--layers", type=_count, metavar="N", help="use the first N layers (default: all, if they fit)")
+    verify.add_argument(
+        "--tolerance", type=_fraction, metavar="X", help="largest relative error (default: 3e-4 in fp32)"
+    )
     data = add("data", "Show the tokens and labels that would be trained.")
     data.add_argument("--dump", type=Path, metavar="FILE", help="write each sample's input_ids and labels as JSONL")
     add("config", "Check a config, and print it with every default filled in.")
@@ -91,3 +107,10 @@ def _count(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"should be a whole number from 1, but got '{text}'")
     return int(text)
+
+
+def _fraction(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"should be a number between 0 and 1, but got '{text}'")

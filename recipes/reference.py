@@ -1,0 +1,65 @@
+"""What `verify` compares with: plain transformers in one process, each sample alone and unpadded.
+
+It shares no code with training. An import contract keeps it so.
+"""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, PreTrainedConfig
+
+
+class Reference:
+    def __init__(
+        self, config: PreTrainedConfig, weights: str | None, trust_remote_code: bool, device: torch.device
+    ) -> None:
+        options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
+        options |= {"attn_implementation": "eager", "experts_implementation": "eager"}
+        if weights is None:
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+        else:
+            model = AutoModelForCausalLM.from_pretrained(weights, config=copy.deepcopy(config), **options)
+        self.model = model.to(device).train()
+        self._device = device
+
+    def tensor(self, name: str) -> Tensor:
+        return self.model.get_parameter_or_buffer(name)
+
+    def loss_and_gradients(
+        self, samples: Sequence[tuple[Any, Any]], names: Iterable[str], dtype: torch.dtype = torch.float32
+    ) -> tuple[float, dict[str, Tensor]]:
+        """The mean loss over all label tokens of (input_ids, labels) pairs, and its gradients."""
+        # Buffers stay in fp32, as they do when transformers loads a model in bf16.
+        weights = {name: weight.detach().to(dtype) for name, weight in self.model.named_parameters()}
+        trained = {name: weights[name].requires_grad_() for name in names}
+        gradients = {name: torch.zeros_like(self.tensor(name)) for name in trained}
+        rows = [[torch.tensor(array, device=self._device) for array in sample] for sample in samples]
+        label_count = sum(int((labels[1:] != -100).sum()) for _, labels in rows)
+        total = 0.0
+        for input_ids, labels in rows:
+            inputs = {"input_ids": input_ids[None], "use_cache": False}
+            logits = torch.func.functional_call(self.model, weights, kwargs=inputs).logits[0, :-1]
+            loss = torch.nn.functional.cross_entropy(logits.float(), labels[1:], reduction="sum") / label_count
+            total += loss.item()
+            found = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
+            for name, gradient in zip(trained, found, strict=True):
+                gradients[name] += gradient
+        return total, gradients
+
+    @staticmethod
+    def norm(tensors: Iterable[Tensor]) -> float:
+        return sum(torch.linalg.vector_norm(tensor, dtype=torch.float64).item() ** 2 for tensor in tensors) ** 0.5
+
+    def update(
+        self, optimizer: torch.optim.Optimizer, gradients: dict[str, Tensor], max_norm: float | None, lr: float
+    ) -> None:
+        factor = 1.0 if max_norm is None else min(1.0, max_norm / (self.norm(gradients.values()) + 1e-6))
+        for name, gradient in gradients.items():
+            self.tensor(name).grad = gradient.mul_(factor)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        optimizer.step()
+        optimizer.zero_grad()

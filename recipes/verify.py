@@ -1,0 +1,203 @@
+"""`meshtune verify`: a few steps of the user's own run, each beside the plain reference. It writes no files."""
+
+import logging
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import torch
+import transformers
+from torch import Tensor
+
+from meshtune.components.config.schema import Config
+from meshtune.components.config.targets import optimizer_class
+from meshtune.components.errors import UserError
+from meshtune.components.model.build import build_empty
+from meshtune.components.model.settings import dropout_settings, with_depth, without_dropout
+from meshtune.components.model.source import ModelSource
+from meshtune.components.parallel.mesh import local_device
+from meshtune.recipes.reference import Reference
+from meshtune.recipes.trainer import StepResult, Trainer
+
+logger = logging.getLogger(__name__)
+
+FP32_TOLERANCE = 3e-4
+UPDATE_TOLERANCE = 2e-3
+# bf16's rounding depends on the model, so it is measured: the run may be off this many times as far as plain bf16.
+BF16_MARGIN = 3
+_WORST_SHOWN = 5
+# The run's weights, gradients and Adam moments in fp32, the same again for the reference, and two gathered copies.
+_BYTES_PER_PARAMETER = 40
+
+
+@dataclass(frozen=True)
+class Finding:
+    what: str
+    error: float
+    tolerance: float
+
+    @property
+    def passes(self) -> bool:
+        return self.error <= self.tolerance
+
+    def __str__(self) -> str:
+        verdict = "ok" if self.passes else "DIFFERS"
+        return f"  {verdict:<8}{self.error:.1e}  (limit {self.tolerance:.1e})  {self.what}"
+
+
+def verify(config: Config, steps: int = 3, layers: int | None = None, tolerance: float | None = None) -> bool:
+    """Whether the run trains as one device does. All ranks call it, and rank 0 holds the reference and reports."""
+    trainer = Trainer(config, _comparable(ModelSource.open(config.model), layers))
+    sharder = trainer.sharder
+    judge = _Judge(trainer, tolerance) if trainer.mesh.rank == 0 else None
+
+    def gathered(names: Iterable[str], gradients: bool = False) -> dict[str, Tensor]:
+        wholes = ((name, sharder.whole_gradient(name) if gradients else sharder.whole(name)) for name in names)
+        return {name: whole for name, whole in wholes if judge}
+
+    initial = gathered(sharder.tensors)
+    if judge:
+        judge.check_initial_weights(initial)
+    del initial
+    for step in range(1, min(steps, trainer.total_steps) + 1):
+        result = trainer.compute_gradients(step)
+        if result.num_label_tokens:
+            gradients = gathered(sharder.trainable, gradients=True)
+            trainer.apply_gradients(step, result)
+            weights = gathered(sharder.trainable)
+            if judge:
+                judge.check_step(step, result, gradients, weights)
+    (differs,) = trainer.mesh.max(judge is not None and not judge.conclude())
+    return not differs
+
+
+class _Judge:
+    """The reference takes over the run's weights after each step, so a step is judged on its own work alone."""
+
+    def __init__(self, trainer: Trainer, tolerance: float | None) -> None:
+        self._trainer, self._tolerance = trainer, tolerance
+        source, settings = trainer.source, trainer.config.optimizer
+        transformers.logging.set_verbosity_error()  # It would list the layers that a cut model leaves out.
+        self._reference = Reference(source.config, source.weights, source.trust_remote_code, trainer.mesh.device)
+        # A weight that the run has wrongly untied is not among the reference's own. Its partner shows the fault.
+        self._names = [
+            name for name, _ in self._reference.model.named_parameters() if name in trainer.sharder.trainable
+        ]
+        trained = [self._reference.tensor(name) for name in self._names]
+        self._optimizer = optimizer_class(settings)(trained, **settings.arguments)
+        self._failures: list[Finding] = []
+        self._steps_checked = 0
+
+    def check_initial_weights(self, weights: dict[str, Tensor]) -> None:
+        if self._trainer.source.weights is not None:
+            errors = _errors(weights, {name: self._reference.tensor(name) for name in weights})
+            self._report("Loading", [Finding(f"weight {name}", errors[name], 0) for name in _worst(errors, 0, 1)])
+        self._adopt(weights)
+
+    def check_step(
+        self, step: int, result: StepResult, gradients: dict[str, Tensor], weights: dict[str, Tensor]
+    ) -> None:
+        reference, trainer, names = self._reference, self._trainer, self._names
+        samples = [(sample.input_ids, sample.labels) for sample in trainer.batches[step]]
+        loss, expected = reference.loss_and_gradients(samples, names)
+        norm = reference.norm(expected.values())
+
+        tolerance = self._tolerance or FP32_TOLERANCE
+        if self._tolerance is None and trainer.dtype == torch.bfloat16:
+            rounded = reference.loss_and_gradients(samples, names, trainer.dtype)[1]
+            tolerance = BF16_MARGIN * max(_errors(rounded, expected).values())
+        errors = _errors(gradients, expected)
+        findings = [
+            Finding(f"loss {result.loss:.6f}, reference {loss:.6f}", _relative(result.loss, loss), tolerance),
+            Finding(
+                f"gradient norm {result.grad_norm:.6f}, reference {norm:.6f}",
+                _relative(result.grad_norm, norm),
+                tolerance,
+            ),
+            *(Finding(f"gradient of {name}", errors[name], tolerance) for name in _worst(errors, tolerance, 3)),
+            self._check_update(step, {name: gradients[name] for name in names}, weights),
+        ]
+        self._report(f"Step {step}", findings)
+        self._steps_checked += 1
+        self._adopt(weights)
+
+    def conclude(self) -> bool:
+        if not self._steps_checked:
+            raise UserError("None of the steps has a labelled token, so there is nothing to verify. Raise --steps.")
+        if self._failures:
+            print(f"FAIL: {self._trainer.mesh} does not train as one device does: {self._failures[0].what}.")
+        else:
+            print(f"PASS: {self._trainer.mesh} trains as the plain reference does.")
+        return not self._failures
+
+    @torch.no_grad()
+    def _check_update(self, step: int, gradients: dict[str, Tensor], weights: dict[str, Tensor]) -> Finding:
+        """Both optimizers get the run's gradients: Adam would blow rounding in tiny ones up to full-sized updates."""
+        reference, trainer = self._reference, self._trainer
+        before = {name: reference.tensor(name).clone() for name in gradients}
+        reference.update(
+            self._optimizer, gradients, trainer.config.clip_grad_norm.max_norm, trainer.learning_rate(step)
+        )
+        update = reference.norm(reference.tensor(name) - before[name] for name in before)
+        distance = reference.norm(reference.tensor(name) - weights[name] for name in before)
+        # An update can be so small that storing the new weights in fp32 changes it.
+        rounding = torch.finfo(torch.float32).eps * reference.norm(before.values())
+        return Finding("weight update", distance / (update + rounding / UPDATE_TOLERANCE), UPDATE_TOLERANCE)
+
+    @torch.no_grad()
+    def _adopt(self, weights: dict[str, Tensor]) -> None:
+        for name, weight in weights.items():
+            self._reference.tensor(name).copy_(weight)
+
+    def _report(self, title: str, findings: list[Finding]) -> None:
+        print(title, *findings, sep="\n", flush=True)
+        self._failures += [finding for finding in findings if not finding.passes]
+
+
+def _relative(found: float, expected: float) -> float:
+    return abs(found - expected) / (abs(expected) or 1)
+
+
+@torch.no_grad()
+def _errors(found: dict[str, Tensor], expected: dict[str, Tensor]) -> dict[str, float]:
+    """max|a - b| / max|b|. What is zero in theory, like a key bias's gradient, is set against the model's largest."""
+    sizes = {name: tensor.float().abs().max().item() for name, tensor in expected.items()}
+    largest = max(sizes.values()) or 1
+    return {
+        name: (found[name].float() - expected[name].float()).abs().max().nan_to_num(math.inf).item()
+        / (size if size > 1e-6 * largest else largest)
+        for name, size in sizes.items()
+    }
+
+
+def _worst(errors: dict[str, float], tolerance: float, at_least: int) -> list[str]:
+    failing = sum(error > tolerance for error in errors.values())
+    return sorted(errors, key=errors.__getitem__, reverse=True)[: max(at_least, min(failing, _WORST_SHOWN))]
+
+
+def _comparable(source: ModelSource, layers: int | None) -> ModelSource:
+    if dropout := dropout_settings(source.config):
+        logger.info("Dropout is off for this check (%s): its masks depend on the layout.", ", ".join(dropout))
+    config = without_dropout(source.config)
+    full_depth = config.get_text_config().num_hidden_layers
+    depth = min(layers or _depth_that_fits(source, full_depth), full_depth)
+    if depth < full_depth:
+        reason = "" if layers else ", because the reference has to fit one device. --layers chooses another depth"
+        logger.warning("Checking the first %d of the model's %d layers%s.", depth, full_depth, reason)
+        config = with_depth(config, depth)
+    return replace(source, config=config)
+
+
+def _depth_that_fits(source: ModelSource, full_depth: int) -> int:
+    # Total memory rather than free memory, so that all ranks decide alike. Half is left for activations.
+    device = local_device()
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for depth in (full_depth, 8, 4):
+        cut = replace(source, config=with_depth(source.config, depth))
+        if build_empty(cut).num_parameters() * _BYTES_PER_PARAMETER < memory / 2:
+            return depth
+    return 2
