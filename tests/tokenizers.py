@@ -16,7 +16,7 @@ CHAT_TEMPLATE = (
 
 _TRAINING_TEXT = (
     "system user assistant tools Hello world, what is the weather like today?\n\n"
-    "Name the intent. My card has not arrived yet. The answer is one, two or three.\n\n"
+    "Name the intent. My card has not yet arrived. The answer is one, two or three.\n\n"
     "Please order a large coffee and a small tea. Thank you very much, that is all for now.\n\n"
 )
 # Line breaks stay together, as in recent tokenizers, so that a token can span a header and a reply.

@@ -81,7 +81,8 @@ class ReplyFinder:
             if "".join(pieces[::2]) == text:
                 break
         else:
-            raise self._refusal("rewrites this chat's text in a way that hides where the replies are")
+            hint = ", unless parse_special_tokens is set" if _LITERAL in marked_text else ""
+            raise self._refusal(f"rewrites this chat's text in a way that hides where the replies are{hint}")
 
         rendering, position = Rendering(text), 0
         positions: dict[int, int] = {}

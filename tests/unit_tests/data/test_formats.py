@@ -1,9 +1,12 @@
 """Each format gives the tokens of the chat or document that it stands for."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
+from meshtune.components.data.formats import FORMATS
 from meshtune.components.errors import UserError
 from tests.tokenizers import CHAT_TEMPLATE, plain_tokenizer
 from tests.unit_tests.data.helpers import (
@@ -59,6 +62,13 @@ def test_one_dialogue_in_every_format(rows, caplog, name, row):
     assert f"format {name} (detected)" in caplog.text
     assert corpus.chat_template == CHAT_TEMPLATE
     assert corpus.stop_token_ids == (TOKENIZER.convert_tokens_to_ids("<|im_end|>"),)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_manual_has_a_working_example_of_each_format(rows, name):
+    manual = (Path(__file__).parents[3] / "docs" / "data.md").read_text(encoding="utf-8")
+    example = re.search(rf"\*\*`{name}`\*\*.*?```json(.*?)```", manual, re.DOTALL)[1]
+    assert rows(json.loads(example)).train[0].store.summary.format == name
 
 
 def test_replies_in_a_prompt_or_with_weight_0_are_context(rows):
