@@ -7,14 +7,12 @@ first step has created the gradients' buffers and the optimizer's state by then.
 import argparse
 import json
 import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
-from measure import PeakMemory
+from measure import PeakMemory, run_workers
 
 import meshtune
 from meshtune.components.model.source import ModelSource
@@ -34,6 +32,7 @@ MODEL = {
 def measure_rank(folder: Path, cp_size: int) -> None:
     config = meshtune.load_config(folder / "job.yaml", [f"distributed.cp_size={cp_size}"])
     trainer = Trainer(config, ModelSource.open(config.model))
+    trainer.load_initial_weights()
     trainer.apply_gradients(1, trainer.compute_gradients(1))
     with PeakMemory(trainer.mesh.device) as memory:
         loss = trainer.compute_gradients(2).loss
@@ -61,16 +60,11 @@ def main() -> None:
             "step_scheduler": {"global_batch_size": 1},
         }
         (folder / "job.yaml").write_text(json.dumps(job))
-        environment = os.environ | PeakMemory.ENVIRONMENT | {"MESHTUNE_CACHE": scratch, "OMP_NUM_THREADS": "1"}
-        if torch.cuda.device_count() < 4:
-            environment["CUDA_VISIBLE_DEVICES"] = ""
-
         print("| CP | Peak per rank (GiB) | Activations (GiB) | Against CP1 | Loss |\n|---|---|---|---|---|")
         rises = []
         for cp_size in (1, 2, 4):
-            launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={cp_size}"]
-            subprocess.run([*launcher, __file__, f"--worker={folder}"], env=environment, check=True)
-            peak, rise, loss = json.loads((folder / "result.json").read_text())
+            command = [__file__, f"--worker={folder}"]
+            peak, rise, loss = run_workers(cp_size, folder, command, gpus=torch.cuda.device_count() >= 4)
             rises.append(rise)
             print(f"| {cp_size} | {peak:.2f} | {rise:.2f} | {rise / rises[0]:.2f} | {loss:.6f} |", flush=True)
 

@@ -1,16 +1,29 @@
-"""Peak memory over a stretch of code. On the CPU this needs Linux."""
+"""What the memory benchmarks share. On the CPU they need Linux."""
 
+import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Self
 
 import torch
 
 
-class PeakMemory:
+def run_workers(ranks: int, folder: Path, command: list[str], gpus: bool) -> list[float]:
+    """Run a script under torchrun, and return what it left in `folder`/result.json."""
+    environment = os.environ | {"MESHTUNE_CACHE": str(folder), "OMP_NUM_THREADS": "1"}
     # Makes glibc hand large blocks back at once, so that resident memory follows the tensors that are alive.
-    ENVIRONMENT: ClassVar[dict[str, str]] = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    environment["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    if not gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    subprocess.run([*launcher, *command], env=environment, check=True)
+    return json.loads((folder / "result.json").read_text())
 
+
+class PeakMemory:
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
 

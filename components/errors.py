@@ -18,6 +18,13 @@ class UserError(RunError):
     exit_code = 2
 
 
+class Stopped(BaseException):
+    """A signal has ended the run in good order. Like `KeyboardInterrupt`, it is no error for `except Exception`."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.exit_code = 128 + signal_number
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence naming the choice nearest to `word`, or all choices when none is near."""
     known = sorted(choices)
@@ -29,6 +36,14 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in one of our messages."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return lines[0] if lines else type(error).__name__
+
+
+def root_cause(error: BaseException) -> str:
+    """The system's own words, such as "No space left on device", from under a library's."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OSError):
+        cause = cause.__cause__ or cause.__context__
+    return (cause and cause.strerror) or first_line(error)
 
 
 def import_extra(module: str, extra: str, needed_for: str) -> Any:

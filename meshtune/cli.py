@@ -23,6 +23,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     arguments, overrides = _parser().parse_known_args(words)
     with process.reporting_errors():
+        if arguments.command == "export":
+            arguments = _parser().parse_args(words)  # It takes no overrides.
+            from meshtune.recipes.export import export_checkpoint
+
+            export_checkpoint(
+                arguments.checkpoint,
+                arguments.output,
+                arguments.merge,
+                arguments.dtype,
+                arguments.base_model,
+                arguments.trust_remote_code,
+            )
+            return 0
+
         config = _load(arguments, overrides)
         if arguments.command == "config":
             sys.stdout.write(to_yaml(config))
@@ -38,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if should_launch:
             from meshtune.components.launch.torchrun import launch
 
-            return launch(arguments.nproc_per_node, words)
+            return launch(arguments.nproc_per_node, words, config.dist_env.timeout_minutes)
 
         if arguments.command == "verify":
             from meshtune.recipes.verify import verify
@@ -93,6 +107,15 @@ def _parser() -> argparse.ArgumentParser:
     data = add("data", "Show the tokens and labels that would be trained.")
     data.add_argument("--dump", type=Path, metavar="FILE", help="write each sample's input_ids and labels as JSONL")
     add("config", "Check a config, and print it with every default filled in.")
+
+    summary = "Turn a checkpoint into a Hugging Face folder."
+    export = commands.add_parser("export", help=summary, description=summary)
+    export.add_argument("checkpoint", type=Path, help="a checkpoints/step_N folder, or a run's folder for its newest")
+    export.add_argument("--output", "-o", type=Path, required=True, help="a new folder")
+    export.add_argument("--merge", action="store_true", help="fold a LoRA adapter into the base weights")
+    export.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the source model's")
+    export.add_argument("--base-model", metavar="PATH", help="where the source model is, if it has moved")
+    export.add_argument("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
     return parser
 
 

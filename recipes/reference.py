@@ -4,6 +4,7 @@ It shares no code with training. An import contract keeps it so.
 """
 
 import copy
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -24,9 +25,30 @@ class Reference:
             model = AutoModelForCausalLM.from_pretrained(weights, config=copy.deepcopy(config), **options)
         self.model = model.to(device).train()
         self._device = device
+        self._paths: dict[str, str] = {}
+
+    def add_adapters(self, dim: int, alpha: float, dropout: float, modules_to_save: list[str], **others: Any) -> None:
+        import peft
+
+        endings = tuple(f".{ending}" for ending in modules_to_save)
+        saved = [path for path, _ in self.model.named_modules() if f".{path}".endswith(endings)]
+        settings = peft.LoraConfig(
+            r=dim, lora_alpha=alpha, lora_dropout=dropout, modules_to_save=saved or None, **others
+        )
+        with warnings.catch_warnings(action="ignore"):
+            self.model = peft.get_peft_model(self.model, settings).get_base_model()
+        self._paths = {self._name(path): path for path in self.model.state_dict()}
+
+    def trainable_names(self) -> list[str]:
+        return [self._name(path) for path, weight in self.model.named_parameters() if weight.requires_grad]
 
     def tensor(self, name: str) -> Tensor:
-        return self.model.get_parameter_or_buffer(name)
+        return self.model.get_parameter_or_buffer(self._paths.get(name, name))
+
+    @staticmethod
+    def _name(path: str) -> str:
+        """peft trains a copy of a module in `modules_to_save`. It goes by the module's own name."""
+        return path.replace(".modules_to_save.default", "")
 
     def loss_and_gradients(
         self, samples: Sequence[tuple[Any, Any]], names: Iterable[str], dtype: torch.dtype = torch.float32
@@ -34,7 +56,7 @@ class Reference:
         """The mean loss over all label tokens of (input_ids, labels) pairs, and its gradients."""
         # Buffers stay in fp32, as they do when transformers loads a model in bf16.
         weights = {name: weight.detach().to(dtype) for name, weight in self.model.named_parameters()}
-        trained = {name: weights[name].requires_grad_() for name in names}
+        trained = {name: weights[self._paths.get(name, name)].requires_grad_() for name in names}
         gradients = {name: torch.zeros_like(self.tensor(name)) for name in trained}
         rows = [[torch.tensor(array, device=self._device) for array in sample] for sample in samples]
         label_count = sum(int((labels[1:] != -100).sum()) for _, labels in rows)
@@ -42,7 +64,8 @@ class Reference:
         for input_ids, labels in rows:
             inputs = {"input_ids": input_ids[None], "use_cache": False}
             logits = torch.func.functional_call(self.model, weights, kwargs=inputs).logits[0, :-1]
-            loss = torch.nn.functional.cross_entropy(logits.float(), labels[1:], reduction="sum") / label_count
+            # On the CPU, the fp32 softmax of a real vocabulary is off by 1e-5, which grows to 1e-3 in some gradients.
+            loss = torch.nn.functional.cross_entropy(logits.double(), labels[1:], reduction="sum") / label_count
             total += loss.item()
             found = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
             for name, gradient in zip(trained, found, strict=True):

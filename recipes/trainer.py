@@ -17,9 +17,11 @@ from meshtune.components.errors import RunError
 from meshtune.components.launch import process
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.language_model import LanguageModel
+from meshtune.components.model.lora import add_adapters, with_adapter_weights
 from meshtune.components.model.probe import Probe
 from meshtune.components.model.settings import check_positions_fit, dropout_settings
 from meshtune.components.model.source import ModelSource
+from meshtune.components.model.structure import tied_names
 from meshtune.components.model.weights import initial_weights
 from meshtune.components.optim.optimizer import build_optimizer, check_optimizer, set_learning_rate
 from meshtune.components.optim.schedule import learning_rate
@@ -65,23 +67,33 @@ class Trainer:
         self.mesh = build_mesh(
             config.distributed, config.dist_env, device, needs_process_group(config.distributed, self.dtype)
         )
-        probe = Probe(source, device, divisor=self.mesh.tp_size)
+        probe = Probe(source, device, self.mesh.tp_size, config.peft)
         path = probe.choose_path(self.corpus.longest)
-        model = LanguageModel(build_empty(source, path.attention), path, device)
+        stock_model = build_empty(source, path.attention)
+        self._stock_ties = tied_names(stock_model)
+        add_adapters(stock_model, config.peft)
+        model = LanguageModel(stock_model, path, device)
         probe.freeze_unused(model)
         plan = rehearse(model, config.distributed, self.mesh, probe)
         self.sharder = parallelize(model, config.distributed, self.mesh, self.dtype, plan)
-        self.sharder.load(initial_weights(source, config.seed))
-        self.optimizer = self.sharder.wrap_optimizer(build_optimizer(config.optimizer, self.sharder.trainable.values()))
+        self.optimizer = build_optimizer(config.optimizer, self.sharder.trainable.values())
         self.step: Step = PlainStep(self.sharder)
 
-        if dropout := dropout_settings(source.config):
+        dropout = dropout_settings(source.config)
+        if config.peft and config.peft.dropout:
+            dropout.append(f"peft.dropout={config.peft.dropout}")
+        if dropout:
             logger.warning(
                 "Dropout is on (%s): its masks, and so the results, differ between layouts and micro-batch sizes, "
-                "and shared prefixes are computed for each sample. model.overrides can set it to 0.",
+                "and shared prefixes are computed for each sample. model.overrides can set the model's to 0.",
                 ", ".join(dropout),
             )
         self.splitter = self._splitter(flat=path.flat, share_prefixes=not dropout)
+
+    def load_initial_weights(self) -> None:
+        sharder, seed = self.sharder, self.config.seed
+        stock_weights = initial_weights(self.source, seed)
+        sharder.load(with_adapter_weights(sharder.model.model, stock_weights, self._stock_ties, sharder.shapes, seed))
 
     def compute_gradients(self, step: int) -> StepResult:
         samples = self.batches[step]
@@ -113,6 +125,7 @@ class Trainer:
         set_learning_rate(self.optimizer, self.learning_rate(step))
         self.optimizer.step()
         self.optimizer.zero_grad()
+        self.sharder.after_update()
 
     def learning_rate(self, step: int) -> float:
         return learning_rate(self.config.lr_scheduler, self.config.optimizer.lr, step, self.total_steps)

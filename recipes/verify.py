@@ -14,6 +14,7 @@ from meshtune.components.config.schema import Config
 from meshtune.components.config.targets import optimizer_class
 from meshtune.components.errors import UserError
 from meshtune.components.model.build import build_empty
+from meshtune.components.model.lora import is_adapter_weight
 from meshtune.components.model.settings import dropout_settings, with_depth, without_dropout
 from meshtune.components.model.source import ModelSource
 from meshtune.components.parallel.mesh import local_device
@@ -48,12 +49,16 @@ class Finding:
 
 def verify(config: Config, steps: int = 3, layers: int | None = None, tolerance: float | None = None) -> bool:
     """Whether the run trains as one device does. All ranks call it, and rank 0 holds the reference and reports."""
+    if config.peft and config.peft.dropout:
+        logger.info("Dropout is off for this check (peft.dropout): its masks depend on the layout.")
+        config = config.model_copy(update={"peft": config.peft.model_copy(update={"dropout": 0})})
     trainer = Trainer(config, _comparable(ModelSource.open(config.model), layers))
+    trainer.load_initial_weights()
     sharder = trainer.sharder
     judge = _Judge(trainer, tolerance) if trainer.mesh.rank == 0 else None
 
     def gathered(names: Iterable[str], gradients: bool = False) -> dict[str, Tensor]:
-        wholes = ((name, sharder.whole_gradient(name) if gradients else sharder.whole(name)) for name in names)
+        wholes = ((name, sharder.whole(name, sharder.trainable[name].grad if gradients else None)) for name in names)
         return {name: whole for name, whole in wholes if judge}
 
     initial = gathered(sharder.tensors)
@@ -80,10 +85,10 @@ class _Judge:
         source, settings = trainer.source, trainer.config.optimizer
         transformers.logging.set_verbosity_error()  # It would list the layers that a cut model leaves out.
         self._reference = Reference(source.config, source.weights, source.trust_remote_code, trainer.mesh.device)
+        if peft := trainer.config.peft:
+            self._reference.add_adapters(**peft.model_dump(mode="json"))
         # A weight that the run has wrongly untied is not among the reference's own. Its partner shows the fault.
-        self._names = [
-            name for name, _ in self._reference.model.named_parameters() if name in trainer.sharder.trainable
-        ]
+        self._names = [name for name in self._reference.trainable_names() if name in trainer.sharder.trainable]
         trained = [self._reference.tensor(name) for name in self._names]
         self._optimizer = optimizer_class(settings)(trained, **settings.arguments)
         self._failures: list[Finding] = []
@@ -91,8 +96,12 @@ class _Judge:
 
     def check_initial_weights(self, weights: dict[str, Tensor]) -> None:
         if self._trainer.source.weights is not None:
-            errors = _errors(weights, {name: self._reference.tensor(name) for name in weights})
-            self._report("Loading", [Finding(f"weight {name}", errors[name], 0) for name in _worst(errors, 0, 1)])
+            # Adapters are drawn at random, and under bf16 the frozen weights are stored rounded.
+            loaded = {name: weight for name, weight in weights.items() if not is_adapter_weight(name)}
+            errors = _errors(loaded, {name: self._reference.tensor(name).to(loaded[name].dtype) for name in loaded})
+            self._report(
+                "Loading", [Finding(f"initial value of {name}", errors[name], 0) for name in _worst(errors, 0, 1)]
+            )
         self._adopt(weights)
 
     def check_step(

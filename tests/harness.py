@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from safetensors.torch import load_file
 
 from meshtune import FinetuneRecipe, UserError, load_config
 from meshtune.components.model.source import ModelSource
@@ -60,7 +61,9 @@ class Job:
 
     def trainer(self, overrides=""):
         config = load_config(self.yaml, overrides.split())
-        return Trainer(config, ModelSource.open(config.model))
+        trainer = Trainer(config, ModelSource.open(config.model))
+        trainer.load_initial_weights()
+        return trainer
 
     def trace(self, overrides=""):
         return record(self.trainer(overrides))
@@ -91,9 +94,23 @@ class Job:
         recipe.setup()
         recipe.run_train_validation_loop()
 
+    def checkpoint_names(self):
+        return sorted(path.name for path in (self.output / "checkpoints").iterdir())
+
+    def final_weights(self, output=None):
+        (file,) = (output or self.output).glob("final/*.safetensors")
+        return load_file(file)
+
     def metrics(self, key="loss", output=None):
         lines = map(json.loads, ((output or self.output) / "metrics.jsonl").read_text().splitlines())
         return [line for line in lines if key in line]
+
+
+def results(job, output=None):
+    """What has to be the same, to the bit, however often a run was interrupted."""
+    timeless = ("step", "epoch", "loss", "grad_norm", "lr", "num_tokens", "val_loss")
+    lines = [{key: line[key] for key in timeless if key in line} for line in job.metrics("step", output)]
+    return lines, {name: tensor.tolist() for name, tensor in job.final_weights(output).items()}
 
 
 def record(trainer):
@@ -104,7 +121,9 @@ def record(trainer):
         result = trainer.compute_gradients(step)
         trace.losses.append(result.loss)
         trace.norms.append(result.grad_norm)
-        trace.gradients.append({name: sharder.whole_gradient(name).cpu() for name in sharder.trainable})
+        trace.gradients.append(
+            {name: sharder.whole(name, shard.grad).cpu() for name, shard in sharder.trainable.items()}
+        )
         trainer.apply_gradients(step, result)
     trace.final = {name: sharder.whole(name).cpu() for name in sharder.trainable}
     return trace

@@ -8,6 +8,7 @@ import tempfile
 import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -18,8 +19,9 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
 
 
-def run_on_ranks(world_size, function, *arguments, timeout=300):
-    """Each rank's result. Fails as soon as one rank does, or after `timeout` seconds."""
+@contextmanager
+def started_ranks(world_size, function, *arguments):
+    """Yields the processes and the folder of their results. Those still running afterwards get SIGKILL."""
     with tempfile.TemporaryDirectory() as scratch:
         folder, environment = Path(scratch), dict(os.environ)
         ranks = [
@@ -28,17 +30,24 @@ def run_on_ranks(world_size, function, *arguments, timeout=300):
         ]
         for rank in ranks:
             rank.start()
-        deadline = time.monotonic() + timeout
         try:
-            while (running := [rank for rank in ranks if rank.exitcode is None]) and not any(r.exitcode for r in ranks):
-                assert wait([rank.sentinel for rank in running], deadline - time.monotonic()), "the ranks hang"
-            errors = sorted(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
-            assert not errors, errors[0].read_text()
-            assert [rank.exitcode for rank in ranks] == [0] * world_size
+            yield ranks, folder
         finally:
             for rank in ranks:
                 rank.kill()
+            for rank in ranks:
                 rank.join()
+
+
+def run_on_ranks(world_size, function, *arguments, timeout=300):
+    """Each rank's result. Fails as soon as one rank does, or after `timeout` seconds."""
+    with started_ranks(world_size, function, *arguments) as (ranks, folder):
+        deadline = time.monotonic() + timeout
+        while (running := [rank for rank in ranks if rank.exitcode is None]) and not any(r.exitcode for r in ranks):
+            assert wait([rank.sentinel for rank in running], deadline - time.monotonic()), "the ranks hang"
+        errors = sorted(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
+        assert not errors, errors[0].read_text()
+        assert [rank.exitcode for rank in ranks] == [0] * world_size
         return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(world_size)]
 
 

@@ -1,67 +1,120 @@
-"""Writing a folder that stock transformers loads, one layer in memory at a time."""
+"""Writing a folder that stock transformers or peft loads, one layer in memory at a time."""
 
 import copy
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from meshtune.components.checkpoint import atomic
+from meshtune.components.config.schema import PeftConfig
+from meshtune.components.errors import RunError, root_cause
+from meshtune.components.model import lora
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.weights import by_layer, with_checkpoint_keys
 from meshtune.components.parallel.sharder import Sharder
 
-# Rank 0 holds one file's tensors at a time: about an eighth of the model, within these bounds.
+Layers = Iterable[dict[str, Tensor]]
+
+# One file's tensors are in memory at a time: about an eighth of the model, within these bounds.
 _FILE_BYTES = (300 * 10**6, 5 * 10**9)
 
 
-def export_model(
-    folder: Path, sharder: Sharder, source: ModelSource, chat_template: str | None, stop_token_ids: Sequence[int]
-) -> None:
-    """Every rank calls this, and rank 0 writes. The folder appears only when it is complete."""
-    layers = _gathered_layers(sharder, source.dtype)
-    if sharder.mesh.rank != 0:
-        for _ in layers:
-            pass
-        return
+@dataclass(frozen=True)
+class Assets:
+    """Everything in a model's folder but the weights."""
+
+    config: PreTrainedConfig
+    generation: GenerationConfig
+    tokenizer: PreTrainedTokenizerBase | None
+
+    @classmethod
+    def of_run(cls, source: ModelSource, chat_template: str | None = None, stop_token_ids: Sequence[int] = ()) -> Self:
+        generation = source.generation_config()
+        # A chat template's end-of-turn token is often not the EOS that the base model stops at.
+        known = generation.eos_token_id
+        known = [] if known is None else [known] if isinstance(known, int) else list(known)
+        if not set(stop_token_ids) <= set(known):
+            generation.eos_token_id = list(dict.fromkeys([*stop_token_ids, *known]))
+            generation._from_model_config = False  # Otherwise loading may derive it from config.json again.
+        tokenizer = copy.copy(source.tokenizer)
+        if tokenizer is not None and chat_template is not None:
+            tokenizer.chat_template = chat_template
+        return cls(source.config, generation, tokenizer)
+
+    def save(self, folder: Path, with_config: bool = True) -> None:
+        folder.mkdir(exist_ok=True)
+        if with_config:
+            self.config.save_pretrained(folder)
+        # `save_pretrained` would refuse the inconsistent sampling settings that some published models have.
+        self.generation.to_json_file(folder / "generation_config.json", use_diff=True)
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(folder)
+
+
+def gathered_layers(sharder: Sharder, names: Iterable[str], dtype: torch.dtype) -> Layers:
+    """A collective: every rank has to go through all of it. The tensors are valid on rank 0."""
+    model = sharder.model.model
+    for layer in by_layer(names).values():
+        yield {
+            name: sharder.whole(name, dtype=stored_dtype(model, name, sharder.tensors[name], dtype)).cpu()
+            for name in layer
+        }
+
+
+def stored_dtype(model: PreTrainedModel, name: str, tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
+    kept_in_fp32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    if not tensor.is_floating_point():
+        return tensor.dtype
+    return torch.float32 if any(part in name for part in kept_in_fp32) else dtype
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yields the place to write to. `folder` appears only once the block has ended well."""
     staging = atomic.staging_path(folder)
     shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
-    model = sharder.model.model
-    total_bytes = sum(tensor.numel() for tensor in sharder.tensors.values()) * source.dtype.itemsize
-    file_bytes = min(max(total_bytes // 8, _FILE_BYTES[0]), _FILE_BYTES[1])
-    _write_weights(staging, (with_checkpoint_keys(model, layer) for layer in layers), file_bytes)
-
-    config = copy.deepcopy(source.config)
-    config.architectures, config.dtype = [type(model).__name__], source.dtype
-    config.save_pretrained(staging)
-    generation = _stopping_at(stop_token_ids, source.generation_config())
-    # `save_pretrained` would refuse the inconsistent sampling settings that some published models have.
-    generation.to_json_file(staging / "generation_config.json", use_diff=True)
-    if source.tokenizer is not None:
-        tokenizer = copy.deepcopy(source.tokenizer)
-        tokenizer.chat_template = chat_template or tokenizer.chat_template
-        tokenizer.save_pretrained(staging)
-    atomic.publish(folder)
+    try:
+        staging.mkdir(parents=True)
+        yield staging
+        atomic.publish(folder)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Could not write {folder}: {root_cause(error)}.") from None
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
-def _gathered_layers(sharder: Sharder, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
-    kept_in_fp32 = getattr(sharder.model.model, "_keep_in_fp32_modules_strict", None) or ()
+def write_adapter(
+    folder: Path, model: PreTrainedModel, layers: Layers, assets: Assets, config: PeftConfig, base_model: str | None
+) -> None:
+    tensors = {name: tensor for layer in layers for name, tensor in layer.items()}
+    save_file(
+        lora.adapter_file_contents(model, tensors), folder / "adapter_model.safetensors", metadata={"format": "pt"}
+    )
+    lora.save_adapter_config(model, config, base_model, folder)
+    assets.save(folder, with_config=False)  # With a config.json, transformers would look for the base weights here.
 
-    def stored_dtype(name: str) -> torch.dtype | None:
-        keeps_dtype = not sharder.tensors[name].is_floating_point() or any(part in name for part in kept_in_fp32)
-        return None if keeps_dtype else dtype
 
-    for names in by_layer(sharder.tensors).values():
-        yield {name: sharder.whole(name, stored_dtype(name)).cpu() for name in names}
+def write_model(folder: Path, model: PreTrainedModel, layers: Layers, assets: Assets, dtype: torch.dtype) -> None:
+    file_bytes = min(max(model.num_parameters() * dtype.itemsize // 8, _FILE_BYTES[0]), _FILE_BYTES[1])
+    _write_weights(folder, (with_checkpoint_keys(model, layer) for layer in layers), file_bytes)
+    config = copy.deepcopy(assets.config)
+    config.architectures, config.dtype = [type(model).__name__], dtype
+    if getattr(config, "tie_word_embeddings", False) and not model.config.tie_word_embeddings:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    Assets(config, assets.generation, assets.tokenizer).save(folder)
 
 
-def _write_weights(folder: Path, layers: Iterable[dict[str, Tensor]], file_bytes: int) -> None:
+def _write_weights(folder: Path, layers: Layers, file_bytes: int) -> None:
     keys_by_file: list[list[str]] = []
     pending: dict[str, Tensor] = {}
     total_bytes = 0
@@ -90,13 +143,3 @@ def _write_weights(folder: Path, layers: Iterable[dict[str, Tensor]], file_bytes
     if count > 1:
         contents = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(contents, indent=2))
-
-
-def _stopping_at(stop_token_ids: Sequence[int], generation: GenerationConfig) -> GenerationConfig:
-    """A chat template's end-of-turn token is often not the EOS that the base model stops at."""
-    known = generation.eos_token_id
-    known = [] if known is None else [known] if isinstance(known, int) else list(known)
-    if stops := list(dict.fromkeys([*stop_token_ids, *known])):
-        generation.eos_token_id = stops
-        generation._from_model_config = False  # Otherwise loading may derive it from config.json again.
-    return generation

@@ -1,39 +1,36 @@
 """A run's `output_dir`: who may write to it, and what lies where."""
 
+import itertools
+import json
+import re
+import shutil
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from meshtune.components.checkpoint import atomic
+from meshtune.components.config.loader import load_config
 from meshtune.components.errors import UserError
 
 _CONFIG_HEADER = "# The resolved config of a meshtune run. Running it repeats the run.\n"
+_SECONDS_FOR_A_KILLED_RUN_TO_END = 2
 
 
 class RunFolder:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
         self.final = self.path / "final"
         # The system releases this lock when its process ends, however it ends.
         self._lock = FileLock(self.path / ".lock")
 
-    def check_unused(self) -> None:
-        is_users_config = self.config.is_file() and not self.config.read_bytes().startswith(_CONFIG_HEADER.encode())
-        has_metrics = self.metrics.is_file() and self.metrics.stat().st_size > 0
-        for path, is_taken in (
-            (self.final, self.final.exists()),
-            (self.metrics, has_metrics),
-            (self.config, is_users_config),
-        ):
-            if is_taken:
-                raise UserError(f"{path} exists already. Choose another output_dir, or add --overwrite to replace it.")
-
     def lock(self) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(blocking=False)
+            self._lock.acquire(timeout=_SECONDS_FOR_A_KILLED_RUN_TO_END)
         except Timeout:
             raise UserError(f"output_dir: another run is writing to {self.path}. Wait, or choose another.") from None
         except OSError as error:
@@ -42,8 +39,58 @@ class RunFolder:
     def unlock(self) -> None:
         self._lock.release()
 
-    def start(self, config_yaml: str) -> None:
-        """Remove what an earlier run wrote, and nothing else."""
-        atomic.discard(self.final)
-        self.metrics.unlink(missing_ok=True)
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step_{step}"
+
+    def saved_checkpoints(self) -> list[Path]:
+        """Newest first. One that is still being written, or that was set aside, has another name."""
+        steps = [re.fullmatch(r"step_(\d+)", path.name) for path in self.checkpoints.glob("step_*")]
+        return [self.checkpoint(step) for step in sorted((int(match[1]) for match in steps if match), reverse=True)]
+
+    def saved_config(self) -> dict[str, Any] | None:
+        """None unless a run wrote it."""
+        is_ours = self.config.is_file() and self.config.read_bytes().startswith(_CONFIG_HEADER.encode())
+        return load_config(self.config).model_dump(mode="json") if is_ours else None
+
+    def final_step(self) -> int | None:
+        try:
+            return json.loads((self.final / "training.json").read_text())["step"]
+        except (OSError, ValueError, KeyError):
+            return None
+
+    def results(self) -> list[Path]:
+        """What starting afresh would destroy."""
+        found = {
+            self.final: self.final.exists(),
+            self.checkpoints: bool(self.saved_checkpoints()),
+            self.metrics: self.metrics.is_file() and self.metrics.stat().st_size > 0,
+            self.config: self.config.exists() and self.saved_config() is None,
+        }
+        return [path for path, exists in found.items() if exists]
+
+    def start(self, config_yaml: str, checkpoint: Path | None, step: int, overwrite: bool) -> None:
+        """Put the folder in the state of `step`. The order is such that a kill at any point can be resumed from."""
+        for leftover in (
+            *self.path.glob(".*.partial"),
+            *self.path.glob(".*.discarded"),
+            *self.checkpoints.glob(".step_*"),
+        ):
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        metrics = (checkpoint / "metrics.jsonl").read_text(encoding="utf-8") if checkpoint else ""
+        if overwrite:
+            atomic.discard(self.final)
+        for folder in self.saved_checkpoints():
+            if checkpoint is not None and folder.samefile(checkpoint):
+                break
+            if overwrite:
+                atomic.discard(folder)
+            elif int(folder.name.removeprefix("step_")) > step:
+                _set_aside(folder)
+        atomic.write_text(self.metrics, metrics)
         atomic.write_text(self.config, _CONFIG_HEADER + config_yaml)
+
+
+def _set_aside(folder: Path) -> None:
+    """It is damaged, or the run has been rewound past it. Either way, deleting it is for the user to do."""
+    names = (folder.with_name(f"{folder.name}.unused{'' if number == 1 else number}") for number in itertools.count(1))
+    folder.rename(next(name for name in names if not name.exists()))

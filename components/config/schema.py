@@ -70,7 +70,8 @@ class StepSchedulerConfig(Section):
     """Stop after this long: seconds, `90m`, `4h` or `04:00:00`."""
     val_every_steps: PositiveInt | None = None
     """Validation also runs after the last step."""
-    ckpt_every_steps: Annotated[PositiveInt | None, only(None, "Checkpointing")] = None
+    ckpt_every_steps: PositiveInt | None = None
+    """A checkpoint is also saved at the end, and when the run is told to stop."""
 
     @model_validator(mode="before")
     @classmethod
@@ -126,8 +127,31 @@ class ClipGradNormConfig(Section):
 
 
 class CheckpointConfig(Section):
-    enabled: Annotated[bool, only(False, "Checkpointing")] = False
-    restore_from: Annotated[str | None, only(None, "Checkpointing")] = None
+    enabled: bool = True
+    restore_from: str | None = None
+    """A `checkpoints/step_N` folder, or a run's folder. Default: the newest checkpoint in `output_dir`."""
+    keep_last: PositiveInt | None = 2
+    """`null` keeps all."""
+    keep_best: bool = False
+    """Also save and keep the checkpoint with the lowest validation loss."""
+
+
+class PeftConfig(Section):
+    dim: PositiveInt = 16
+    alpha: PositiveInt | PositiveFloat = 32
+    dropout: float = Field(default=0, ge=0, lt=1)
+    target_modules: str | Annotated[tuple[str, ...], Field(min_length=1)] = "all-linear"
+    """The ends of module names, or one regular expression for whole names."""
+    exclude_modules: tuple[str, ...] = ()
+    modules_to_save: tuple[str, ...] = ()
+    """Modules to train in full beside the adapters."""
+    use_rslora: bool = False
+    use_dora: bool = False
+
+    @field_validator("target_modules")
+    @classmethod
+    def _one_name_is_a_list(cls, modules: str | tuple[str, ...]) -> str | tuple[str, ...]:
+        return tuple(modules.split(",")) if isinstance(modules, str) and re.fullmatch(r"[\w,]+", modules) else modules
 
 
 class CompileConfig(Section):
@@ -162,7 +186,8 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig.model_validate({})
     lr_scheduler: LrSchedulerConfig = LrSchedulerConfig()
     clip_grad_norm: ClipGradNormConfig = ClipGradNormConfig()
-    peft: Annotated[Any, only(None, "LoRA")] = None
+    peft: PeftConfig | None = None
+    """Absent: every weight is trained."""
     packed_sequence: PackedSequenceConfig = PackedSequenceConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     compile: CompileConfig = CompileConfig()
@@ -186,7 +211,11 @@ class Config(Section):
         return path
 
     @model_validator(mode="after")
-    def _schedule_decays(self) -> Self:
+    def _sections_agree(self) -> Self:
+        if not self.checkpoint.enabled and (self.step_scheduler.ckpt_every_steps or self.checkpoint.keep_best):
+            raise ValueError("step_scheduler.ckpt_every_steps and checkpoint.keep_best need checkpoint.enabled: true")
+        if self.peft and self.peft.use_dora and self.distributed.tp_size > 1:
+            raise ValueError("peft.use_dora needs each weight's whole rows. Use distributed.tp_size=1, or plain LoRA")
         if self.lr_scheduler.min_lr > self.optimizer.lr:
             raise ValueError(f"lr_scheduler.min_lr is above optimizer.lr. Use at most {self.optimizer.lr}")
         return self

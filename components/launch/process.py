@@ -2,14 +2,16 @@
 
 import logging
 import os
+import re
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from meshtune.components.errors import RunError
+from meshtune.components.errors import RunError, Stopped
 
 _SECONDS_FOR_RANK_ZERO_TO_REPORT = 10
 
@@ -50,8 +52,12 @@ def log_to_console() -> None:
 def reporting_errors() -> Iterator[None]:
     """Turn a failure into a message and an exit code. The launcher sees that exit and ends the other ranks."""
     log_to_console()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_end_with_launcher, args=[os.getppid()], daemon=True).start()
     try:
         yield
+    except Stopped as stop:
+        _exit(stop.exit_code)
     except RunError as error:
         if local_rank() > 0:
             # Usually every rank has this same error, and rank 0's exit ends this one before it repeats it.
@@ -60,13 +66,23 @@ def reporting_errors() -> Iterator[None]:
         _exit(error.exit_code)
     except KeyboardInterrupt:
         _exit(130)
-    except Exception:
+    except Exception as error:
         if world_size() == 1:
             raise
-        traceback.print_exc()
+        if re.search(r"Connection (closed|reset) by peer|Broken pipe", str(error)):
+            print(f"error: Rank {rank()} ends, because another rank has ended.", file=sys.stderr)
+        else:
+            traceback.print_exc()
         _exit(1)
     if world_size() > 1:
         _exit(0)
+
+
+def _end_with_launcher(launcher: int) -> None:
+    """torchrun starts each rank in a session of its own, so killing it would leave them training, with the lock."""
+    while os.getppid() == launcher:
+        time.sleep(0.2)
+    os._exit(1)
 
 
 def _exit(code: int) -> NoReturn:

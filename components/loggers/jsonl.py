@@ -3,15 +3,21 @@
 import json
 from pathlib import Path
 
+from meshtune.components.errors import RunError
 from meshtune.components.loggers.logger import Metrics
 
 
 class JsonlLogger:
     def __init__(self, path: Path) -> None:
-        self._file = path.open("a", encoding="utf-8", buffering=1)
+        self._file = path.open("ab", buffering=0)
 
     def log(self, metrics: Metrics) -> None:
-        self._file.write(json.dumps(metrics) + "\n")
+        line = json.dumps(metrics).encode() + b"\n"
+        try:
+            while line:
+                line = line[self._file.write(line) :]
+        except OSError as error:
+            raise RunError(f"Could not write {self._file.name}: {error.strerror}.") from None
 
     def close(self) -> None:
         self._file.close()

@@ -9,10 +9,17 @@ from meshtune.components.loggers.logger import Metrics
 
 
 class WandbLogger:
-    def __init__(self, config: WandbConfig, folder: Path, run_config: dict[str, Any]) -> None:
+    def __init__(self, config: WandbConfig, folder: Path, run_config: dict[str, Any], run_id: str) -> None:
         wandb = import_extra("wandb", extra="wandb", needed_for="wandb")
         try:
-            self._run = wandb.init(dir=folder, config=run_config, **config.model_dump(exclude_none=True))
+            self._run = wandb.init(
+                dir=folder,
+                id=run_id,
+                resume="allow",
+                allow_val_change=True,
+                config=run_config,
+                **config.model_dump(exclude_none=True),
+            )
         except wandb.Error as error:
             raise UserError(f"wandb: {first_line(error)} Run `wandb login`, or set wandb.mode=offline.") from None
         self._run.define_metric("*", step_metric="step")

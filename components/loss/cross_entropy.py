@@ -17,7 +17,9 @@ CHUNK_ROWS = {"cpu": 256, "cuda": 2048}
 
 def cross_entropy_sum(logits: Tensor | LazyLogits, targets: Tensor, weights: Tensor) -> Tensor:
     if isinstance(logits, Tensor):
-        return (functional.cross_entropy(logits.float(), targets, reduction="none") * weights).sum()
+        # Spelt out, because the CPU kernel of `cross_entropy` loses the many small terms of a large vocabulary's sum.
+        shifted = logits.float() - logits.detach().amax(1, keepdim=True)
+        return ((shifted.exp().sum(1).log() - shifted.gather(1, targets[:, None])[:, 0]) * weights).sum()
     weight, bias, group = logits.weight, logits.bias, None
     if isinstance(weight, DTensor):
         mesh = weight.device_mesh

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
+from meshtune.components.config.schema import PeftConfig
 from meshtune.components.data.micro_batch import MicroBatch
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
 from meshtune.components.data.split import BatchSplitter
-from meshtune.components.errors import first_line
-from meshtune.components.model.build import build_empty
+from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.language_model import ForwardPath, LanguageModel
+from meshtune.components.model.lora import add_adapters
 from meshtune.components.model.settings import settings, without_dropout
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import UnsupportedModelError
@@ -35,18 +36,21 @@ _LENGTHS = (19, 16, 7, 11)
 class Miniature:
     """Has all the model's layers under their real names. Its own forward, on each sample alone, is the truth."""
 
-    def __init__(self, source: ModelSource, device: torch.device, divisor: int = 1) -> None:
+    def __init__(self, source: ModelSource, device: torch.device, divisor: int, peft: PeftConfig | None) -> None:
         """Its widths and head counts are multiples of `divisor`, so that it can be sharded that many ways."""
         self.device = device
+        self._peft = peft and peft.model_copy(update={"dropout": 0})
         self.samples = _samples(source.vocab_size)
         failure = f"it would have over {_MAX_PARAMETERS:,} parameters"
         for head_size in (math.lcm(16, divisor), "same", None):
             try:
                 with quietly():
                     self.source = replace(source, config=_shrunk(source.config, head_size, divisor))
-                    if build_empty(self.source).num_parameters() <= _MAX_PARAMETERS:
+                    if self._parameter_count() <= _MAX_PARAMETERS:
                         self._run_own_forward()
                         return
+            except UserError:
+                raise
             except Exception as error:  # A model may need sizes that fit together in ways that we cannot see.
                 failure = first_line(error)
         raise UnsupportedModelError(f"no small copy of the model could be built to check it on: {failure}")
@@ -71,14 +75,22 @@ class Miniature:
                 return f"the gradient of {name} is off by {error:.0e}"
         return None
 
+    def _parameter_count(self) -> int:
+        with torch.device("meta"):
+            return self._stock_model("eager").num_parameters()
+
     def _model(self, attention: str) -> PreTrainedModel:
-        model = AutoModelForCausalLM.from_config(
+        model = self._stock_model(attention)
+        add_adapters(model, self._peft)
+        return model.to(self.device).train()
+
+    def _stock_model(self, attention: str) -> PreTrainedModel:
+        return AutoModelForCausalLM.from_config(
             copy.deepcopy(self.source.config),
             dtype=torch.float32,
             attn_implementation=attention,
             trust_remote_code=self.source.trust_remote_code,
         )
-        return model.to(self.device).train()
 
     def _run_own_forward(self) -> None:
         model = self._model("eager")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from meshtune.components.config.schema import PeftConfig
 from meshtune.components.errors import first_line
 from meshtune.components.model.attention import FLAT_ATTENTION
 from meshtune.components.model.language_model import ForwardPath, LanguageModel
@@ -24,11 +25,13 @@ def local_gradients(model: LanguageModel) -> Gradients:
 
 
 class Probe:
-    def __init__(self, source: ModelSource, device: torch.device, divisor: int = 1) -> None:
+    def __init__(
+        self, source: ModelSource, device: torch.device, divisor: int = 1, peft: PeftConfig | None = None
+    ) -> None:
         self._source = source
         self._miniature: Miniature | None = None
         try:
-            self._miniature = Miniature(source, device, divisor)
+            self._miniature = Miniature(source, device, divisor, peft)
         except UnsupportedModelError as error:
             self._why_no_miniature = str(error)
 

@@ -4,7 +4,7 @@ import copy
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,6 +26,8 @@ class ModelSource:
     weights: str | None
     """The hub id or folder that holds the weights; None for random ones."""
     trust_remote_code: bool = False
+    definition: dict[str, Any] = field(default_factory=dict)
+    """The settings as they are written down, which no upgrade of transformers changes."""
 
     @classmethod
     def open(cls, section: ModelConfig) -> Self:
@@ -34,6 +36,7 @@ class ModelSource:
         home = weights or (_expand(section.config) if isinstance(section.config, str) else None)
         key = "model.pretrained_model_name_or_path" if weights else "model.config"
         with _blaming(key, home):
+            definition = _definition(section, home)
             config = _load_config(section, home)
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not section.trust_remote_code:
             raise UserError(f"{key}: '{config.model_type}' is not a causal language model.")
@@ -43,7 +46,7 @@ class ModelSource:
         if getattr(text_config, "output_router_logits", False):
             logger.warning("The model's config asks for a router balance loss; only the token loss is trained.")
             text_config.output_router_logits = False
-        return cls(config, _load_tokenizer(section, home), weights, section.trust_remote_code)
+        return cls(config, _load_tokenizer(section, home), weights, section.trust_remote_code, definition)
 
     @property
     def vocab_size(self) -> int:
@@ -53,6 +56,11 @@ class ModelSource:
     def dtype(self) -> torch.dtype:
         """The dtype that the model is stored in, and that it is exported in."""
         return self.config.dtype or torch.float32
+
+    @property
+    def base_model(self) -> str | None:
+        """`weights`, in a form that holds in any working directory."""
+        return str(Path(self.weights).resolve()) if self.weights and Path(self.weights).exists() else self.weights
 
     def generation_config(self) -> GenerationConfig:
         try:
@@ -83,6 +91,11 @@ def _blaming(key: str, name: str | None) -> Iterator[None]:
         is_missing_path = name.startswith((".", "/")) and not Path(name).exists()
         reason = "no such folder." if is_missing_path else first_line(error)
         raise UserError(f"{key}: cannot load '{name}': {reason}") from None
+
+
+def _definition(section: ModelConfig, home: str | None) -> dict[str, Any]:
+    written: Any = section.config if home is None else PreTrainedConfig.get_config_dict(home)[0]
+    return {key: value for key, value in (written | section.overrides).items() if not key.startswith("_")}
 
 
 def _load_config(section: ModelConfig, home: str | None) -> PreTrainedConfig:

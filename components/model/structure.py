@@ -1,5 +1,6 @@
 """Where a Hugging Face model keeps its parts. Found by structure, so that no model has to be named."""
 
+import re
 from collections.abc import Iterator
 
 from torch import Tensor, nn
@@ -30,6 +31,12 @@ def blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 def output_head(model: nn.Module) -> nn.Module | None:
     return model.get_output_embeddings()  # type: ignore[operator]
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The stock layer inside a LoRA layer; any other module itself."""
+    inner = module._modules.get("base_layer")
+    return module if inner is None else unwrapped(inner)
 
 
 def is_attention(module: nn.Module) -> bool:
@@ -64,6 +71,6 @@ def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
 
 def layer_of(name: str) -> str:
     """`model.layers.3` for any name inside that layer; the name's own module for one outside every list."""
-    parts = name.split(".")
+    parts = re.sub(r"\.(base_layer|lora_).*", ".weight", name).split(".")
     numbered = next((index for index, part in enumerate(parts) if part.isdigit()), len(parts) - 2)
     return ".".join(parts[: numbered + 1])

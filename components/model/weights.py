@@ -4,6 +4,7 @@ Each rank reads the stream and keeps its own slices. This file holds our use of 
 which is what knows how a checkpoint's keys map to a module's (Mixtral's experts, say, are stacked on the way).
 """
 
+import hashlib
 import json
 import zipfile
 import zlib
@@ -34,6 +35,18 @@ def initial_weights(source: ModelSource, seed: int) -> NamedTensors:
         torch.default_generator.manual_seed(seed)
         scratch = build_empty(source)
     return _pretrained(scratch, source.weights) if source.weights else _random(scratch, seed)
+
+
+def fingerprint(source: ModelSource) -> str:
+    """Tells one model from another wherever its files lie, from its settings and samples of its weights."""
+    digest = hashlib.sha256(json.dumps(source.definition, sort_keys=True).encode())
+    for path in map(Path, _weight_files(source.weights) if source.weights else ()):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(2**14, size // 256)):
+                file.seek(offset)
+                digest.update(file.read(2**14))
+    return digest.hexdigest()
 
 
 def with_checkpoint_keys(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

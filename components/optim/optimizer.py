@@ -2,11 +2,9 @@
 
 import inspect
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from meshtune.components.config.schema import OptimizerConfig
@@ -15,16 +13,11 @@ from meshtune.components.errors import UserError, first_line
 
 
 def build_optimizer(config: OptimizerConfig, parameters: Iterable[nn.Parameter]) -> Optimizer:
-    # A multi-tensor kernel cannot mix meshes, so each gets a group of its own, with the same settings.
-    by_mesh: dict[Any, list[nn.Parameter]] = {}
-    for parameter in parameters:
-        if parameter.requires_grad:
-            by_mesh.setdefault(parameter.device_mesh if isinstance(parameter, DTensor) else None, []).append(parameter)
     target, arguments = optimizer_class(config), config.arguments
     has_fused_kernel = issubclass(target, torch.optim.Adam) and "fused" in inspect.signature(target).parameters
     if has_fused_kernel and not {"fused", "foreach", "differentiable"} & arguments.keys():
         arguments["fused"] = True
-    return target([{"params": group} for group in by_mesh.values()], **arguments)
+    return target(list(parameters), **arguments)
 
 
 def check_optimizer(config: OptimizerConfig, device: torch.device, is_sharded: bool) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
 
 from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.structure import blocks, retie, set_tensor, tied_names
@@ -49,26 +48,20 @@ class MegatronSharder(Sharder):
         megatron_compat.adapt(self._wrapper)
         return self._wrapper
 
-    def wrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        # Not `fully_shard_optimizer`: that takes a hidden step, which decays the weights and advances Adam's count.
-        def after_step(*_: Any) -> None:
-            self._wrapper.install_optimized_model_weights()
-            self._wrapper.zero_grad_buffer()
-
-        optimizer.register_step_post_hook(after_step)
-        return optimizer
-
     def before_micro_batch(self, is_last: bool) -> None:
         self._wrapper.is_last_microbatch = is_last
 
     def after_backward(self) -> None:
         self._wrapper.finish_grad_sync()
+        super().after_backward()
 
     def after_evaluation(self) -> None:
         self._wrapper.synchronize_param_gather()
 
-    def after_load(self) -> None:
+    def after_update(self) -> None:
+        # `fully_shard_optimizer` would arrange this too, but it takes a hidden step that advances Adam's count.
         self._wrapper.install_optimized_model_weights()
+        self._wrapper.zero_grad_buffer()
         self._wrapper.synchronize_param_gather()
 
     def _give_placeholders(self) -> None:

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from meshtune.components.config.distributed import DistEnvConfig, DistributedConfig
 from meshtune.components.errors import UserError
 from meshtune.components.launch import process
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,11 @@ class Mesh:
     def gradient_group(self) -> dist.ProcessGroup:
         return self._own_group(torch.arange(self.world_size).view(-1, self.tp_size).T)
 
+    @cached_property
+    def background_group(self) -> dist.ProcessGroup:
+        """All ranks again, for a thread whose collectives must not get between those of training."""
+        return dist.new_group(backend="gloo", timeout=self.timeout)
+
     def _own_group(self, ranks: Tensor) -> dist.ProcessGroup:
         """Each row of `ranks` becomes a group. Every rank has to ask at the same point."""
         return dist.new_subgroups_by_enumeration(ranks.tolist(), self.timeout)[0]
@@ -81,6 +89,13 @@ class Mesh:
         tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
+
+    def share(self, value: T) -> list[T]:
+        """Every rank's value. No rank returns before all have called."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
+        return values
 
     def __str__(self) -> str:
         axes = {"dp": self.dp_size, "cp": self.cp_size, "tp": self.tp_size}
@@ -120,6 +135,8 @@ def build_mesh(config: DistributedConfig, env: DistEnvConfig, device: torch.devi
         )
     cp_size, tp_size = config.cp_size, config.tp_size
     replicas = dp_size * cp_size if config.strategy == "ddp" else config.dp_replicate_size
+    if config.strategy == "megatron_fsdp" and replicas == dp_size * cp_size:
+        replicas = 1  # With shards of one rank it would skip the replicas' reduction. Its stage 0 replicates instead.
     shape = (replicas, dp_size * cp_size // replicas, tp_size)
     devices = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard", "tp"))
     for group in devices.get_all_groups():

@@ -22,6 +22,7 @@ from meshtune.components.parallel.tensor_styles import is_experts
 
 def parallelize(model: LanguageModel, config: DistributedConfig, mesh: Mesh, dtype: torch.dtype, plan: Plan) -> Sharder:
     shapes = {name: tensor.shape for name, tensor in model.model.state_dict().items()}
+    _store_frozen_weights_as(dtype, model.model)
     split_the_work(model, mesh, plan, config.splits_sequence, context_parallel=mesh.cp_size > 1)
     _fit_expert_kernel(model.model)
     if config.activation_checkpointing:
@@ -29,7 +30,8 @@ def parallelize(model: LanguageModel, config: DistributedConfig, mesh: Mesh, dty
     if mesh.devices is None:
         return Sharder(model, mesh, shapes)
     if config.strategy == "megatron_fsdp":
-        return MegatronSharder(model, mesh, shapes, dtype, config.zero_dp_strategy)
+        only_replicas = 1 < config.dp_replicate_size == mesh.gradient_group_size
+        return MegatronSharder(model, mesh, shapes, dtype, 0 if only_replicas else config.zero_dp_strategy)
     return Fsdp2Sharder(model, mesh, shapes, dtype)
 
 
@@ -49,6 +51,13 @@ def split_the_work(
 def needs_process_group(config: DistributedConfig, dtype: torch.dtype) -> bool:
     """Even a lone process uses a sharder for bf16, so that its rounding is that of every other layout."""
     return dtype != torch.float32 or config.strategy == "megatron_fsdp"
+
+
+def _store_frozen_weights_as(dtype: torch.dtype, model: nn.Module) -> None:
+    """Only a weight that is updated needs an fp32 master copy."""
+    for parameter in model.parameters():
+        if not parameter.requires_grad and parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
 
 
 def _fit_expert_kernel(model: PreTrainedModel) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from meshtune.components.model.build import allocate
 from meshtune.components.model.language_model import LanguageModel
@@ -26,63 +25,60 @@ class Sharder:
         self.tensors = dict(stored_tensors(model.model))
         """Master weights and persistent buffers, under their Hugging Face names."""
         self.trainable = {
-            name: tensor
-            for name, tensor in self.tensors.items()
-            if isinstance(tensor, nn.Parameter) and tensor.requires_grad
+            name: nn.Parameter(shards.local(tensor)) for name, tensor in self.tensors.items() if tensor.requires_grad
         }
-        self._counted = [tensor for tensor in self.trainable.values() if shards.is_first_replica(tensor, mesh)]
+        """What the optimizer gets: this rank's part of each trained weight, as a plain tensor that shares its memory.
+
+        So any optimizer and its fused kernel work on any layout, and its state is split exactly as the weights are.
+        """
+        self._counted = [name for name in self.trainable if shards.is_first_replica(self.tensors[name], mesh)]
 
     def wrap(self) -> nn.Module:
         allocate(self.model, self.mesh.device)
         return self.model
-
-    def wrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        return optimizer
 
     def before_micro_batch(self, is_last: bool) -> None:
         """Called before each forward pass of a training step."""
 
     def after_backward(self) -> None:
         """Called after a step's last backward pass. Leaves the averaged gradients on `trainable`."""
-        # A weight that this batch did not reach has a zero gradient on other layouts, so it has one here too.
-        for parameter in self.trainable.values():
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+        for name, shard in self.trainable.items():
+            weight = self.tensors[name]
+            shard.data = shards.local(weight)  # FSDP2 may move a shard when it first runs.
+            # A weight that this batch did not reach has a zero gradient on some layouts, so it has one on all.
+            shard.grad = torch.zeros_like(shard) if weight.grad is None else shards.local(weight.grad)
+            weight.grad = None
 
     def after_evaluation(self) -> None:
         """Called after forward passes that no backward pass follows."""
 
-    def after_load(self) -> None:
-        """Called after `tensors` were written to from outside."""
+    def after_update(self) -> None:
+        """Called after the optimizer, or a load, has written to the master weights."""
 
     def load(self, whole_tensors: Iterable[tuple[str, Tensor]]) -> None:
         for name, whole in whole_tensors:
             shards.fill(self.tensors[name], whole)
-        self.after_load()
+        self.after_update()
 
-    def whole(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
-        """A collective, whose result is valid on rank 0."""
-        return shards.gather(self.tensors[name], self.tensors[name], self.mesh, dtype).view(self.shapes[name])
-
-    def whole_gradient(self, name: str) -> Tensor:
-        """A collective, whose result is valid on rank 0."""
-        return shards.gather(self.tensors[name], self.tensors[name].grad, self.mesh).view(self.shapes[name])
+    def whole(self, name: str, values: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        """A weight, or `values` that are split as it is, such as its gradient. A collective; valid on rank 0."""
+        weight = self.tensors[name]
+        return shards.gather(weight, weight if values is None else values, self.mesh, dtype).view(self.shapes[name])
 
     def gradient_norm(self) -> Tensor:
-        """The whole model's, with each element counted once, whatever meshes the parameters are on."""
+        """The whole model's, with each element counted once, whatever meshes the weights are on."""
         square = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
-        if gradients := _local_gradients(self._counted):
+        if gradients := self._gradients(self._counted):
             square += _sum_of_squares(gradients)
         return self.mesh.sum(square).sqrt()
 
     def scale_gradients(self, factor: float) -> None:
-        if gradients := _local_gradients(self.trainable.values()):
+        if gradients := self._gradients(self.trainable):
             torch._foreach_mul_(gradients, factor)
 
-
-def _local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
-    gradients = (shards.local(parameter.grad) for parameter in parameters if parameter.grad is not None)
-    return [gradient for gradient in gradients if gradient.numel()]
+    def _gradients(self, names: Iterable[str]) -> list[Tensor]:
+        gradients = (self.trainable[name].grad for name in names)
+        return [gradient for gradient in gradients if gradient is not None and gradient.numel()]
 
 
 def _sum_of_squares(tensors: list[Tensor]) -> Tensor:

@@ -40,10 +40,10 @@ def fill(tensor: Tensor, whole: Tensor) -> None:
         local(tensor).copy_(whole.view(tensor.shape)[box(tensor)])
 
 
-def gather(tensor: Tensor, values: Tensor | None, mesh: Mesh, dtype: torch.dtype | None = None) -> Tensor:
+def gather(tensor: Tensor, values: Tensor, mesh: Mesh, dtype: torch.dtype | None = None) -> Tensor:
     """A whole copy of `values`, which is split as `tensor` is. A collective, whose result is valid on rank 0."""
     whole = torch.zeros(tensor.shape, dtype=dtype or tensor.dtype, device=mesh.device)
-    if values is not None and local(values).numel() and is_first_replica(tensor, mesh):
+    if local(values).numel() and is_first_replica(tensor, mesh):
         whole[box(tensor)] = local(values)
     if mesh.world_size > 1:
         # One rank has each byte and the others have zeros, so the sum is exact for every dtype and uneven split.

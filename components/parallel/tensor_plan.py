@@ -153,7 +153,8 @@ def _derived_plan(model: PreTrainedModel, objection: Callable[[Plan], str | None
 def _ways_to_cut(name: str, module: nn.Module, own: Plan) -> list[Plan]:
     """Guesses for one module's own layers, best first. Its last layer is taken to read what the others produce."""
     if is_experts(module):
-        return [{name: Style.EXPERTS}]
+        # peft adds an adapter's product to the whole stack of experts, so adapted ones cannot be cut.
+        return [] if name.endswith(".base_layer") else [{name: Style.EXPERTS}]
     sizes = {f"{name}.{key}": features(child) for key, child in module.named_children() if is_linear(child)}
     if len(sizes) < 2:
         return []

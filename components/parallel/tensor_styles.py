@@ -6,6 +6,8 @@ from typing import NamedTuple
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from meshtune.components.model.structure import unwrapped
+
 
 class Style(StrEnum):
     COLWISE = "colwise"
@@ -46,7 +48,7 @@ class Cut(NamedTuple):
 
 
 def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear | Conv1D)
+    return isinstance(unwrapped(module), nn.Linear | Conv1D)
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -55,6 +57,7 @@ def is_experts(module: nn.Module) -> bool:
 
 def features(layer: nn.Module) -> tuple[int, int]:
     """A linear layer's input and output sizes."""
+    layer = unwrapped(layer)
     rows, columns = layer.get_parameter("weight").shape
     return (rows, columns) if isinstance(layer, Conv1D) else (columns, rows)
 
@@ -62,13 +65,13 @@ def features(layer: nn.Module) -> tuple[int, int]:
 def cuts(model: nn.Module, name: str, plan: dict[str, Style]) -> dict[str, Cut]:
     """How the parameters of the layer `name` are cut, by their names within it."""
     layer, style = model.get_submodule(name), plan[name]
-    output_dim = 1 if isinstance(layer, Conv1D) else 0
+    output_dim = 1 if isinstance(unwrapped(layer), Conv1D) else 0
     found: dict[str, Cut] = {}
     if style in CUTS_OUTPUT:
         parts = _packed_parts(model, name, plan) if style is Style.PACKED_COLWISE else 1
-        found = {"weight": Cut(output_dim, parts), "bias": Cut(0, parts)}
+        found = {"weight": Cut(output_dim, parts), "bias": Cut(0, parts), "lora_B.default.weight": Cut(0, parts)}
     elif style in CUTS_INPUT:
-        found = {"weight": Cut(1 - output_dim)}
+        found = {"weight": Cut(1 - output_dim), "lora_A.default.weight": Cut(1)}
     elif style is Style.EMBEDDING_ROWWISE:
         found = {"weight": Cut(0)}
     elif style is Style.EXPERTS:
@@ -76,8 +79,10 @@ def cuts(model: nn.Module, name: str, plan: dict[str, Style]) -> dict[str, Cut]:
         parts = 2 if getattr(layer, "is_concatenated", True) else 1
         found = {"gate_up_proj": Cut(inner, parts), "gate_up_proj_bias": Cut(1, parts), "down_proj": Cut(outer)}
         found |= {"up_proj": Cut(inner), "up_proj_bias": Cut(1)}
-    present = dict(layer.named_parameters())
-    return {parameter: cut for parameter, cut in found.items() if parameter in present}
+    # A LoRA layer's other factor stays whole, like any weight inside a region.
+    return {
+        key: found[stock] for key, _ in layer.named_parameters() if (stock := key.removeprefix("base_layer.")) in found
+    }
 
 
 def summed_biases(layer: nn.Module, style: Style) -> list[str]:

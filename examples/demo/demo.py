@@ -57,7 +57,8 @@ def main() -> None:
     data.write_text("".join(json.dumps(order) + "\n" for order in training))
 
     overrides = [f"dataset.path={data}", f"dataset.system={SYSTEM}", f"output_dir={FOLDER}", "overwrite=true"]
-    config = meshtune.load_config("smollm2_cpu", [*overrides, "step_scheduler.global_batch_size=8"])
+    overrides += ["step_scheduler.global_batch_size=8", "checkpoint.enabled=false"]
+    config = meshtune.load_config("smollm2_cpu", overrides)
     recipe = meshtune.FinetuneRecipe(config)
     recipe.setup()
     recipe.run_train_validation_loop()

@@ -41,10 +41,10 @@ def test_launched_ranks_train_as_one_process_does_and_an_error_on_one_ends_all(j
     assert first.stderr.count("step 3/3  loss") == 1
     assert [line["loss"] for line in job.metrics()] == pytest.approx(job.expected().losses, rel=1e-5)
 
-    # Only rank 0 looks at the folder, while rank 1 goes on to wait for it.
-    second = meshtune("train", "--config", job.yaml, "--nproc-per-node", 2, "seed=1")
+    # Only rank 0 finds that it cannot write there, while rank 1 goes on to wait for it.
+    second = meshtune("train", "--config", job.yaml, "--nproc-per-node", 2, f"output_dir={job.yaml}/run")
     assert second.returncode == 2
-    assert second.stderr.count("--overwrite") == 1
+    assert second.stderr.count("cannot write to") == 1
     assert "Traceback" not in second.stderr
 
 

@@ -37,3 +37,11 @@ def test_wandb_gets_the_config_and_metrics_from_rank_zero_only(job):
     for key in ("loss", "val_loss"):
         stored = [(row["step"], row[key]) for row in history if key in row]
         assert stored == [(line["step"], line[key]) for line in job.metrics(key)]
+
+
+def test_a_resumed_run_is_the_same_wandb_run(job):
+    for overrides in ("step_scheduler.max_steps=1", "step_scheduler.max_steps=2", "overwrite=true"):
+        run_on_ranks(1, job.run, f"wandb.mode=offline {overrides}")
+    files = sorted(job.output.glob("wandb/offline-run-*/*.wandb"), key=lambda path: path.stat().st_mtime_ns)
+    first, *resumed, replaced = (path.name for path in files)
+    assert set(resumed) == {first} != {replaced}

@@ -40,3 +40,13 @@ def test_full_logits_never_exist():
     with RecordSizes():
         cross_entropy_sum(LazyLogits(*leaves, LogitTransform()), targets, weights).backward()
     assert max(sizes) == CHUNK_ROWS["cpu"] * VOCAB
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_confident_prediction_over_a_large_vocabulary_keeps_its_digits(fused):
+    logits = torch.full((1, 150_000), -17.0)
+    logits[0, 0] = 0
+    target, weight = torch.tensor([0]), torch.tensor([1])
+    given = LazyLogits(torch.ones(1, 1), logits.T, None, LogitTransform()) if fused else logits
+    expected = torch.nn.functional.cross_entropy(logits.double(), target).item()
+    assert cross_entropy_sum(given, target, weight).item() == pytest.approx(expected, abs=1e-6)

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -120,6 +122,9 @@ def test_an_earlier_run_is_replaced_only_when_asked_and_only_by_one_that_starts(
     before = job.metrics()
     with pytest.raises(UserError, match="--overwrite"):
         job.run("seed=1")
+    shutil.rmtree(job.output / "checkpoints")
+    with pytest.raises(UserError, match="final exists already"):
+        job.run()
     with pytest.raises(UserError, match="absent"):
         job.run("overwrite=true dataset.path=absent.jsonl")
     assert job.metrics() == before

@@ -1,0 +1,79 @@
+"""`manifest.json`: what a checkpoint is, and how to tell that it is whole."""
+
+import json
+import zlib
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+from meshtune.components.errors import UserError
+
+FORMAT_VERSION = 1
+_FILE = "manifest.json"
+
+
+class DamagedCheckpointError(UserError):
+    """A file is missing, truncated or changed."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    total_steps: int
+    run_id: str
+    config: dict[str, Any]
+    """The resolved config."""
+    model_fingerprint: str
+    data_fingerprint: str
+    base_model: str | None
+    """Where the frozen weights are: a hub id or an absolute path."""
+    restored_from: str | None = None
+    """The `checkpoint.restore_from` that this line of checkpoints started at."""
+    val_loss: float | None = None
+    optimizer_values: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, list[int]] = field(default_factory=dict)
+    """Each file's size and CRC-32."""
+
+    def write(self, folder: Path) -> None:
+        contents = {"format_version": FORMAT_VERSION, **asdict(self)}
+        (folder / _FILE).write_text(json.dumps(contents | {"checksum": _checksum_of(contents)}, indent=1))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / _FILE
+        try:
+            contents = json.loads(path.read_bytes())
+            if contents["format_version"] > FORMAT_VERSION:
+                raise UserError(
+                    f"{folder} has format version {contents['format_version']}, but this meshtune reads only up to "
+                    f"{FORMAT_VERSION}. Upgrade meshtune."
+                )
+            if contents.pop("checksum") != _checksum_of(contents):
+                raise ValueError
+            return cls(**{key.name: contents[key.name] for key in fields(cls)})
+        except (OSError, ValueError, KeyError, TypeError):
+            raise DamagedCheckpointError(f"{path} is {'corrupted' if path.exists() else 'missing'}") from None
+
+    def damage(self, folder: Path, rank: int = 0, world_size: int = 1) -> str | None:
+        """What is wrong with this rank's share of the files, if anything."""
+        for name, (size, checksum) in sorted(self.files.items())[rank::world_size]:
+            path = folder / name
+            if not path.is_file():
+                return f"{path} is missing"
+            if path.stat().st_size != size:
+                return f"{path} has {path.stat().st_size} bytes instead of {size}"
+            if size_and_checksum(path) != [size, checksum]:
+                return f"{path} is corrupted"
+        return None
+
+
+def size_and_checksum(path: Path) -> list[int]:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            checksum = zlib.crc32(block, checksum)
+        return [file.tell(), checksum]
+
+
+def _checksum_of(contents: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(contents, sort_keys=True).encode())

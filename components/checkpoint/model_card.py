@@ -1,0 +1,45 @@
+"""How an exported model was made: `README.md` for people, and `training.json` for programs."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from meshtune.components.checkpoint.manifest import Manifest
+
+_SETTINGS = ("seed", "precision", "step_scheduler", "optimizer", "lr_scheduler", "clip_grad_norm", "peft")
+
+
+def write_model_card(folder: Path, manifest: Manifest, metrics_file: Path, is_adapter: bool) -> None:
+    metrics: dict[str, Any] = {}
+    for line in metrics_file.read_text(encoding="utf-8").splitlines():
+        metrics |= json.loads(line)
+    facts = {
+        "Base model": manifest.config["model"],
+        "Data": {key: manifest.config[key] for key in ("dataset", "validation_dataset", "packed_sequence")},
+        "Settings": {key: manifest.config[key] for key in _SETTINGS},
+        "Final metrics": {key: metrics[key] for key in ("step", "epoch", "loss", "val_loss") if key in metrics},
+    }
+    header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
+    if manifest.base_model and not Path(manifest.base_model).is_absolute():
+        header["base_model"] = manifest.base_model
+    title = f"# {'A LoRA adapter' if is_adapter else 'A model'} fine-tuned with meshtune"
+    sections = [f"## {heading}\n\n{_fenced(contents)}" for heading, contents in facts.items()]
+    card = "\n\n".join([f"---\n{yaml.safe_dump(header)}---", title, *sections])
+    (folder / "README.md").write_text(card + "\n", encoding="utf-8")
+    (folder / "training.json").write_text(json.dumps(facts["Final metrics"] | {"step": manifest.step}))
+
+
+def _fenced(contents: dict[str, Any]) -> str:
+    """In a fence longer than any in the user's text, which therefore stays text."""
+    text = yaml.safe_dump(_without_unset(contents), sort_keys=False, allow_unicode=True)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}yaml\n{text}{fence}"
+
+
+def _without_unset(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: _without_unset(value) for key, value in node.items() if value not in (None, {}, [])}
+    return [_without_unset(item) for item in node] if isinstance(node, list) else node

@@ -1,0 +1,124 @@
+"""Deciding where a run starts: afresh, from its newest whole checkpoint, or from one that the user names."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from meshtune.components.checkpoint.manifest import DamagedCheckpointError, Manifest
+from meshtune.components.checkpoint.run_folder import RunFolder
+from meshtune.components.config.validation import validate
+from meshtune.components.errors import UserError
+from meshtune.components.parallel.mesh import Mesh
+
+logger = logging.getLogger(__name__)
+
+_MAKE_IT_ANOTHER_RUN = ("seed", "step_scheduler.global_batch_size", "peft", "optimizer._target_")
+_CHANGE_THE_RESULT = ("optimizer", "lr_scheduler", "clip_grad_norm", "precision")
+_WAY_OUT = "Put that back to go on. For a new run, choose another output_dir or add --overwrite."
+
+
+class Checkpoint(NamedTuple):
+    folder: Path
+    manifest: Manifest
+
+
+def find_start(run: RunFolder, current: Manifest, overwrite: bool, mesh: Mesh) -> Checkpoint | None:
+    """`current` describes the run that is starting. Reads only, and gives every rank the same answer."""
+    own = None if overwrite else newest_whole(run, mesh)
+    start = own
+    # A requeued job comes back with the same restore_from, and should keep the progress that it has made since.
+    if current.restored_from and (own is None or own.manifest.restored_from != current.restored_from):
+        start = open_checkpoint(Path(current.restored_from), mesh)
+        if own is not None and own.manifest.run_id != start.manifest.run_id:
+            raise UserError(f"{run.path} holds another run than checkpoint.restore_from. Choose another output_dir.")
+    if own is None and not overwrite:
+        _check_nothing_is_lost(run, current)
+    if start is not None:
+        _check_same_run(start, current)
+    return start
+
+
+def open_checkpoint(path: Path, mesh: Mesh) -> Checkpoint:
+    """A checkpoint's folder, or a run's folder for its newest."""
+    if found := newest_whole(RunFolder(path), mesh):
+        return found
+    if not any((path / name).exists() for name in ("manifest.json", ".metadata")):
+        raise UserError(f"{path} is no checkpoint. Name a run's output_dir, or its checkpoints/step_N.")
+    return _verified(path, mesh)
+
+
+def newest_whole(run: RunFolder, mesh: Mesh) -> Checkpoint | None:
+    folders = run.saved_checkpoints()
+    for folder in folders:
+        try:
+            return _verified(folder, mesh)
+        except DamagedCheckpointError as error:
+            logger.warning("Skipping the checkpoint %s: %s.", folder.name, error)
+    if folders:
+        raise UserError(f"No checkpoint in {run.checkpoints} is whole. Restore one, or add --overwrite to start again.")
+    return None
+
+
+def _verified(folder: Path, mesh: Mesh) -> Checkpoint:
+    manifest = Manifest.read(folder)
+    if damage := next(filter(None, mesh.share(manifest.damage(folder, mesh.rank, mesh.world_size))), None):
+        raise DamagedCheckpointError(damage)
+    return Checkpoint(folder, manifest)
+
+
+def _check_nothing_is_lost(run: RunFolder, current: Manifest) -> None:
+    results = run.results()
+    if results == [run.metrics] and (saved := run.saved_config()) is not None:
+        sections = ("model", "dataset", "packed_sequence", *_MAKE_IT_ANOTHER_RUN, *_CHANGE_THE_RESULT)
+        if not _changes(saved, current.config, sections):
+            logger.info("This run was cut off before its first checkpoint, so it starts again.")
+            return
+    if results:
+        raise UserError(f"{results[0]} exists already. Choose another output_dir, or add --overwrite to replace it.")
+
+
+def _check_same_run(start: Checkpoint, current: Manifest) -> None:
+    before, now = start.manifest.config, current.config
+    differences = _changes(before, now, _MAKE_IT_ANOTHER_RUN)
+    # These go by content, so that files may move.
+    if start.manifest.model_fingerprint != current.model_fingerprint:
+        differences += _changes(before, now, ("model",)) or ["model: its files have changed"]
+    if start.manifest.data_fingerprint != current.data_fingerprint and not differences:
+        keys = ("dataset", "packed_sequence", "model.tokenizer")
+        differences += _changes(before, now, keys) or ["dataset: its rows or their tokens have changed"]
+    if differences:
+        raise UserError(f"{start.folder} belongs to a different run: {'; '.join(differences)}. {_WAY_OUT}")
+
+    differences = _changes(before, now, _CHANGE_THE_RESULT)
+    if differences and start.manifest.step >= current.total_steps:
+        raise UserError(f"The run in {start.folder} is finished, but {'; '.join(differences)}. {_WAY_OUT}")
+    if differences:
+        logger.warning("Going on with other settings: %s.", "; ".join(differences))
+    schedule = now["lr_scheduler"]
+    follows_the_length = schedule["lr_decay_style"] != "constant" and schedule["lr_decay_steps"] is None
+    if follows_the_length and start.manifest.step < current.total_steps != start.manifest.total_steps:
+        logger.warning(
+            "The run now has %d steps instead of %d, which changes the learning-rate schedule from here on.",
+            current.total_steps,
+            start.manifest.total_steps,
+        )
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any], sections: tuple[str, ...]) -> list[str]:
+    # Through the schema, a config that an earlier release saved gets the defaults of the keys added since.
+    old, new = dict(_leaves(validate(before).model_dump(mode="json"))), dict(_leaves(now))
+    return [
+        f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
+        for key in old | new
+        if any(f"{key}.".startswith(f"{section}.") for section in sections) and old.get(key) != new.get(key)
+    ]
+
+
+def _leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    is_list_of_sections = isinstance(node, list) and all(isinstance(item, dict) for item in node) and node
+    if isinstance(node, dict) or is_list_of_sections:
+        for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _leaves(value, f"{path}.{key}" if path else str(key))
+    else:
+        yield path, node

@@ -1,0 +1,103 @@
+"""A run's weights and optimizer state under global names, which is what lets any layout load any other's."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from meshtune.components.checkpoint.storage import Pieces, Reader
+from meshtune.components.parallel import shards
+from meshtune.components.parallel.sharder import Sharder
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def weight_key(name: str) -> str:
+    return f"model/{name}"
+
+
+def stored_names(sharder: Sharder) -> list[str]:
+    """Trained weights and buffers. Frozen weights come from the source model again."""
+    return [
+        name for name, tensor in sharder.tensors.items() if tensor.requires_grad or not isinstance(tensor, nn.Parameter)
+    ]
+
+
+def snapshot(sharder: Sharder, optimizer: Optimizer) -> tuple[dict[str, Pieces], dict[str, Any]]:
+    """Host copies of the tensors that this rank has to write, and the optimizer's values that are no tensors."""
+    tensors, values = {}, {}
+    for name in stored_names(sharder):
+        if shards.is_first_replica(sharder.tensors[name], sharder.mesh):
+            tensors[weight_key(name)] = _pieces(sharder, name, sharder.tensors[name])
+    for name, shard in sharder.trainable.items():
+        for slot, value in optimizer.state.get(shard, {}).items():
+            key = f"optimizer/{name}/{slot}"
+            if not isinstance(value, Tensor):
+                values[key] = value
+            elif _is_per_element(value, shard.shape):
+                if weight_key(name) in tensors:
+                    tensors[key] = _pieces(sharder, name, value)
+            elif sharder.mesh.rank == 0:
+                tensors[key] = Pieces.whole(value)
+    # Some optimizers count in their parameter groups. What the constructor takes comes from the config instead.
+    configured = inspect.signature(type(optimizer)).parameters
+    group = optimizer.param_groups[0]
+    values |= {
+        f"group/{key}": value for key, value in group.items() if key not in configured and isinstance(value, _PLAIN)
+    }
+    copies = {
+        key: Pieces(
+            shape, {at: part.to("cpu", copy=True, memory_format=torch.contiguous_format) for at, part in parts.items()}
+        )
+        for key, (shape, parts) in tensors.items()
+    }
+    return copies, values
+
+
+def restore(sharder: Sharder, optimizer: Optimizer, reader: Reader, values: dict[str, Any]) -> None:
+    """The state is built from what is stored. The usual way, a dummy step, would count as a real one."""
+    tensors = {weight_key(name): _pieces(sharder, name, sharder.tensors[name]) for name in stored_names(sharder)}
+    state: dict[str, dict[str, Any]] = {name: {} for name in sharder.trainable}
+    group = optimizer.state_dict()["param_groups"][0]
+    for key, stored in (reader.described() | values).items():
+        kind, _, path = key.partition("/")
+        name, _, slot = path.rpartition("/")
+        if kind == "group":
+            group[slot] = stored
+        if kind != "optimizer" or name not in state:
+            continue
+        if not isinstance(stored, Tensor):
+            state[name][slot] = stored
+        elif _is_per_element(stored, sharder.shapes[name]):
+            state[name][slot] = torch.zeros_like(sharder.trainable[name], dtype=stored.dtype)
+            tensors[key] = _pieces(sharder, name, state[name][slot])
+        else:
+            state[name][slot] = torch.zeros_like(stored, device="cpu")
+            tensors[key] = Pieces.whole(state[name][slot])
+    reader.load(tensors)
+    numbered = {index: slots for index, slots in enumerate(state.values()) if slots}
+    optimizer.load_state_dict({"state": numbered, "param_groups": [group]})
+    sharder.after_update()
+
+
+def _is_per_element(value: Tensor, weight_shape: torch.Size) -> bool:
+    return value.shape == weight_shape and value.ndim > 0
+
+
+def _pieces(sharder: Sharder, name: str, values: Tensor) -> Pieces:
+    """`values` are split as the weight `name` is."""
+    weight, shape, local = sharder.tensors[name], sharder.shapes[name], shards.local(values)
+    if local.numel() == 0:
+        return Pieces(shape, {})
+    offsets = [side.start for side in shards.box(weight)]
+    if weight.ndim == len(shape):
+        return Pieces(shape, {torch.Size(offsets): local})
+    # A fused weight is viewed as [..., parts, size, ...]. In the stock shape, each part is a box of its own.
+    dim = next(dim for dim, size in enumerate(shape) if size != weight.shape[dim])
+    parts = {}
+    for index, part in enumerate(local.unbind(dim), start=offsets[dim]):
+        start = index * weight.shape[dim + 1] + offsets[dim + 1]
+        parts[torch.Size([*offsets[:dim], start, *offsets[dim + 2 :]])] = part
+    return Pieces(shape, parts)

@@ -1,0 +1,146 @@
+"""LoRA through peft, on a model that has no weights yet."""
+
+import copy
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from meshtune.components.config.schema import PeftConfig
+from meshtune.components.errors import UserError, first_line, import_extra, suggest
+from meshtune.components.model.structure import set_tensor, stored_tensors, tied_names, unwrapped
+
+
+def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
+    """In place, so that the model keeps its class and its modules their names."""
+    if config is None:
+        return
+    peft = import_extra("peft", extra="lora", needed_for="peft")
+    for key in ("target_modules", "exclude_modules", "modules_to_save"):
+        _check_names(model, key, getattr(config, key))
+    saved = [name for name, _ in model.named_modules() if _matches(name, config.modules_to_save)]
+    inside_saved = [name for parent in saved for name, _ in model.get_submodule(parent).named_modules(prefix=parent)]
+    ties = tied_names(model)
+    settings = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=config.dim,
+        lora_alpha=config.alpha,
+        lora_dropout=config.dropout,
+        target_modules=config.target_modules if isinstance(config.target_modules, str) else list(config.target_modules),
+        exclude_modules=[*config.exclude_modules, *inside_saved] or None,
+        use_rslora=config.use_rslora,
+        use_dora=config.use_dora,
+    )
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They are about ties and Conv1D, both of which are taken care of.
+            peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=next(model.parameters()).is_meta)
+    except ValueError as error:
+        raise UserError(f"peft: {first_line(error)}") from None
+
+    # As in peft, a tied weight that is trained or adapted becomes a weight of its own.
+    for name, first_name in ties.items():
+        owners = [path.rpartition(".")[0] for path in (name, first_name)]
+        modules = [model.get_submodule(owner) for owner in owners]
+        if any(owner in inside_saved for owner in owners) or any(unwrapped(module) is not module for module in modules):
+            head = unwrapped(modules[0])
+            head.weight = nn.Parameter(head.get_parameter("weight").detach().clone(), requires_grad=False)
+            model.config.tie_word_embeddings = False
+    # peft would train a copy of each of these beside the frozen original. Training the original is the same.
+    for name in saved:
+        model.get_submodule(name).requires_grad_(True)
+
+
+def _matches(name: str, endings: Iterable[str]) -> bool:
+    return any(name == ending or name.endswith(f".{ending}") for ending in endings)
+
+
+def _check_names(model: nn.Module, key: str, endings: str | tuple[str, ...]) -> None:
+    """peft is content when any one name matches, so a misspelt one would silently train less."""
+    names = [name for name, _ in (*model.named_modules(), *model.named_parameters())]
+    for ending in () if isinstance(endings, str) else endings:
+        if not any(_matches(name, [ending]) for name in names):
+            known = {name.rpartition(".")[2] for name, module in model.named_modules() if module._parameters}
+            raise UserError(f"peft.{key}: the model has no module '{ending}'. {suggest(ending, known)}")
+
+
+def is_adapter_weight(name: str) -> bool:
+    return ".lora_" in name
+
+
+def stock_name(name: str) -> str:
+    """A base weight's name in the model without adapters."""
+    return name.replace(".base_layer", "")
+
+
+def with_adapter_weights(
+    model: PreTrainedModel,
+    stock_weights: Iterable[tuple[str, Tensor]],
+    stock_ties: dict[str, str],
+    shapes: dict[str, torch.Size],
+    seed: int,
+) -> Iterator[tuple[str, Tensor]]:
+    """The stock model's weights under the adapted model's names, and adapters that depend on the seed alone."""
+    own_names: dict[str, list[str]] = {}
+    for name, _ in stored_tensors(model):
+        if not is_adapter_weight(name):
+            own_names.setdefault(stock_ties.get(stock_name(name), stock_name(name)), []).append(name)
+        elif "lora_magnitude_vector" not in name:
+            yield name, _initial_adapter(name, shapes[name], seed)
+    for stock, tensor in stock_weights:
+        for name in own_names[stock]:
+            yield name, tensor
+            layer = name.removesuffix(".base_layer.weight")
+            if (magnitude := f"{layer}.lora_magnitude_vector.default.weight") in shapes:
+                # DoRA starts from the length of each output's weights.
+                is_transposed = not isinstance(unwrapped(model.get_submodule(layer)), nn.Linear)
+                yield magnitude, torch.linalg.vector_norm(tensor.float(), dim=0 if is_transposed else 1)
+
+
+def _initial_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """peft's distributions, with each factor seeded by its name."""
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), seed))
+    if ".lora_A." in name:
+        return nn.init.kaiming_uniform_(torch.empty(shape), a=5**0.5, generator=generator)
+    return torch.randn(shape, generator=generator) if ".lora_embedding_B." in name else torch.zeros(shape)
+
+
+def adapter_file_contents(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Adapters and fully trained modules under the keys that stock peft loads."""
+    import peft
+
+    adapters = peft.get_peft_model_state_dict(model, tensors, save_embedding_layers=False)
+    others = {name: tensor for name, tensor in tensors.items() if not is_adapter_weight(name)}
+    return {f"base_model.model.{name}": tensor for name, tensor in (adapters | others).items()}
+
+
+def save_adapter_config(model: PreTrainedModel, config: PeftConfig, base_model: str | None, folder: Path) -> None:
+    settings = copy.deepcopy(model.peft_config["default"])
+    settings.base_model_name_or_path, settings.inference_mode = base_model, True
+    # In full, because peft would take `norm` to mean every module whose name ends in those letters.
+    saved = [name for name, _ in model.named_modules() if _matches(name, config.modules_to_save)]
+    settings.modules_to_save = saved or None
+    settings.save_pretrained(str(folder))
+
+
+def merged(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Some whole layers' tensors, with their adapters folded in. `model` is on the meta device, and stays there."""
+    empty = {name: model.get_parameter_or_buffer(name) for name in tensors}
+    for name, tensor in tensors.items():
+        set_tensor(
+            model, name, nn.Parameter(tensor.float().clone()) if isinstance(empty[name], nn.Parameter) else tensor
+        )
+    for path in dict.fromkeys(name.partition(".lora_")[0] for name in tensors if is_adapter_weight(name)):
+        model.get_submodule(path).merge()
+    found = {
+        stock_name(name): model.get_parameter_or_buffer(name).detach()
+        for name in tensors
+        if not is_adapter_weight(name)
+    }
+    for name, tensor in empty.items():
+        set_tensor(model, name, tensor)
+    return found
