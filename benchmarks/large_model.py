@@ -1,7 +1,7 @@
-"""Memory per rank to load and export a 1.1B model, and how long a save stalls training:  python benchmarks/large_model.py
+"""Memory per rank to load and export a 1.1B model, and the stall of a save:  python benchmarks/large_model.py
 
 Memory is the peak above the bare process, which has imported everything. It needs about 12 GiB of memory and of disk.
-The optimizer has taken no step, so a checkpoint holds the fp32 weights alone; with Adam's moments it is three times that.
+The optimizer has taken no step, so a checkpoint holds the fp32 weights alone; Adam's moments would triple it.
 """
 
 import argparse
@@ -76,7 +76,9 @@ def main() -> None:
         (folder / "job.yaml").write_text(json.dumps(job))
         print(f"The model is {size:.2f} GiB in fp32.\n")
         print(
-            "| Ranks | Sharder | Load (GiB) | Export (GiB) | Stall per save (s) | Blocking save (s) |\n|---|---|---|---|---|---|"
+            "| Ranks | Sharder | Load (GiB) | Export (GiB) | Stall per save (s) | Blocking save (s) |\n"
+            + "|---" * 6
+            + "|"
         )
         for ranks, strategy in LAYOUTS:
             load, export, stall, blocking = run_workers(
