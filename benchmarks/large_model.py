@@ -9,7 +9,6 @@ import json
 import os
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,8 +16,6 @@ from measure import PeakMemory, run_workers
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import meshtune
-from meshtune.components.checkpoint.export import Assets
-from meshtune.components.checkpoint.saver import Saver
 
 MODEL = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
 LAYOUTS = [(1, "fsdp2"), (4, "fsdp2"), (4, "megatron_fsdp")]
@@ -29,18 +26,15 @@ def measure_rank(folder: Path, strategy: str) -> None:
     cpu = torch.device("cpu")
     with PeakMemory(cpu) as load:
         recipe.setup()
-    recipe._open_outputs()
-    trainer = recipe._trainer
-    assets = Assets.of_run(trainer.source)
+    trainer, record = recipe._trainer, recipe._record
+    record.open()
     with PeakMemory(cpu) as export:
-        recipe._export(assets)
+        record.export()
 
-    saver = Saver(trainer.config.checkpoint, recipe._folder, trainer.sharder, trainer.optimizer, assets)
-    trainer.mesh.share(None)
     started = time.monotonic()
-    saver.save(replace(recipe._run, step=1))
+    record.end_step(1, val_loss=None, save=True)
     stall = time.monotonic() - started
-    saver.wait()
+    record.close()
     figures = trainer.mesh.max(load.rise_gib, export.peak_gib - load.start_gib, stall, time.monotonic() - started)
     if trainer.mesh.rank == 0:
         (folder / "result.json").write_text(json.dumps(figures))

@@ -43,7 +43,7 @@ def root_cause(error: BaseException) -> str:
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, OSError):
         cause = cause.__cause__ or cause.__context__
-    return (cause and cause.strerror) or first_line(error)
+    return (cause.strerror or first_line(cause)) if cause else first_line(error)
 
 
 def import_extra(module: str, extra: str, needed_for: str) -> Any:

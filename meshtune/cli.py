@@ -9,7 +9,7 @@ from typing import Any
 
 from meshtune.components.config.loader import load_config, to_yaml
 from meshtune.components.config.schema import Config
-from meshtune.components.errors import RunError
+from meshtune.components.errors import RunError, UserError
 from meshtune.components.launch import process
 
 # Without allow_abbrev=False, an override could be taken for the start of an option's name.
@@ -48,6 +48,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
 
         should_launch = arguments.nproc_per_node > 1 and not process.under_launcher()
+        if not should_launch and arguments.nproc_per_node not in (1, process.local_world_size()):
+            raise UserError(
+                "--nproc-per-node: RANK and WORLD_SIZE are set, so this process is a rank already. "
+                "Unset them, or start several nodes with torchrun."
+            )
         config.distributed.resolve_dp_size(arguments.nproc_per_node if should_launch else process.world_size())
         if should_launch:
             from meshtune.components.launch.torchrun import launch

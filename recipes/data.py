@@ -26,19 +26,17 @@ _LONGEST_PASSAGE = 600
 _HISTOGRAM_BARS, _HISTOGRAM_WIDTH = 10, 40
 
 
+def corpus_of(config: Config, model: ModelSource) -> Corpus:
+    sections = config.datasets, config.validation_datasets, config.packed_sequence
+    return load_corpus(*sections, tokenizer=model.tokenizer, vocab_size=model.vocab_size, seed=config.seed)
+
+
 def show_data(config: Config, dump: Path | None) -> None:
     datasets = (*config.datasets, *config.validation_datasets)
     if dump is not None and any(dump.resolve() == Path(data.path).expanduser().resolve() for data in datasets):
         raise UserError(f"--dump {dump} would overwrite the dataset. Choose another file.")
     model = ModelSource.open(config.model)
-    corpus = load_corpus(
-        config.datasets,
-        config.validation_datasets,
-        config.packed_sequence,
-        tokenizer=model.tokenizer,
-        vocab_size=model.vocab_size,
-        seed=config.seed,
-    )
+    corpus = corpus_of(config, model)
     if dump is not None:
         _write_dump(corpus.train, dump)
 

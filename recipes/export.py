@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from meshtune.components.checkpoint import export
-from meshtune.components.checkpoint.model_card import write_model_card
 from meshtune.components.checkpoint.resume import open_checkpoint
 from meshtune.components.checkpoint.state import weight_key
 from meshtune.components.checkpoint.storage import Pieces, Reader
@@ -68,13 +67,8 @@ def export_checkpoint(
         found = lora.merged(model, found) if merge else found
         return {name: tensor.to(export.stored_dtype(model, name, tensor, dtype)) for name, tensor in found.items()}
 
-    layers, assets = map(read, by_layer(names).values()), export.Assets.of_run(saved)
-    with export.new_folder(output.resolve()) as staging:
-        if peft is not None and is_adapter:
-            export.write_adapter(staging, model, layers, assets, peft, manifest.base_model)
-        else:
-            export.write_model(staging, model, layers, assets, dtype)
-        write_model_card(staging, manifest, folder / "metrics.jsonl", is_adapter)
+    layers, assets = map(read, by_layer(names).values()), export.Assets.of(saved, model)
+    export.write(output.resolve(), layers, assets, dtype, None if merge else peft, manifest, folder / "metrics.jsonl")
     logger.info("Step %d is in %s.", manifest.step, output)
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from meshtune.components.config.schema import Config
-from meshtune.components.data.corpus import load_corpus
 from meshtune.components.data.global_batch import GlobalBatches
 from meshtune.components.data.sample import Sample
 from meshtune.components.data.split import BatchSplitter
@@ -29,6 +28,7 @@ from meshtune.components.parallel.mesh import build_mesh, local_device
 from meshtune.components.parallel.parallelize import needs_process_group, parallelize
 from meshtune.components.parallel.rehearsal import rehearse
 from meshtune.components.parallel.step import PlainStep, Step
+from meshtune.recipes.data import corpus_of
 
 logger = logging.getLogger(__name__)
 
@@ -52,14 +52,7 @@ class Trainer:
         check_optimizer(config.optimizer, device, config.distributed.shards_weights(process.world_size()))
 
         # Data comes before the process group, so that ranks waiting for its cache cannot time out.
-        self.corpus = load_corpus(
-            config.datasets,
-            config.validation_datasets,
-            config.packed_sequence,
-            tokenizer=source.tokenizer,
-            vocab_size=source.vocab_size,
-            seed=config.seed,
-        )
+        self.corpus = corpus_of(config, source)
         check_positions_fit(source.config, self.corpus.longest)
         self.batches = GlobalBatches(self.corpus.train, config.step_scheduler.global_batch_size, config.seed)
         self.total_steps = config.step_scheduler.total_steps(self.batches.steps_per_epoch)
@@ -89,6 +82,11 @@ class Trainer:
                 ", ".join(dropout),
             )
         self.splitter = self._splitter(flat=path.flat, share_prefixes=not dropout)
+
+    def __str__(self) -> str:
+        count = sum(self.sharder.shapes[name].numel() for name in self.sharder.trainable)
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{count:,} parameters for {self.total_steps} steps: {self.mesh}, in {dtype}"
 
     def load_initial_weights(self) -> None:
         sharder, seed = self.sharder, self.config.seed

@@ -27,6 +27,8 @@ FP32_TOLERANCE = 3e-4
 UPDATE_TOLERANCE = 2e-3
 # bf16's rounding depends on the model, so it is measured: the run may be off this many times as far as plain bf16.
 BF16_MARGIN = 3
+_BF16_STEP = torch.finfo(torch.bfloat16).eps
+_TOO_LOOSE = 0.5
 _WORST_SHOWN = 5
 # The run's weights, gradients and Adam moments in fp32, the same again for the reference, and two gathered copies.
 _BYTES_PER_PARAMETER = 40
@@ -87,9 +89,10 @@ class _Judge:
         self._reference = Reference(source.config, source.weights, source.trust_remote_code, trainer.mesh.device)
         if peft := trainer.config.peft:
             self._reference.add_adapters(**peft.model_dump(mode="json"))
-        # A weight that the run has wrongly untied is not among the reference's own. Its partner shows the fault.
-        self._names = [name for name in self._reference.trainable_names() if name in trainer.sharder.trainable]
-        trained = [self._reference.tensor(name) for name in self._names]
+        self._names = self._reference.trainable_names()
+        # A weight that the run has wrongly untied is not among these. Its partner shows the fault.
+        self._updated = [name for name in self._names if name in trainer.sharder.trainable]
+        trained = [self._reference.tensor(name) for name in self._updated]
         self._optimizer = optimizer_class(settings)(trained, **settings.arguments)
         self._failures: list[Finding] = []
         self._steps_checked = 0
@@ -112,20 +115,22 @@ class _Judge:
         loss, expected = reference.loss_and_gradients(samples, names)
         norm = reference.norm(expected.values())
 
-        tolerance = self._tolerance or FP32_TOLERANCE
+        loss_limit = norm_limit = limit = self._tolerance or FP32_TOLERANCE
         if self._tolerance is None and trainer.dtype == torch.bfloat16:
-            rounded = reference.loss_and_gradients(samples, names, trainer.dtype)[1]
-            tolerance = BF16_MARGIN * max(_errors(rounded, expected).values())
-        errors = _errors(gradients, expected)
+            rounded_loss, rounded = reference.loss_and_gradients(samples, names, trainer.dtype)
+            loss_limit = BF16_MARGIN * max(_relative(rounded_loss, loss), _BF16_STEP)
+            norm_limit = BF16_MARGIN * max(_relative(reference.norm(rounded.values()), norm), _BF16_STEP)
+            limit = BF16_MARGIN * max(_errors(rounded, expected).values())
+            if limit > _TOO_LOOSE:
+                logger.warning("bf16 rounds this model too much to judge single gradients. Also check precision=fp32.")
+        # A weight that the run has frozen counts as having no gradient.
+        errors = _errors({name: gradients.get(name, expected[name].new_zeros(())) for name in names}, expected)
+        norms = f"gradient norm {result.grad_norm:.6f}, reference {norm:.6f}"
         findings = [
-            Finding(f"loss {result.loss:.6f}, reference {loss:.6f}", _relative(result.loss, loss), tolerance),
-            Finding(
-                f"gradient norm {result.grad_norm:.6f}, reference {norm:.6f}",
-                _relative(result.grad_norm, norm),
-                tolerance,
-            ),
-            *(Finding(f"gradient of {name}", errors[name], tolerance) for name in _worst(errors, tolerance, 3)),
-            self._check_update(step, {name: gradients[name] for name in names}, weights),
+            Finding(f"loss {result.loss:.6f}, reference {loss:.6f}", _relative(result.loss, loss), loss_limit),
+            Finding(norms, _relative(result.grad_norm, norm), norm_limit),
+            *(Finding(f"gradient of {name}", errors[name], limit) for name in _worst(errors, limit, 3)),
+            self._check_update(step, {name: gradients[name] for name in self._updated}, weights),
         ]
         self._report(f"Step {step}", findings)
         self._steps_checked += 1

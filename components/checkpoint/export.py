@@ -3,9 +3,8 @@
 import copy
 import json
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -14,8 +13,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.dynamic_module_utils import custom_object_save
 
 from meshtune.components.checkpoint import atomic
+from meshtune.components.checkpoint.manifest import Manifest
+from meshtune.components.checkpoint.model_card import write_model_card
 from meshtune.components.config.schema import PeftConfig
 from meshtune.components.errors import RunError, root_cause
 from meshtune.components.model import lora
@@ -33,28 +35,38 @@ _FILE_BYTES = (300 * 10**6, 5 * 10**9)
 class Assets:
     """Everything in a model's folder but the weights."""
 
+    model: PreTrainedModel
+    """For its structure alone."""
     config: PreTrainedConfig
     generation: GenerationConfig
     tokenizer: PreTrainedTokenizerBase | None
 
     @classmethod
-    def of_run(cls, source: ModelSource, chat_template: str | None = None, stop_token_ids: Sequence[int] = ()) -> Self:
+    def of(
+        cls,
+        source: ModelSource,
+        model: PreTrainedModel,
+        chat_template: str | None = None,
+        stop_token_ids: Sequence[int] = (),
+    ) -> Self:
         generation = source.generation_config()
         # A chat template's end-of-turn token is often not the EOS that the base model stops at.
         known = generation.eos_token_id
         known = [] if known is None else [known] if isinstance(known, int) else list(known)
-        if not set(stop_token_ids) <= set(known):
+        if stop_token_ids:
             generation.eos_token_id = list(dict.fromkeys([*stop_token_ids, *known]))
             generation._from_model_config = False  # Otherwise loading may derive it from config.json again.
         tokenizer = copy.copy(source.tokenizer)
         if tokenizer is not None and chat_template is not None:
             tokenizer.chat_template = chat_template
-        return cls(source.config, generation, tokenizer)
+        return cls(model, source.config, generation, tokenizer)
 
     def save(self, folder: Path, with_config: bool = True) -> None:
         folder.mkdir(exist_ok=True)
         if with_config:
             self.config.save_pretrained(folder)
+            if self.model._auto_class is not None:  # The model brought its own code.
+                custom_object_save(self.model, folder, config=self.config)
         # `save_pretrained` would refuse the inconsistent sampling settings that some published models have.
         self.generation.to_json_file(folder / "generation_config.json", use_diff=True)
         if self.tokenizer is not None:
@@ -78,14 +90,25 @@ def stored_dtype(model: PreTrainedModel, name: str, tensor: Tensor, dtype: torch
     return torch.float32 if any(part in name for part in kept_in_fp32) else dtype
 
 
-@contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    """Yields the place to write to. `folder` appears only once the block has ended well."""
+def write(
+    folder: Path,
+    layers: Layers,
+    assets: Assets,
+    dtype: torch.dtype,
+    adapter: PeftConfig | None,
+    manifest: Manifest,
+    metrics: Path,
+) -> None:
+    """An adapter's folder, or with `adapter` None a model's. It appears only once it is complete."""
     staging = atomic.staging_path(folder)
     shutil.rmtree(staging, ignore_errors=True)
     try:
         staging.mkdir(parents=True)
-        yield staging
+        if adapter is None:
+            _write_model(staging, layers, assets, dtype)
+        else:
+            _write_adapter(staging, layers, assets, adapter, manifest.base_model)
+        write_model_card(staging, manifest, metrics, is_adapter=adapter is not None)
         atomic.publish(folder)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Could not write {folder}: {root_cause(error)}.") from None
@@ -93,25 +116,23 @@ def new_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def write_adapter(
-    folder: Path, model: PreTrainedModel, layers: Layers, assets: Assets, config: PeftConfig, base_model: str | None
-) -> None:
-    tensors = {name: tensor for layer in layers for name, tensor in layer.items()}
-    save_file(
-        lora.adapter_file_contents(model, tensors), folder / "adapter_model.safetensors", metadata={"format": "pt"}
+def _write_adapter(folder: Path, layers: Layers, assets: Assets, config: PeftConfig, base_model: str | None) -> None:
+    contents = lora.adapter_file_contents(
+        assets.model, {name: tensor for layer in layers for name, tensor in layer.items()}
     )
-    lora.save_adapter_config(model, config, base_model, folder)
+    save_file(contents, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    lora.save_adapter_config(assets.model, config, base_model, folder)
     assets.save(folder, with_config=False)  # With a config.json, transformers would look for the base weights here.
 
 
-def write_model(folder: Path, model: PreTrainedModel, layers: Layers, assets: Assets, dtype: torch.dtype) -> None:
+def _write_model(folder: Path, layers: Layers, assets: Assets, dtype: torch.dtype) -> None:
+    model, config = assets.model, copy.deepcopy(assets.config)
     file_bytes = min(max(model.num_parameters() * dtype.itemsize // 8, _FILE_BYTES[0]), _FILE_BYTES[1])
     _write_weights(folder, (with_checkpoint_keys(model, layer) for layer in layers), file_bytes)
-    config = copy.deepcopy(assets.config)
     config.architectures, config.dtype = [type(model).__name__], dtype
     if getattr(config, "tie_word_embeddings", False) and not model.config.tie_word_embeddings:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    Assets(config, assets.generation, assets.tokenizer).save(folder)
+    replace(assets, config=config).save(folder)
 
 
 def _write_weights(folder: Path, layers: Layers, file_bytes: int) -> None:

@@ -21,10 +21,13 @@ class Manifest:
     step: int
     total_steps: int
     run_id: str
+    attempt: str
+    """New with every start. With `step` it tells these weights from those of a rewound run at the same step."""
     config: dict[str, Any]
     """The resolved config."""
     model_fingerprint: str
     data_fingerprint: str
+    validation_fingerprint: str
     base_model: str | None
     """Where the frozen weights are: a hub id or an absolute path."""
     restored_from: str | None = None

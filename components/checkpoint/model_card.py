@@ -29,7 +29,9 @@ def write_model_card(folder: Path, manifest: Manifest, metrics_file: Path, is_ad
     sections = [f"## {heading}\n\n{_fenced(contents)}" for heading, contents in facts.items()]
     card = "\n\n".join([f"---\n{yaml.safe_dump(header)}---", title, *sections])
     (folder / "README.md").write_text(card + "\n", encoding="utf-8")
-    (folder / "training.json").write_text(json.dumps(facts["Final metrics"] | {"step": manifest.step}))
+    (folder / "training.json").write_text(
+        json.dumps(facts["Final metrics"] | {"step": manifest.step, "attempt": manifest.attempt})
+    )
 
 
 def _fenced(contents: dict[str, Any]) -> str:

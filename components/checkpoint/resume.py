@@ -49,7 +49,7 @@ def open_checkpoint(path: Path, mesh: Mesh) -> Checkpoint:
 
 
 def newest_whole(run: RunFolder, mesh: Mesh) -> Checkpoint | None:
-    folders = run.saved_checkpoints()
+    folders = mesh.share(run.saved_checkpoints())[0]
     for folder in folders:
         try:
             return _verified(folder, mesh)
@@ -61,8 +61,13 @@ def newest_whole(run: RunFolder, mesh: Mesh) -> Checkpoint | None:
 
 
 def _verified(folder: Path, mesh: Mesh) -> Checkpoint:
-    manifest = Manifest.read(folder)
-    if damage := next(filter(None, mesh.share(manifest.damage(folder, mesh.rank, mesh.world_size))), None):
+    """The ranks share the checking, and the verdict: one that took another checkpoint would train on mixed shards."""
+    try:
+        manifest = Manifest.read(folder)
+        damage = manifest.damage(folder, mesh.rank, mesh.world_size)
+    except (DamagedCheckpointError, OSError) as error:
+        damage = str(error)
+    if damage := next(filter(None, mesh.share(damage)), None):
         raise DamagedCheckpointError(damage)
     return Checkpoint(folder, manifest)
 
@@ -89,6 +94,10 @@ def _check_same_run(start: Checkpoint, current: Manifest) -> None:
         differences += _changes(before, now, keys) or ["dataset: its rows or their tokens have changed"]
     if differences:
         raise UserError(f"{start.folder} belongs to a different run: {'; '.join(differences)}. {_WAY_OUT}")
+
+    compares_losses = before["checkpoint"]["keep_best"] and now["checkpoint"]["keep_best"]
+    if compares_losses and start.manifest.validation_fingerprint != current.validation_fingerprint:
+        raise UserError(f"validation_dataset has changed, so checkpoint.keep_best cannot compare losses. {_WAY_OUT}")
 
     differences = _changes(before, now, _CHANGE_THE_RESULT)
     if differences and start.manifest.step >= current.total_steps:

@@ -2,8 +2,12 @@
 
 import itertools
 import json
+import logging
+import math
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +16,8 @@ from filelock import FileLock, Timeout
 from meshtune.components.checkpoint import atomic
 from meshtune.components.config.loader import load_config
 from meshtune.components.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 _CONFIG_HEADER = "# The resolved config of a meshtune run. Running it repeats the run.\n"
 _SECONDS_FOR_A_KILLED_RUN_TO_END = 2
@@ -27,7 +33,8 @@ class RunFolder:
         # The system releases this lock when its process ends, however it ends.
         self._lock = FileLock(self.path / ".lock")
 
-    def lock(self) -> None:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(timeout=_SECONDS_FOR_A_KILLED_RUN_TO_END)
@@ -35,9 +42,10 @@ class RunFolder:
             raise UserError(f"output_dir: another run is writing to {self.path}. Wait, or choose another.") from None
         except OSError as error:
             raise UserError(f"output_dir: cannot write to {self.path}: {error.strerror}.") from None
-
-    def unlock(self) -> None:
-        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.release()
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step_{step}"
@@ -52,11 +60,12 @@ class RunFolder:
         is_ours = self.config.is_file() and self.config.read_bytes().startswith(_CONFIG_HEADER.encode())
         return load_config(self.config).model_dump(mode="json") if is_ours else None
 
-    def final_step(self) -> int | None:
+    def final_facts(self) -> dict[str, Any]:
+        """Which weights `final/` holds. Empty if there is none, or if no run wrote it."""
         try:
-            return json.loads((self.final / "training.json").read_text())["step"]
-        except (OSError, ValueError, KeyError):
-            return None
+            return json.loads((self.final / "training.json").read_text())
+        except (OSError, ValueError):
+            return {}
 
     def results(self) -> list[Path]:
         """What starting afresh would destroy."""
@@ -79,6 +88,10 @@ class RunFolder:
         metrics = (checkpoint / "metrics.jsonl").read_text(encoding="utf-8") if checkpoint else ""
         if overwrite:
             atomic.discard(self.final)
+        elif self.final.is_dir() and self.final_facts().get("step", math.inf) > step:
+            if self.metrics.exists():
+                shutil.copy(self.metrics, self.final)
+            _set_aside(self.final)
         for folder in self.saved_checkpoints():
             if checkpoint is not None and folder.samefile(checkpoint):
                 break
@@ -93,4 +106,5 @@ class RunFolder:
 def _set_aside(folder: Path) -> None:
     """It is damaged, or the run has been rewound past it. Either way, deleting it is for the user to do."""
     names = (folder.with_name(f"{folder.name}.unused{'' if number == 1 else number}") for number in itertools.count(1))
-    folder.rename(next(name for name in names if not name.exists()))
+    aside = folder.rename(next(name for name in names if not name.exists()))
+    logger.info("The run goes on from before %s, which is now %s.", folder.name, aside)

@@ -1,8 +1,10 @@
 """Saving checkpoints in the background. Training waits only for the copy to host memory."""
 
 import logging
+import math
 import shutil
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -53,51 +55,63 @@ class Saver:
 
     def _write_or_record_failure(self, manifest: Manifest, tensors: dict[str, storage.Pieces], metrics: bytes) -> None:
         folder = self._run.checkpoint(manifest.step)
+        staging = atomic.staging_path(folder)
+
+        def own_files() -> dict[str, list[int]]:
+            return {path.name: size_and_checksum(path) for path in staging.glob(f"__{self._rank}_*")}
+
         try:
-            self._write(folder, manifest, tensors, metrics)
+            storage.save(staging, tensors, self._group)
+            tensors.clear()
+            files = self._on_every_rank(own_files)
+            self._on_every_rank(lambda: self._publish(folder, replace(manifest, files=files), metrics))
         except Exception as error:  # Whatever it is, the main thread has to hear of it.
-            shutil.rmtree(atomic.staging_path(folder), ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
             self._failure = RunError(
-                f"Could not save {folder}: {root_cause(error)}. Earlier checkpoints are kept; once that is fixed, "
-                "the same command goes on from the newest."
+                f"Could not save {folder}: {root_cause(error)}. No earlier checkpoint was removed."
             )
 
-    def _write(self, folder: Path, manifest: Manifest, tensors: dict[str, storage.Pieces], metrics: bytes) -> None:
+    def _publish(self, folder: Path, manifest: Manifest, metrics: bytes) -> None:
+        if self._rank != 0:
+            return
         staging = atomic.staging_path(folder)
-        storage.save(staging, tensors, self._group)
-        tensors.clear()
-        files = self._from_all_ranks({path.name: size_and_checksum(path) for path in staging.glob(f"__{self._rank}_*")})
-        if self._rank == 0:
-            if not all((staging / name).exists() for name in files):
-                raise OSError("the ranks do not see the same output_dir, which has to be on a shared file system")
-            (staging / "metrics.jsonl").write_bytes(metrics)
-            self._assets.save(staging / "model")
-            others = {str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file()} - files.keys()
-            replace(manifest, files=files | {name: size_and_checksum(staging / name) for name in others}).write(staging)
-            atomic.publish(folder)
-            logger.info("Saved %s.", folder)
-            self._prune()
-        self._from_all_ranks({})  # No rank may end before the checkpoint counts.
+        if not all((staging / name).exists() for name in manifest.files):
+            raise OSError("the ranks do not see the same output_dir, which has to be on a shared file system")
+        (staging / "metrics.jsonl").write_bytes(metrics)
+        self._assets.save(staging / "model")
+        others = {str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file()} - set(manifest.files)
+        manifest.files.update({name: size_and_checksum(staging / name) for name in others})
+        manifest.write(staging)
+        atomic.publish(folder)
+        logger.info("Saved %s.", folder)
+        self._prune()
 
-    def _from_all_ranks(self, own: dict[str, Any]) -> dict[str, Any]:
-        if self._group is None:
-            return own
-        everyones: list[Any] = [None] * self._group.size()
-        dist.all_gather_object(everyones, own, self._group)
-        return {key: value for part in everyones for key, value in part.items()}
+    def _on_every_rank(self, work: Callable[[], dict[str, Any] | None]) -> dict[str, Any]:
+        """All ranks' results in one, once all are done. If any fails, all do."""
+        try:
+            outcomes: list[Any] = [work() or {}]
+        except Exception as error:
+            outcomes = [root_cause(error)]
+        if self._group is not None:
+            outcomes *= self._group.size()
+            dist.all_gather_object(outcomes, outcomes[0], self._group)
+        if failures := [outcome for outcome in outcomes if isinstance(outcome, str)]:
+            raise OSError(failures[0])
+        return {key: value for outcome in outcomes for key, value in outcome.items()}
 
     def _prune(self) -> None:
-        best = best_checkpoint(self._run) if self._config.keep_best else None
+        best = best_checkpoint(self._run)[1] if self._config.keep_best else None
         for folder in self._run.saved_checkpoints()[self._config.keep_last :] if self._config.keep_last else ():
-            if best is None or folder != best[1]:
+            if folder != best:
                 atomic.discard(folder)
 
 
-def best_checkpoint(run: RunFolder) -> tuple[float, Path] | None:
+def best_checkpoint(run: RunFolder, up_to: float = math.inf) -> tuple[float, Path | None]:
     """The lowest validation loss among the run's checkpoints, and the one that has it."""
-    rated = []
-    for folder in run.saved_checkpoints():
+    lowest, best = math.inf, None
+    for folder in reversed(run.saved_checkpoints()):
         with suppress(UserError):
-            if (val_loss := Manifest.read(folder).val_loss) is not None:
-                rated.append((val_loss, folder))
-    return min(rated, default=None)
+            manifest = Manifest.read(folder)
+            if manifest.step <= up_to and manifest.val_loss is not None and manifest.val_loss < lowest:
+                lowest, best = manifest.val_loss, folder
+    return lowest, best

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from meshtune.components.errors import UserError
+from meshtune.components.errors import UserError, root_cause
 
 
 class Pieces(NamedTuple):
@@ -35,11 +35,24 @@ def save(folder: Path, tensors: Mapping[str, Pieces], group: dist.ProcessGroup |
     with _plain_errors():
         dcp.save(
             {},
-            storage_writer=dcp.FileSystemWriter(folder),
+            storage_writer=_Writer(folder),
             planner=_SavePlanner(tensors),
             process_group=group,
             no_dist=group is None,
         )
+
+
+class _Writer(dcp.FileSystemWriter):
+    def __init__(self, folder: Path) -> None:
+        # The tensors are on the host already. Copying ahead would open a CUDA context on GPU 0 from this thread.
+        super().__init__(folder, per_thread_copy_ahead=0)
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            # `torch.save` buries the system's error under its own, and only the top one reaches the other ranks.
+            raise OSError(root_cause(error)) from None
 
 
 class Reader(dcp.FileSystemReader):

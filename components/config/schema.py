@@ -62,7 +62,7 @@ class StepSchedulerConfig(Section):
     local_batch_size: PositiveInt | Literal["auto"] = "auto"
     """Samples per micro-batch. `auto` fills `token_budget`."""
     token_budget: PositiveInt | None = None
-    """Tokens that one rank computes per micro-batch under `auto`. Default: 1024 on CPU, 8192 on CUDA."""
+    """Tokens that one rank computes per micro-batch under `auto`. Default: 1024 on CPU, 4096 on CUDA."""
     num_epochs: PositiveInt | None = None
     """Default: 1, or as many as `max_steps` takes."""
     max_steps: PositiveInt | None = None

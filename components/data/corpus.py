@@ -38,6 +38,7 @@ class Corpus:
     """The tokens that were trained as the end of a reply or document."""
     fingerprint: str
     """Changes exactly when the training samples, their order or their packs do."""
+    validation_fingerprint: str
 
 
 def load_corpus(
@@ -92,6 +93,7 @@ def load_corpus(
         chat_template=next(iter(templates), None),
         stop_token_ids=tuple(sorted({token for part in mix for token in part.store.summary.stop_token_ids})),
         fingerprint=_fingerprint(mix, seed),
+        validation_fingerprint=_fingerprint(tuple(held_out), seed),
     )
 
 

@@ -13,6 +13,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from meshtune.components.errors import RunError
 from meshtune.components.launch.signals import STOP_SIGNALS
 
+logger = logging.getLogger(__name__)
+
 
 def launch(ranks: int, words: Sequence[str], timeout_minutes: float) -> int:
     """Run `meshtune WORDS` under torchrun, and return the exit code."""
@@ -27,6 +29,8 @@ def launch(ranks: int, words: Sequence[str], timeout_minutes: float) -> int:
     # By default torchrun dies of SIGUSR1, and kills its ranks 30 seconds after SIGTERM, perhaps while they save.
     # These are its --signals-to-handle and --shutdown-timeout, set so that a torch without them does not refuse.
     arguments.signals_to_handle = ",".join([*(number.name for number in STOP_SIGNALS), "SIGHUP", "SIGQUIT"])
+    if not hasattr(arguments, "shutdown_timeout"):
+        logger.info("This torch gives the ranks only 30 seconds to save after a signal.")
     arguments.shutdown_timeout = round(timeout_minutes * 60)
     try:
         torchrun.run(arguments)

@@ -1,6 +1,7 @@
 """Causal attention over a flat micro-batch, one segment at a time, so that no work goes to masked-out pairs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,9 @@ from meshtune.components.model.structure import UnsupportedModelError
 FLAT_ATTENTION = "meshtune_flat"
 # Where a mask is needed, it spans this many queries at a time.
 QUERY_TILE = 256
+# A segment attends to its own copy of a shared prefix. Beyond this, the copy is made again in the backward pass
+# instead of being kept, so that memory follows the tokens that are computed.
+_KEYS_KEPT_PER_QUERY = 4
 # Arguments that models pass to every attention function, and that do not change its result.
 _INERT = {"position_ids", "use_cache", "cache_position", "output_attentions", "output_hidden_states"}
 _INERT |= {"output_router_logits", "return_dict", "logits_to_keep", "deterministic"}
@@ -43,13 +47,12 @@ class TokenLayout:
         self.gather = gather
         self._masks: dict[int | None, Tensor] = {}
 
-    def contexts(self, states: Tensor) -> list[Tensor]:
-        """For each segment, its ancestors' keys or values followed by its own."""
-        contexts: list[Tensor] = []
-        pieces = states.split([segment.length for segment in self.segments], dim=2)
-        for segment, piece in zip(self.segments, pieces, strict=True):
-            contexts.append(piece if segment.parent is None else torch.cat([contexts[segment.parent], piece], dim=2))
-        return contexts
+    def lineage(self, segment: int) -> list[int]:
+        """The segment's ancestors from the root on, and itself."""
+        lineage = [segment]
+        while (parent := self.segments[lineage[-1]].parent) is not None:
+            lineage.append(parent)
+        return lineage[::-1]
 
     def mask(self, query: Tensor, key_count: int, window: int | None) -> Tensor:
         """The additive mask for queries that are the last of the keys.
@@ -98,15 +101,27 @@ def flat_attention(
         raise UnsupportedModelError(f"the model's attention takes {', '.join(unknown)}")
 
     options = _Options(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap)
-    keys, values = map(token_layout.contexts, token_layout.gather(key, value))
-    queries = query.split([span.stop - span.start for span in token_layout.spans], dim=2)
+    lengths = [segment.length for segment in token_layout.segments]
+    keys, values = (states.split(lengths, dim=2) for states in token_layout.gather(key, value))
+
     outputs = []
+    queries = query.split([span.stop - span.start for span in token_layout.spans], dim=2)
     for span, span_query in zip(token_layout.spans, queries, strict=True):
-        span_key, span_value = keys[span.segment], values[span.segment]
-        if future := token_layout.segments[span.segment].length - span.stop:
-            span_key, span_value = span_key[:, :, :-future], span_value[:, :, :-future]
-        outputs += _attend(span_query, span_key, span_value, options, token_layout)
+        lineage = token_layout.lineage(span.segment)
+        attend = partial(_attend_to_pieces, options, token_layout, lengths[span.segment] - span.stop)
+        if sum(lengths[ancestor] for ancestor in lineage[:-1]) > _KEYS_KEPT_PER_QUERY * max(16, span_query.shape[2]):
+            attend = partial(checkpoint, attend, use_reentrant=False)
+        outputs += attend(span_query, *(states[index] for index in lineage for states in (keys, values)))
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
+
+
+def _attend_to_pieces(
+    options: _Options, layout: TokenLayout, future: int, query: Tensor, *pieces: Tensor
+) -> list[Tensor]:
+    """`pieces` are keys and values in turn. Their last `future` tokens come after the queries."""
+    joined = (torch.cat(states, dim=2) if len(states) > 1 else states[0] for states in (pieces[::2], pieces[1::2]))
+    key, value = (states[:, :, :-future] if future else states for states in joined)
+    return _attend(query, key, value, options, layout)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, options: _Options, layout: TokenLayout) -> list[Tensor]:

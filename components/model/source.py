@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import torch
 import transformers
+from omegaconf import OmegaConf
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from meshtune.components.config.schema import ModelConfig
@@ -17,6 +18,13 @@ from meshtune.components.config.targets import check_model_keys
 from meshtune.components.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
+
+_RENAMED = {
+    "rope_scaling": "rope_parameters",
+    "rope_theta": "rope_parameters.rope_theta",
+    "partial_rotary_factor": "rope_parameters.partial_rotary_factor",
+    "torch_dtype": "dtype",
+}
 
 
 @dataclass(frozen=True)
@@ -36,8 +44,8 @@ class ModelSource:
         home = weights or (_expand(section.config) if isinstance(section.config, str) else None)
         key = "model.pretrained_model_name_or_path" if weights else "model.config"
         with _blaming(key, home):
-            definition = _definition(section, home)
-            config = _load_config(section, home)
+            written = _written_settings(section, home)
+            config = _load_config(section, home, written)
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not section.trust_remote_code:
             raise UserError(f"{key}: '{config.model_type}' is not a causal language model.")
         if getattr(config, "quantization_config", None):
@@ -46,7 +54,9 @@ class ModelSource:
         if getattr(text_config, "output_router_logits", False):
             logger.warning("The model's config asks for a router balance loss; only the token loss is trained.")
             text_config.output_router_logits = False
-        return cls(config, _load_tokenizer(section, home), weights, section.trust_remote_code, definition)
+        return cls(
+            config, _load_tokenizer(section, home), weights, section.trust_remote_code, written | section.overrides
+        )
 
     @property
     def vocab_size(self) -> int:
@@ -93,25 +103,40 @@ def _blaming(key: str, name: str | None) -> Iterator[None]:
         raise UserError(f"{key}: cannot load '{name}': {reason}") from None
 
 
-def _definition(section: ModelConfig, home: str | None) -> dict[str, Any]:
+def _written_settings(section: ModelConfig, home: str | None) -> dict[str, Any]:
     written: Any = section.config if home is None else PreTrainedConfig.get_config_dict(home)[0]
-    return {key: value for key, value in (written | section.overrides).items() if not key.startswith("_")}
+    return {key: value for key, value in written.items() if not key.startswith("_")}
 
 
-def _load_config(section: ModelConfig, home: str | None) -> PreTrainedConfig:
+def _load_config(section: ModelConfig, home: str | None, written: dict[str, Any]) -> PreTrainedConfig:
     if home is None:
-        assert isinstance(section.config, dict)
-        settings: dict[str, Any] = copy.deepcopy(section.config)
-        check_model_keys(transformers.CONFIG_MAPPING[settings["model_type"]], section.overrides, "model.overrides")
-        return AutoConfig.for_model(**settings | section.overrides)
-    config = AutoConfig.from_pretrained(home, trust_remote_code=section.trust_remote_code)
+        config = AutoConfig.for_model(**copy.deepcopy(written))
+    else:
+        config = AutoConfig.from_pretrained(home, trust_remote_code=section.trust_remote_code)
     if not section.overrides:
         return config
-    check_model_keys(type(config), section.overrides, "model.overrides", also=vars(config))
-    # Built anew, so that the values which the class derives from these are right too.
-    settings = PreTrainedConfig.get_config_dict(home)[0]
-    changes = {config.attribute_map.get(key, key): value for key, value in section.overrides.items()}
-    return type(config).from_dict(settings | changes, name_or_path=home)
+    # Built anew from what was written, so that the values which the class derives from these are right too.
+    settings = _overridden(config, copy.deepcopy(written), section.overrides, "model.overrides")
+    return type(config).from_dict(settings, name_or_path=home or "")
+
+
+def _overridden(
+    config: PreTrainedConfig, settings: dict[str, Any], overrides: dict[str, Any], key: str
+) -> dict[str, Any]:
+    check_model_keys(type(config), overrides, key, also=vars(config))
+    for name, value in overrides.items():
+        # transformers lets one spelling silently win over the other, so only today's is taken.
+        if name in _RENAMED and hasattr(config, _RENAMED[name].partition(".")[0]):
+            raise UserError(f"{key}.{name}: transformers has renamed this setting. Use {key}.{_RENAMED[name]}.")
+        name = config.attribute_map.get(name, name)
+        current = getattr(config, name, None)
+        if isinstance(value, dict) and isinstance(current, PreTrainedConfig):
+            value = _overridden(current, settings.get(name) or current.to_dict(), value, f"{key}.{name}")
+        elif isinstance(value, dict) and isinstance(current, dict):
+            value = OmegaConf.to_container(OmegaConf.merge(current, value))
+        outdated = [old for old, new in _RENAMED.items() if new.partition(".")[0] == name]
+        settings = {other: setting for other, setting in settings.items() if other not in outdated} | {name: value}
+    return settings
 
 
 def _load_tokenizer(section: ModelConfig, home: str | None) -> PreTrainedTokenizerBase | None:

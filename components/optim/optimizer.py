@@ -17,7 +17,10 @@ def build_optimizer(config: OptimizerConfig, parameters: Iterable[nn.Parameter])
     has_fused_kernel = issubclass(target, torch.optim.Adam) and "fused" in inspect.signature(target).parameters
     if has_fused_kernel and not {"fused", "foreach", "differentiable"} & arguments.keys():
         arguments["fused"] = True
-    return target(list(parameters), **arguments)
+    try:
+        return target(list(parameters), **arguments)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UserError(f"optimizer: {config.target} refuses these weights or arguments: {first_line(error)}") from None
 
 
 def check_optimizer(config: OptimizerConfig, device: torch.device, is_sharded: bool) -> None:
@@ -25,6 +28,8 @@ def check_optimizer(config: OptimizerConfig, device: torch.device, is_sharded: b
     toy = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0)).to(device)
     try:
         whole = _after_two_steps(config, [toy])
+    except UserError:
+        raise
     except Exception as error:  # The target is the user's, and so is whatever it raises.
         raise UserError(f"optimizer: {config.target} fails with {config.arguments}: {first_line(error)}") from None
     if is_sharded and not torch.allclose(whole, _after_two_steps(config, toy.chunk(2, dim=1)), atol=1e-6):

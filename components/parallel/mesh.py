@@ -1,6 +1,5 @@
 """The ranks of a run, and the groups that they form."""
 
-import os
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -91,11 +90,14 @@ class Mesh:
         return tensor.tolist()
 
     def share(self, value: T) -> list[T]:
-        """Every rank's value. No rank returns before all have called."""
+        """Every rank's value."""
         values = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def barrier(self) -> None:
+        self.max(0)
 
     def __str__(self) -> str:
         axes = {"dp": self.dp_size, "cp": self.cp_size, "tp": self.tp_size}
@@ -106,7 +108,7 @@ class Mesh:
 def local_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    local_ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    local_ranks, gpus = process.local_world_size(), torch.cuda.device_count()
     if local_ranks > gpus:
         raise UserError(
             f"{local_ranks} ranks were started on a node with {gpus} GPU(s). Use --nproc-per-node {gpus}, "

@@ -66,20 +66,27 @@ def test_training_goes_on_while_a_save_is_written_and_does_not_change_it(job, mo
     assert results(job) == results(job, job.folder / "branch")
 
 
-def run_with_a_full_disk_on_the_last_rank(job):
+def run_with_a_full_disk_on_the_last_rank(job, limit, overrides, step):
     if int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, resource.RLIM_INFINITY))
-    with pytest.raises(RunError, match=r"Could not save .*step_2: File too large\. Earlier checkpoints are kept"):
-        job.run("step_scheduler.ckpt_every_steps=1")
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+    with pytest.raises(RunError, match=rf"Could not save .*step_{step}: File too large\. No earlier checkpoint"):
+        job.run(overrides)
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
-def test_a_failed_save_fails_every_rank_and_loses_nothing(job, world_size):
+@pytest.mark.parametrize("limit", [20_000, 50_000])
+def test_a_failed_save_fails_every_rank_and_loses_nothing(job, world_size, limit):
     job.run("step_scheduler.max_steps=1")
-    run_on_ranks(world_size, run_with_a_full_disk_on_the_last_rank, job, timeout=60)
+    run_on_ranks(world_size, run_with_a_full_disk_on_the_last_rank, job, limit, "step_scheduler.ckpt_every_steps=1", 2)
     assert job.checkpoint_names() == ["step_1"]
     job.run()
     assert [line["loss"] for line in job.metrics()] == pytest.approx(job.expected().losses, rel=1e-5)
+
+
+def test_the_model_is_written_even_if_its_last_checkpoint_does_not_fit(job):
+    run_on_ranks(2, run_with_a_full_disk_on_the_last_rank, job, 50_000, "", 3)
+    assert job.checkpoint_names() == []
+    assert job.final_weights()
 
 
 @contextmanager

@@ -56,3 +56,10 @@ def test_a_terminal_gets_a_progress_bar(job):
     shown = os.read(screen, 1 << 16).decode()
     assert result.returncode == 0
     assert all(part in shown for part in ("━", "3/3", "loss", "tokens/s", "left"))
+
+
+def test_nproc_per_node_is_not_ignored_where_a_scheduler_has_set_the_rank(job):
+    environment = os.environ | {"RANK": "0", "WORLD_SIZE": "2"}
+    result = meshtune("train", "--config", job.yaml, "--nproc-per-node", 8, env=environment, capture_output=True)
+    assert result.returncode == 2
+    assert "RANK and WORLD_SIZE are set" in result.stderr

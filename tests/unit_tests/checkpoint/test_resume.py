@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 
-from meshtune import UserError
+from meshtune import FinetuneRecipe, UserError, load_config
 from meshtune.components.checkpoint import manifest
 from meshtune.components.checkpoint.storage import Pieces, Reader
 from meshtune.components.errors import Stopped
@@ -267,3 +267,49 @@ def test_the_last_checkpoints_and_the_best_are_kept(job):
     best = min(job.metrics("val_loss"), key=lambda line: line["val_loss"])["step"]
     assert best < 10, "the model should overfit"
     assert job.checkpoint_names() == sorted(["step_10", "step_12", f"step_{best}"])
+
+
+def test_a_diverging_run_keeps_its_best_and_other_validation_data_is_refused(job, monkeypatch):
+    losses = iter([1.0, 2.0, 3.0, float("nan")])
+    monkeypatch.setattr(Trainer, "validation_loss", lambda _: next(losses))
+    options = (
+        f"checkpoint.keep_best=true step_scheduler.val_every_steps=1 validation_dataset.path={job.folder}/rows.jsonl"
+    )
+    job.run(f"{options} {EVERY_STEP} step_scheduler.max_steps=4")
+    assert job.checkpoint_names() == ["step_1", "step_3", "step_4"]
+    with pytest.raises(UserError, match="validation_dataset has changed"):
+        job.run(f"{options} step_scheduler.max_steps=5 validation_dataset.limit=3")
+
+
+def test_a_rewound_run_keeps_the_old_model_and_never_takes_it_for_its_own(job):
+    job.run(EVERY_STEP)
+    _, old = results(job)
+    rewind = f"checkpoint.restore_from={job.output}/checkpoints/step_2 optimizer.lr=0.05"
+    job.run(rewind)
+    _, new = results(job)
+    assert new != old
+    # As if it had been killed before its export, with the old model still in place.
+    shutil.rmtree(job.output / "final")
+    (job.output / "final.unused").rename(job.output / "final")
+    assert results(job)[1] == old
+    job.run(rewind)
+    assert results(job)[1] == new
+
+
+def start_with_a_read_error_on_rank_1(job):
+    read = manifest.Manifest.read
+
+    def flaky(folder):
+        if folder.name == "step_2" and os.environ["RANK"] == "1":
+            raise manifest.DamagedCheckpointError("stale file handle")
+        return read(folder)
+
+    manifest.Manifest.read = flaky
+    recipe = FinetuneRecipe(load_config(job.yaml))
+    recipe.setup()
+    return recipe._record.step
+
+
+def test_ranks_agree_on_the_checkpoint_when_only_one_cannot_read_it(job):
+    job.run(f"{EVERY_STEP} step_scheduler.max_steps=2")
+    assert run_on_ranks(2, start_with_a_read_error_on_rank_1, job) == [1, 1]

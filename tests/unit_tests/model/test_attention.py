@@ -6,6 +6,7 @@ from meshtune.components.model.attention import QUERY_TILE, Span, TokenLayout, f
 from meshtune.components.model.structure import UnsupportedModelError
 
 SEGMENTS = [Segment(3), Segment(5), Segment(7, parent=1), Segment(QUERY_TILE + 9, parent=2), Segment(2, parent=1)]
+SEGMENTS += [Segment(3, parent=3)]
 
 
 def dense_attention(query, key, value, window, cap):
@@ -41,19 +42,33 @@ def test_tokens_see_their_ancestors_and_nothing_else(window, cap):
     torch.testing.assert_close(*(torch.autograd.grad(output, inputs, direction) for output in (found, expected)))
 
 
-@pytest.mark.parametrize("options", [{}, {"sliding_window": 3000}, {"softcap": 1.0}], ids=str)
-def test_what_is_kept_for_backward_is_far_from_sequence_by_sequence(options):
-    length, kept = 8192, {}
-    query, key, value = states(length)
+def elements_kept_for_backward(layout, query, key, value, **options):
+    kept = {}
 
     def keep(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() // 4
+        kept[tensor.untyped_storage().data_ptr()] = tensor
         return tensor
 
-    layout = TokenLayout([Segment(length)], [Span(0, length // 2, length)])
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        flat_attention(None, query[:, :, length // 2 :], key, value, None, token_layout=layout, **options)
-    assert 0 < sum(kept.values()) < 3 * QUERY_TILE * length
+        flat_attention(None, query, key, value, None, token_layout=layout, **options)
+    return sum(tensor.untyped_storage().nbytes() // 4 for tensor in kept.values())
+
+
+def test_samples_do_not_each_keep_a_copy_of_a_long_shared_prefix():
+    one, many = (
+        elements_kept_for_backward(TokenLayout([Segment(500), *[Segment(4, 0)] * count]), *states(500 + 4 * count))
+        for count in (1, 64)
+    )
+    assert many < 1.6 * one
+
+
+@pytest.mark.parametrize("options", [{}, {"sliding_window": 3000}, {"softcap": 1.0}], ids=str)
+def test_what_is_kept_for_backward_is_far_from_sequence_by_sequence(options):
+    length = 8192
+    query, key, value = states(length)
+    layout = TokenLayout([Segment(length)], [Span(0, length // 2, length)])
+    kept = elements_kept_for_backward(layout, query[:, :, length // 2 :], key, value, **options)
+    assert 0 < kept < 3 * QUERY_TILE * length
 
 
 def test_an_argument_that_is_not_implemented_is_refused():

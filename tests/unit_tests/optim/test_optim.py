@@ -41,3 +41,8 @@ def test_an_optimizer_that_sees_whole_matrices_is_refused_only_when_they_are_sha
     check_optimizer(OptimizerConfig(), CPU, is_sharded=True)
     with pytest.raises(UserError, match="strategy=ddp"):
         check_optimizer(adafactor, CPU, is_sharded=True)
+
+
+def test_an_optimizer_that_refuses_the_models_weights_is_the_users_to_change(job):
+    with pytest.raises(UserError, match="Muon refuses"):
+        job.trainer("optimizer._target_=torch.optim.Muon")

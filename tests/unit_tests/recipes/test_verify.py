@@ -12,7 +12,6 @@ from meshtune.components.model.probe import Probe
 from meshtune.components.parallel import tensor
 from meshtune.components.parallel.sharder import Sharder
 from meshtune.components.parallel.step import PlainStep
-from meshtune.recipes import trainer
 from meshtune.recipes import verify as recipe
 from tests.harness import Job
 from tests.ranks import run_on_ranks
@@ -102,14 +101,11 @@ def take_a_mean_of_means(patch):
 
 
 def untie_the_head(patch):
-    weights = trainer.initial_weights
-
-    def with_own_head(*arguments):
-        found = dict(weights(*arguments))
-        return [*found.items(), ("lm_head.weight", found["model.embed_tokens.weight"])]
-
     patch.setattr(build, "retie", lambda *_: None)
-    patch.setattr(trainer, "initial_weights", with_own_head)
+
+
+def freeze_the_embedding(patch):
+    patch.setattr(Probe, "freeze_unused", lambda _, model: model.model.get_input_embeddings().requires_grad_(False))
 
 
 def skip_clipping(patch):
@@ -131,6 +127,7 @@ def test_a_missing_qk_norm_reduction_is_named_on_every_rank(tmp_path):
     [
         (take_a_mean_of_means, "gradient of model."),
         (untie_the_head, "gradient of model.embed_tokens.weight"),
+        (freeze_the_embedding, "gradient of model.embed_tokens.weight"),
         (skip_clipping, "weight update"),
     ],
 )
@@ -140,3 +137,16 @@ def test_a_planted_fault_exits_with_1_and_is_named(job, monkeypatch, capsys, pla
         main(["verify", "--config", str(job.yaml), PAIRS])
     assert exit_.value.code == 1
     assert any("DIFFERS" in line and named in line for line in capsys.readouterr().out.splitlines())
+
+
+def scale_the_gradients(patch):
+    forward_backward = PlainStep.forward_backward
+    patch.setattr(
+        PlainStep, "forward_backward", lambda self, batches, scale: forward_backward(self, batches, 1.2 * scale)
+    )
+
+
+def test_bf16s_noise_in_the_routing_does_not_hide_a_wrong_scale(tmp_path):
+    job = Job.create(tmp_path, "mixtral", num_local_experts=16)
+    ((passed, lines),) = run_on_ranks(1, verdict, job, "precision=bf16 step_scheduler.max_steps=1", scale_the_gradients)
+    assert not passed and any("gradient norm" in line for line in lines)

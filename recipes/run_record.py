@@ -1,0 +1,155 @@
+"""What a run reads from its folder and writes to it: where it starts, its metrics, its checkpoints and its model."""
+
+import logging
+import math
+import uuid
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from meshtune.components.checkpoint import export, state
+from meshtune.components.checkpoint.manifest import Manifest
+from meshtune.components.checkpoint.resume import find_start
+from meshtune.components.checkpoint.run_folder import RunFolder
+from meshtune.components.checkpoint.saver import Saver, best_checkpoint
+from meshtune.components.checkpoint.storage import Reader
+from meshtune.components.config.loader import to_yaml
+from meshtune.components.errors import RunError, UserError
+from meshtune.components.loggers.console import ConsoleLogger
+from meshtune.components.loggers.jsonl import JsonlLogger
+from meshtune.components.loggers.logger import MetricLogger
+from meshtune.components.loggers.wandb import WandbLogger
+from meshtune.components.model.lora import is_adapter_weight
+from meshtune.components.model.weights import fingerprint
+from meshtune.recipes.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+class RunRecord:
+    """Every rank calls every method. Nothing on disk changes before `open`."""
+
+    def __init__(self, folder: RunFolder, trainer: Trainer) -> None:
+        self._folder, self._trainer = folder, trainer
+        self._config = config = trainer.config
+        self._loggers: list[MetricLogger] = []
+        self._to_close = ExitStack()
+        self._check_settings()
+
+        self._manifest = _describe(trainer)
+        self._attempt = self._manifest.attempt
+        self._start = start = find_start(folder, self._manifest, config.overwrite, trainer.mesh)
+        if start is not None:
+            is_own = start.folder.resolve().parent == folder.checkpoints.resolve()
+            run_id = start.manifest.run_id if is_own else self._manifest.run_id
+            earlier = start.manifest
+            self._manifest = replace(self._manifest, step=earlier.step, attempt=earlier.attempt, run_id=run_id)
+
+        final = folder.final_facts()
+        is_exported = (final.get("attempt"), final.get("step")) == (self._manifest.attempt, self.step)
+        is_finished = is_exported and self.step >= trainer.total_steps and not config.overwrite
+        best_val_loss = math.inf if config.overwrite else best_checkpoint(folder, up_to=self.step)[0]
+        self.is_finished, self._best_val_loss = trainer.mesh.share((is_finished, best_val_loss))[0]
+
+        corpus, sharder = trainer.corpus, trainer.sharder
+        self._assets = export.Assets.of(
+            trainer.source, sharder.model.model, corpus.chat_template, corpus.stop_token_ids
+        )
+        self._saver = Saver(config.checkpoint, folder, sharder, trainer.optimizer, self._assets)
+
+    @property
+    def step(self) -> int:
+        """The last step that the weights have seen."""
+        return self._manifest.step
+
+    def load_weights(self) -> None:
+        trainer, start = self._trainer, self._start
+        if start is None or len(state.stored_names(trainer.sharder)) < len(trainer.sharder.tensors):
+            trainer.load_initial_weights()
+        if start is not None:
+            state.restore(trainer.sharder, trainer.optimizer, Reader(start.folder), start.manifest.optimizer_values)
+            logger.info("Resuming from %s.", start.folder)
+        trainer.mesh.barrier()  # Every rank has read what it needs before rank 0 changes the folder.
+
+    def open(self) -> None:
+        config, manifest = self._config, self._manifest
+        if self._trainer.mesh.rank == 0:
+            # The tracker goes first: if it refuses, nothing has been overwritten yet.
+            if config.wandb:
+                self._add_logger(WandbLogger(config.wandb, self._folder.path, manifest.config, manifest.run_id))
+            checkpoint = self._start.folder if self._start else None
+            self._folder.start(to_yaml(config), checkpoint, self.step, config.overwrite)
+            self._add_logger(JsonlLogger(self._folder.metrics))
+            self._add_logger(ConsoleLogger(self.step, manifest.total_steps))
+
+    def close(self) -> None:
+        with self._to_close:
+            self._saver.wait()
+
+    def log(self, **metrics: float) -> None:
+        for metric_logger in self._loggers:
+            metric_logger.log(metrics)
+
+    def end_step(self, step: int, val_loss: float | None, save: bool) -> None:
+        self._saver.check()
+        self._manifest = replace(self._manifest, step=step, attempt=self._attempt, val_loss=val_loss)
+        if val_loss is not None and val_loss < self._best_val_loss:
+            self._best_val_loss = val_loss
+            save = save or self._config.checkpoint.keep_best
+        if save and self._config.checkpoint.enabled:
+            self._saver.save(self._manifest)
+
+    def export(self) -> None:
+        # The model is far smaller than its checkpoint, and may fit where that did not. `close` reports the failure.
+        with suppress(RunError):
+            self._saver.wait()
+        sharder, dtype, peft = self._trainer.sharder, self._trainer.source.dtype, self._config.peft
+        names = [name for name in sharder.tensors if not peft or name in sharder.trainable or is_adapter_weight(name)]
+        layers = export.gathered_layers(sharder, names, dtype)
+        if sharder.mesh.rank == 0:
+            export.write(self._folder.final, layers, self._assets, dtype, peft, self._manifest, self._folder.metrics)
+        else:
+            for _ in layers:
+                pass
+        sharder.mesh.barrier()
+        logger.info("The model is in %s.", self._folder.final)
+
+    def say_how_to_go_on(self, reason: str) -> None:
+        self._saver.wait()
+        enabled = self._config.checkpoint.enabled
+        how = "Run the same command to go on" if enabled else "With checkpoint.enabled=false, it cannot be resumed"
+        without = ", without --overwrite" if enabled and self._config.overwrite else ""
+        logger.info("%s after step %d of %d. %s%s.", reason, self.step, self._manifest.total_steps, how, without)
+        self._trainer.mesh.barrier()  # The first rank to exit ends the others.
+
+    def _add_logger(self, metric_logger: MetricLogger) -> None:
+        self._loggers.append(self._to_close.enter_context(closing(metric_logger)))
+
+    def _check_settings(self) -> None:
+        config, folder, base_model = self._config, self._folder, self._trainer.source.base_model
+        if config.checkpoint.keep_best and self._trainer.corpus.validation is None:
+            raise UserError("checkpoint.keep_best needs a validation_dataset, or dataset.validation_share.")
+        if base_model and Path(base_model).is_relative_to(folder.final.resolve()):
+            raise UserError(f"output_dir: this run would replace {base_model}, which it starts from. Choose another.")
+        if config.checkpoint.enabled and not all(self._trainer.mesh.share(folder.path.is_dir())):
+            raise UserError(f"output_dir: checkpoints need {folder.path} on a file system that all nodes share.")
+        if config.peft and any("drop" not in key for key in config.model.overrides):
+            logger.warning(
+                "An adapter does not carry model.overrides. `meshtune export --merge` writes a model that does."
+            )
+
+
+def _describe(trainer: Trainer) -> Manifest:
+    restore_from = trainer.config.checkpoint.restore_from
+    return Manifest(
+        step=0,
+        total_steps=trainer.total_steps,
+        run_id=uuid.uuid4().hex[:16],
+        attempt=uuid.uuid4().hex[:16],
+        config=trainer.config.model_dump(mode="json"),
+        model_fingerprint=fingerprint(trainer.source),
+        data_fingerprint=trainer.corpus.fingerprint,
+        validation_fingerprint=trainer.corpus.validation_fingerprint,
+        base_model=trainer.source.base_model,
+        restored_from=restore_from and str(Path(restore_from).expanduser().resolve()),
+    )
