@@ -23,6 +23,11 @@ class Reference:
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
         else:
             model = AutoModelForCausalLM.from_pretrained(weights, config=copy.deepcopy(config), **options)
+            # Loading makes every weight trainable, also one that the model means to be fixed, such as a sine table.
+            with torch.device("meta"):
+                fresh = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+            for name, weight in fresh.named_parameters():
+                model.get_parameter(name).requires_grad_(weight.requires_grad)
         self.model = model.to(device).train()
         self._device = device
         self._paths: dict[str, str] = {}

@@ -211,7 +211,7 @@ def _depth_that_fits(source: ModelSource, full_depth: int) -> int:
     else:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     for depth in (full_depth, 8, 4):
-        cut = replace(source, config=with_depth(source.config, depth))
+        cut = replace(source, config=with_depth(source.config, depth)) if depth < full_depth else source
         if build_empty(cut).num_parameters() * _BYTES_PER_PARAMETER < memory / 2:
             return depth
     return 2

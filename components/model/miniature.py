@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from enum import Enum, auto
 
 import numpy as np
 import torch
@@ -21,16 +22,25 @@ from meshtune.components.data.split import BatchSplitter
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.language_model import ForwardPath, LanguageModel
 from meshtune.components.model.lora import add_adapters
-from meshtune.components.model.settings import settings, without_dropout
+from meshtune.components.model.settings import setting, settings, without_dropout
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import UnsupportedModelError
 
 # Rounding stays far below this through a hundred layers, and a real difference far above.
 TOLERANCE = 1e-3
 _MAX_PARAMETERS = 200_000_000
-_WIDTHS = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|^d_?ff$|lora_rank|per_layer_input$")
-_REACHES = re.compile(r"window(_size)?$|attention_chunk_size|index_topk|floor_scale")
+_WIDTHS = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|^d_?ff$|lora_rank|d_state|state_size")
+_REACHES = re.compile(r"window(_size)?$|chunk_size$|index_topk|floor_scale")
 _LENGTHS = (19, 16, 7, 11)
+
+
+class _Level(Enum):
+    """How much shrinks beside the MLPs, from the most to the least. A model gets the first that it runs with."""
+
+    HEAD_SIZE = auto()
+    HEAD_COUNT = auto()
+    HIDDEN_SIZE = auto()
+    NOTHING = auto()
 
 
 class Miniature:
@@ -42,10 +52,10 @@ class Miniature:
         self._peft = peft and peft.model_copy(update={"dropout": 0})
         self.samples = _samples(source.vocab_size)
         failure = f"it would have over {_MAX_PARAMETERS:,} parameters"
-        for head_size in (math.lcm(16, divisor), "same", None):
+        for level in _Level:
             try:
                 with quietly():
-                    self.source = replace(source, config=_shrunk(source.config, head_size, divisor))
+                    self.source = replace(source, config=_shrunk(source.config, level, divisor))
                     if self._parameter_count() <= _MAX_PARAMETERS:
                         self._run_own_forward()
                         return
@@ -128,35 +138,41 @@ def _samples(vocab_size: int) -> list[Sample]:
     return [Sample(ids, np.where(np.arange(len(ids)) < 3, IGNORE_INDEX, ids)) for ids in tokens]
 
 
-def _shrunk(config: PreTrainedConfig, head_size: int | str | None, divisor: int) -> PreTrainedConfig:
-    """`head_size` is a new size, "same" to drop heads but keep their size, or None to leave the attention alone."""
+def _shrunk(config: PreTrainedConfig, level: _Level, divisor: int) -> PreTrainedConfig:
     config = without_dropout(config)
     width = math.lcm(32, divisor)
     for owner, name, value in settings(config):
         is_count = type(value) is int and value > 0
         if is_count and _WIDTHS.search(name):
             setattr(owner, name, width)
+        elif is_count and name.startswith("hidden_size_per_layer"):
+            setattr(owner, name, math.lcm(4, divisor))  # Every layer has an embedding this wide.
         elif is_count and _REACHES.search(name):
             setattr(owner, name, min(value, 4))  # Short enough for the samples to reach past.
         elif value and "softcap" in name:
             setattr(owner, name, 0.5)  # Low enough to bite.
-    if head_size is not None:
+    if level is not _Level.NOTHING:
         for owner in {id(owner): owner for owner, _, _ in settings(config)}.values():
-            _narrow_attention(owner, head_size, divisor)
+            _narrow(owner, level, divisor)
     return config
 
 
-def _narrow_attention(config: PreTrainedConfig, head_size: int | str, divisor: int) -> None:
-    heads, hidden_size = getattr(config, "num_attention_heads", None), getattr(config, "hidden_size", None)
-    if not isinstance(heads, int) or not isinstance(hidden_size, int):
+def _narrow(config: PreTrainedConfig, level: _Level, divisor: int) -> None:
+    heads, hidden_size = setting(config, "num_attention_heads"), setting(config, "hidden_size")
+    if not isinstance(hidden_size, int):
         return
-    old_head_size = getattr(config, "head_dim", None) or hidden_size // heads
-    new_head_size = old_head_size if head_size == "same" else int(head_size)
+    if level is _Level.HIDDEN_SIZE or not isinstance(heads, int):
+        config.hidden_size = min(hidden_size, math.lcm(64, divisor))
+        return
+    # Read directly, so that a model whose layers differ in these fails here and goes on to the next level.
+    head_size = getattr(config, "head_dim", None) or hidden_size // heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
+    if level is _Level.HEAD_SIZE:
+        head_size = math.lcm(16, divisor)
     new_key_heads = max(2, divisor)
     config.num_attention_heads = new_key_heads * min(2, heads // key_heads)
-    config.hidden_size = config.num_attention_heads * new_head_size
-    for name, value in (("num_key_value_heads", new_key_heads), ("head_dim", new_head_size)):
+    config.hidden_size = config.num_attention_heads * head_size
+    for name, value in (("num_key_value_heads", new_key_heads), ("head_dim", head_size)):
         if vars(config).get(name):
             setattr(config, name, value)
 

@@ -21,6 +21,14 @@ def settings(config: PreTrainedConfig) -> Iterator[tuple[PreTrainedConfig, str, 
             yield config, name, value
 
 
+def setting(config: PreTrainedConfig, name: str) -> Any:
+    """None if the model has no such setting, or one for each layer."""
+    try:
+        return getattr(config, name, None)
+    except RuntimeError:
+        return None
+
+
 def _random_settings(config: PreTrainedConfig) -> list[tuple[PreTrainedConfig, str, float]]:
     return [
         (owner, name, value)
@@ -59,7 +67,7 @@ def with_depth(config: PreTrainedConfig, depth: int) -> PreTrainedConfig:
 def rope_depends_on_length(config: PreTrainedConfig, longest: int) -> bool:
     """Whether a sample of `longest` tokens would change the rotary frequencies of those that run with it."""
     text_config = config.get_text_config()
-    parameters = getattr(text_config, "rope_parameters", None) or {}
+    parameters = setting(text_config, "rope_parameters") or {}
     per_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
     for rope in per_layer_type or [parameters]:
         if "dynamic" in rope.get("rope_type", "") and longest > text_config.max_position_embeddings:
@@ -76,7 +84,7 @@ def rope_depends_on_length(config: PreTrainedConfig, longest: int) -> bool:
 def check_positions_fit(config: PreTrainedConfig, longest: int) -> None:
     text_config = config.get_text_config()
     limit = getattr(text_config, "max_position_embeddings", None)
-    if limit and 0 < limit < longest and not getattr(text_config, "rope_parameters", None):
+    if limit and 0 < limit < longest and not setting(text_config, "rope_parameters"):
         raise UserError(
             f"The model has {limit} positions, but the longest sample has {longest} tokens. "
             f"Set dataset.max_length={limit}."

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.errors import UserError, suggest
+from meshtune.components.model.settings import setting
 from meshtune.components.model.structure import blocks, is_attention, output_head
 from meshtune.components.parallel.tensor_styles import (
     CUTS_INPUT,
@@ -180,7 +181,7 @@ def _fitted(model: PreTrainedModel, plan: Plan, size: int) -> Plan:
     indivisible = {
         parent_of(name)
         for name, style in plan.items()
-        if style in NEEDS_PARTNER and not (_divides(model, name, plan, size) and _heads_divide(model, name, size))
+        if style in NEEDS_PARTNER and not (_divides(model, name, plan, size) and _heads_divide(model, name, plan, size))
     }
     plan = {
         name: _STANDING_ALONE.get(style, style) if parent_of(name) in indivisible else style
@@ -197,12 +198,16 @@ def _divides(model: nn.Module, name: str, plan: Plan, size: int) -> bool:
     )
 
 
-def _heads_divide(model: PreTrainedModel, name: str, size: int) -> bool:
+def _heads_divide(model: PreTrainedModel, name: str, plan: Plan, size: int) -> bool:
     module = model.get_submodule(parent_of(name))
     if not is_attention(module):
         return True
     config = model.config.get_text_config()
-    counts = [getattr(owner, key, None) for owner in (module, config) for key in HEAD_COUNTS]
+    counts = [count for key in HEAD_COUNTS for count in (getattr(module, key, None), setting(config, key))]
+    # Where layers differ, only the layer itself knows.
+    head_size, outputs = getattr(module, "head_dim", None), features(model.get_submodule(name))[1]
+    if plan[name] is Style.COLWISE and head_size and outputs % head_size == 0:
+        counts.append(outputs // head_size)
     return all(count % size == 0 for count in counts if isinstance(count, int))
 
 
