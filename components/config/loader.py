@@ -105,7 +105,8 @@ def _compose(path: Path, groups: dict[str, str]) -> dict[str, Any]:
 
 def _set(keys: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key, creating the sections on the way."""
-    *parents, last = key.split(".")
+    # A plan's keys are module patterns, which have dots of their own.
+    *parents, last = key.split(".", 2 if key.startswith("distributed.tp_plan.") else -1)
     node: Any = keys
     for part in parents:
         slot = _slot(node, part, key)

@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from meshtune.components.config.validation import takes_only_text
 from meshtune.components.errors import UserError, first_line
 
-_KEY = re.compile(r"[A-Za-z_][\w.*-]*")
+_KEY = re.compile(r"[A-Za-z_][\w.*?\[\]-]*")
 
 
 def split_overrides(words: Sequence[str]) -> list[tuple[str, str]]:

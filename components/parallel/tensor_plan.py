@@ -40,12 +40,14 @@ _STANDING_ALONE = {
 
 def choose_plan(model: PreTrainedModel, config: DistributedConfig, objection: Callable[[Plan], str | None]) -> Plan:
     """`objection` tries a plan on a small copy of the model, and says why it is not exact."""
-    size = config.tp_size
+    size, vocabulary = config.tp_size, _vocabulary_plan(model)
+    if reason := objection({}):
+        raise UserError(f"No tensor-parallel plan can be checked, because {reason}. Use distributed.tp_size=1.")
     if config.tp_plan is not None:
         origin, wanted = "distributed.tp_plan", _users_plan(model, config.tp_plan)
     elif config.use_hf_tp_plan:
         origin, wanted = "the model's own plan", _models_plan(model)
-        if not wanted.keys() - _vocabulary_plan(model).keys():
+        if not wanted.keys() - vocabulary.keys():
             raise UserError(
                 "distributed.use_hf_tp_plan: this model has no plan of its own. Remove the key to use ours."
             )
@@ -53,7 +55,7 @@ def choose_plan(model: PreTrainedModel, config: DistributedConfig, objection: Ca
         origin, wanted = "meshtune's plan", _derived_plan(model, lambda plan: objection(_fitted(model, plan, size)))
 
     plan = _fitted(model, wanted, size)
-    inner = {name: style for name, style in wanted.items() if name not in _vocabulary_plan(model)}
+    inner = {name: style for name, style in wanted.items() if name not in vocabulary}
     if not plan or (inner and not inner.keys() & plan.keys()):
         sizes = [str(other) for other in range(1, 17) if _fitted(model, inner, other)]
         raise UserError(
@@ -134,12 +136,12 @@ def _with_ties(model: PreTrainedModel, plan: Plan) -> Plan:
 def _derived_plan(model: PreTrainedModel, objection: Callable[[Plan], str | None]) -> Plan:
     """For each kind of module in a block, the cheapest way to cut it that proves exact."""
     own = _models_plan(model)
-    options: dict[tuple[str, str], list[Plan]] = {("vocabulary", ""): [_vocabulary_plan(model)]}
+    options: dict[tuple[str, ...], list[Plan]] = {("vocabulary",): [_vocabulary_plan(model)]}
     for block_name, block in blocks(model).items():
         for name, module in block.named_modules(prefix=block_name):
             kind = (*_kinds([name]), type(module).__name__)
             for rank, option in enumerate(_ways_to_cut(name, module, own)):
-                ranked = options.setdefault(kind, [])  # type: ignore[arg-type]
+                ranked = options.setdefault(kind, [])
                 ranked += [{}] * (rank == len(ranked))
                 ranked[rank] = ranked[rank] | option
 
@@ -225,6 +227,11 @@ def _report(model: PreTrainedModel, origin: str, wanted: Plan, plan: Plan, size:
         100 - 100 * sum(whole.values()) / model.num_parameters(),
         ", ".join(_kinds(name.removesuffix(".weight") for name in whole)) or "nothing",
     )
+    gathering = (name for name in plan if wanted[name] is Style.ROWWISE_SPLIT_INPUT)
+    if gathered := _kinds(map(parent_of, gathering)):
+        logger.info(
+            "The plan gathers the projections of %s, so every rank repeats the work between them.", ", ".join(gathered)
+        )
     if demoted := _kinds(parent_of(name) for name in plan if plan[name] is not wanted[name]):
         sizes = [str(other) for other in range(2, 17) if _fitted(model, wanted, other) == wanted]
         logger.info(

@@ -32,6 +32,11 @@ def test_each_override_spelling_sets_a_key_that_the_file_lacks(load, words):
     assert load(*words).optimizer.lr == 1e-5
 
 
+def test_a_plans_pattern_may_have_dots(load):
+    plan = load("distributed.tp_plan.layers.*.self_attn.[qkv]_proj=colwise").distributed.tp_plan
+    assert plan == {"layers.*.self_attn.[qkv]_proj": "colwise"}
+
+
 def test_exponents_are_floats_in_the_optimizers_own_arguments_too(load):
     arguments = load(
         "optimizer.betas=[0.9,95e-2]", text=MINIMAL + "optimizer: {lr: 1e-5, eps: 1e-8}"

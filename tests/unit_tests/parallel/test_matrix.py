@@ -75,5 +75,4 @@ def test_bf16_on_any_layout_is_as_close_as_bf16_in_one_process(tmp_path, model):
         f"{MEGATRON} {TP} {PAIRS}",
     ]
     found = dict(zip(layouts, errors(2, layouts), strict=True))
-    print(model, alone, found)
     assert all(1e-4 < error <= 2 * alone for error in found.values()), (alone, found)
