@@ -38,16 +38,18 @@ class Probe:
     def choose_path(self, longest: int) -> ForwardPath:
         """The fastest exact path for samples of up to `longest` tokens. Says why, if that is not the default."""
         length_matters = rope_depends_on_length(self._source.config, longest)
-        if not length_matters and self.objection(ForwardPath()) is None:
+        flat_objection: str | None = f"the model's RoPE changes for samples as long as {longest} tokens"
+        if not length_matters:
+            flat_objection = self.objection(ForwardPath())
+        if flat_objection is None:
             logger.info("Fast path: checked against the model's own forward.")
             return ForwardPath()
 
         if head_objection := self.objection(ForwardPath("eager")):
             logger.info("Plain path for the loss: the model computes its full logits, because %s.", head_objection)
         fused_head = head_objection is None
-        flat_objection = self.objection(ForwardPath(FLAT_ATTENTION, fused_head))
-        if length_matters:
-            flat_objection = f"the model's RoPE changes for samples as long as {longest} tokens"
+        if not fused_head and not length_matters:  # The head may have been all that was wrong.
+            flat_objection = self.objection(ForwardPath(FLAT_ATTENTION, fused_head))
         if flat_objection is None:
             return ForwardPath(FLAT_ATTENTION, fused_head)
         logger.info("Plain path for attention: samples run one at a time, because %s.", flat_objection)
