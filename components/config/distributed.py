@@ -1,15 +1,16 @@
 """The `distributed` and `dist_env` sections, and how the axes divide the ranks."""
 
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from meshtune.components.config.section import Section, only
+from meshtune.components.config.section import Section
 from meshtune.components.errors import UserError
 
 
 class PipelineConfig(Section):
-    pp_schedule: Annotated[Literal["1f1b", "gpipe", "interleaved1f1b"], only("1f1b", "Pipeline parallelism")] = "1f1b"
+    pp_schedule: Literal["1f1b", "gpipe", "interleaved1f1b"] = "1f1b"
+    """`interleaved1f1b` gives each rank two stages, which halves the time that ranks wait for each other."""
 
 
 class DistributedConfig(Section):
@@ -22,7 +23,7 @@ class DistributedConfig(Section):
     """Above 1, this many replicas each shard the model over their part of `dp_size` (HSDP)."""
     tp_size: PositiveInt = 1
     cp_size: PositiveInt = 1
-    pp_size: Annotated[PositiveInt, only(1, "Pipeline parallelism")] = 1
+    pp_size: PositiveInt = 1
     sequence_parallel: bool = False
     """Under tensor parallelism, also split the tokens between the sharded layers."""
     use_hf_tp_plan: bool = False

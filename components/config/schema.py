@@ -17,7 +17,9 @@ from pydantic import (
 
 from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig
 from meshtune.components.config.distributed import DistEnvConfig, DistributedConfig
-from meshtune.components.config.section import Section, only
+from meshtune.components.config.section import Section
+from meshtune.components.config.slurm import SlurmConfig
+from meshtune.components.config.trackers import MlflowConfig, TensorBoardConfig, WandbConfig
 
 
 class ModelConfig(Section):
@@ -155,18 +157,8 @@ class PeftConfig(Section):
 
 
 class CompileConfig(Section):
-    enabled: Annotated[bool, only(False, "Compilation")] = False
-
-
-class WandbConfig(Section):
-    project: str = "meshtune"
-    entity: str | None = None
-    name: str | None = None
-    group: str | None = None
-    tags: tuple[str, ...] = ()
-    notes: str | None = None
-    mode: Literal["online", "offline", "disabled"] | None = None
-    """Default: the client's own, which reads WANDB_MODE."""
+    enabled: bool = False
+    """Compile each block with `torch.compile`, once for all lengths."""
 
 
 class Config(Section):
@@ -192,8 +184,10 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     compile: CompileConfig = CompileConfig()
     wandb: WandbConfig | None = None
-    tensorboard: Annotated[Any, only(None, "TensorBoard logging")] = None
-    mlflow: Annotated[Any, only(None, "MLflow logging")] = None
+    """Absent: off. Likewise `tensorboard` and `mlflow`."""
+    tensorboard: TensorBoardConfig | None = None
+    mlflow: MlflowConfig | None = None
+    slurm: SlurmConfig | None = None
 
     @property
     def datasets(self) -> tuple[DatasetConfig, ...]:

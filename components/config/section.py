@@ -3,7 +3,7 @@
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
 
 def alternatives(annotation: Any) -> list[Any]:
@@ -13,17 +13,6 @@ def alternatives(annotation: Any) -> list[Any]:
     if get_origin(annotation) in (Union, UnionType):
         return [kind for part in get_args(annotation) for kind in alternatives(part)]
     return [annotation]
-
-
-def only(default: Any, feature: str) -> AfterValidator:
-    """Marks a key whose feature is not built: any value but the default is refused, so none is ignored."""
-
-    def check(value: Any) -> Any:
-        if value != default:
-            raise ValueError(f"{feature} is not available in this version of meshtune. Remove the key")
-        return value
-
-    return AfterValidator(check)
 
 
 class Section(BaseModel):

@@ -73,8 +73,6 @@ def test_text_overrides_stay_as_typed(load, text):
         ("lr_scheduler.min_lr=1", "above optimizer.lr"),
         ("step_scheduler=3", "should be a section"),
         ("model.config=gpt2", "keep one"),
-        ("distributed.pp_size=2", "not available"),
-        ("mlflow.uri=x", "not available"),
         ("dataset.system=${price}", "For a literal"),
         ("distributed=dpp", "Did you mean 'ddp'?"),
         ("--seed", "needs a value"),
