@@ -7,7 +7,7 @@ import math
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from meshtune.components.errors import UserError
 logger = logging.getLogger(__name__)
 
 _CONFIG_HEADER = "# The resolved config of a meshtune run. Running it repeats the run.\n"
+REPORT_HEADER = "<!doctype html>\n<!-- A meshtune report. -->\n"
 _SECONDS_FOR_A_KILLED_RUN_TO_END = 2
 
 
@@ -30,6 +31,8 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.final = self.path / "final"
+        self.facts = self.path / "run_facts.json"
+        self.report = self.path / "report.html"
         # The system releases this lock when its process ends, however it ends.
         self._lock = FileLock(self.path / ".lock")
 
@@ -99,8 +102,21 @@ class RunFolder:
                 atomic.discard(folder)
             elif int(folder.name.removeprefix("step_")) > step:
                 _set_aside(folder)
+        # A run that is killed writes no report, and must not leave one of the steps that it replaced.
+        self.facts.unlink(missing_ok=True)
+        if is_report(self.report):
+            self.report.unlink()
         atomic.write_text(self.metrics, metrics)
         atomic.write_text(self.config, _CONFIG_HEADER + config_yaml)
+
+
+def is_report(path: Path) -> bool:
+    """Whether meshtune wrote the file, and so may replace it."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(REPORT_HEADER)) == REPORT_HEADER.encode()
+    return False
 
 
 def _set_aside(folder: Path) -> None:

@@ -1,0 +1,43 @@
+"""What a person wants to see of prepared data: its counts, and which of a sample's text is trained."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from meshtune.components.data.corpus import Corpus
+from meshtune.components.data.rows import printable
+from meshtune.components.data.sample import IGNORE_INDEX, Sample
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+COUNTED = ("rows", "cut", "dropped", "broken", "samples", "tokens", "labels")
+_LONGEST_PASSAGE = 600
+
+
+def counts(corpus: Corpus) -> Iterator[tuple[str, dict[str, int]]]:
+    """Each dataset's role and name, and its numbers of what is `COUNTED`."""
+    reported = set()
+    for role, data in (("train", corpus.train), ("validation", corpus.validation or ())):
+        for part in data:
+            store, summary = part.store, part.store.summary
+            rows = summary.rows, summary.cut_rows, summary.dropped_rows, summary.skipped_rows
+            samples = len(part.samples), store.lengths[part.samples].sum(), store.label_counts[part.samples].sum()
+            numbers = list(zip(COUNTED, map(int, (*rows, *samples)), strict=True))
+            # Held-out rows have been counted with the training data that they came from.
+            yield f"{role}: {part.label}", dict(numbers[len(rows) :] if store in reported else numbers)
+            reported.add(store)
+
+
+def passages(sample: Sample, tokenizer: PreTrainedTokenizerBase | None) -> Iterator[tuple[str, bool]]:
+    """The sample's text in stretches, each with whether it is labelled. A long one loses its middle."""
+    tokens = zip(sample.input_ids.tolist(), sample.labels.tolist(), strict=True)
+    for labelled, run in groupby(tokens, key=lambda token: token[1] != IGNORE_INDEX):
+        ids = [token_id for token_id, _ in run]
+        passage = str(ids) if tokenizer is None else str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        if (excess := len(passage) - _LONGEST_PASSAGE) > 100:
+            half = _LONGEST_PASSAGE // 2
+            passage = f"{passage[:half]} [{excess:,} more characters] {passage[-half:]}"
+        yield "\n".join(map(printable, passage.split("\n"))), labelled

@@ -1,0 +1,76 @@
+"""Putting the page together, and writing it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from meshtune.components.checkpoint import atomic
+from meshtune.components.checkpoint.run_folder import REPORT_HEADER, is_report
+from meshtune.components.errors import UserError
+from meshtune.components.report import chart, summary
+from meshtune.components.report.run import Run
+
+_TITLES = {
+    "loss": "Loss",
+    "val_loss": "Validation loss",
+    "grad_norm": "Gradient norm",
+    "lr": "Learning rate",
+    "tokens_per_second": "Tokens per second",
+    "peak_memory_gib": "Peak memory, GiB",
+    "tflops": "TFLOP/s",
+    "mfu": "Model FLOPs utilisation",
+    "balance_loss": "Router balance loss",
+    "max_expert_load": "Largest expert load",
+}
+"""In the page's order. Any other metric comes after them, under its key."""
+_FROM_ZERO = ("lr", "tokens_per_second", "peak_memory_gib", "tflops", "mfu")
+_NOT_DRAWN = ("epoch", "num_tokens", "num_label_tokens", "num_computed_tokens", "step_seconds")
+
+
+def write_report(runs: Sequence[Run], path: Path) -> None:
+    """Raises `OSError` if it cannot."""
+    if path.exists() and not is_report(path):
+        raise UserError(f"{path} exists and is not a meshtune report, so it stays as it is.")
+    # A file's name need not be valid Unicode.
+    page = render(runs).encode(errors="backslashreplace").decode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        atomic.write_text(path, page)
+    finally:
+        atomic.staging_path(path).unlink(missing_ok=True)
+
+
+def render(runs: Sequence[Run]) -> str:
+    templates = Environment(
+        loader=PackageLoader(__package__, "assets"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    names = summary.names(runs)
+    return REPORT_HEADER + templates.get_template("page.html").render(
+        runs=runs,
+        names=names,
+        states=[summary.state(run) for run in runs],
+        figures=summary.side_by_side([summary.figures(run) for run in runs]),
+        setup=summary.side_by_side([summary.setup(run) for run in runs]),
+        agreement=summary.side_by_side([{}, *(summary.agreement(run, runs[0]) for run in runs[1:])]),
+        differing=summary.differing_keys(runs),
+        charts=list(_charts(runs, names[0])),
+        view_box=f"0 0 {chart.WIDTH} {chart.HEIGHT}",
+    )
+
+
+def _charts(runs: Sequence[Run], first_name: str) -> Iterator[chart.Chart]:
+    last_step = max(1, *(run.last_step for run in runs))
+    for key in dict.fromkeys([*_TITLES, *(key for run in runs for key in run.metrics if key not in _NOT_DRAWN)]):
+        if by_run := {index: run.metrics[key] for index, run in enumerate(runs) if key in run.metrics}:
+            yield chart.draw(key, _TITLES.get(key, key), by_run, last_step, from_zero=key in _FROM_ZERO)
+        if key == "loss":
+            # Curves that lie on each other hide how near they are.
+            gaps = {index: gap for index, run in enumerate(runs) if index and (gap := run.difference(runs[0], key))}
+            if gaps:
+                title = f"Loss: relative difference from {first_name}"
+                yield chart.draw("loss_difference", title, gaps, last_step, from_zero=True)
