@@ -1,0 +1,103 @@
+"""The commands and their options."""
+
+import argparse
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+# Without allow_abbrev=False, an override could be taken for the start of an option's name.
+_TAKES_OVERRIDES: dict[str, Any] = {
+    "allow_abbrev": False,
+    "epilog": "Any config key can be set after the options, as a.b=value, --a.b=value or --a.b value.",
+}
+
+
+def script_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description="Fine-tune a model.", **_TAKES_OVERRIDES)
+    _add_config_option(parser)
+    _add_training_options(parser)
+    return parser
+
+
+def command_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="meshtune", description="Fine-tune a language model from one YAML file.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def add(name: str, summary: str, takes_config: bool = True) -> argparse.ArgumentParser:
+        settings = _TAKES_OVERRIDES if takes_config else {}
+        command = commands.add_parser(name, help=summary, description=summary, **settings)
+        if takes_config:
+            _add_config_option(command)
+        return command
+
+    train = add("train", "Fine-tune a model.")
+    _add_training_options(train)
+    _add_launch_options(train)
+
+    verify = add("verify", "Check that a config trains as plain transformers does on one device. Exits 0 or 1.")
+    _add_launch_options(verify)
+    verify.add_argument("--steps", type=_count, default=3, metavar="N", help="steps to compare (default: 3)")
+    verify.add_argument("--layers", type=_count, metavar="N", help="use the first N layers (default: all, if they fit)")
+    verify.add_argument(
+        "--tolerance", type=_fraction, metavar="X", help="largest relative error (default: 3e-4 in fp32)"
+    )
+
+    data = add("data", "Show the tokens and labels that would be trained.")
+    data.add_argument("--dump", type=Path, metavar="FILE", help="write each sample's input_ids and labels as JSONL")
+
+    add("config", "Check a config, and print it with every default filled in.")
+
+    slurm = add("slurm", "Submit a run as the Slurm job that the config's `slurm` section describes.")
+    slurm.add_argument("--dry-run", "--print", action="store_true", help="print the script, and submit nothing")
+    _add_multirun_option(slurm)
+
+    export = add("export", "Turn a checkpoint into a Hugging Face folder.", takes_config=False)
+    export.add_argument("checkpoint", type=Path, help="a checkpoints/step_N folder, or a run's folder for its newest")
+    export.add_argument("--output", "-o", type=Path, required=True, help="a new folder")
+    export.add_argument("--merge", action="store_true", help="fold a LoRA adapter into the base weights")
+    export.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the source model's")
+    export.add_argument("--base-model", metavar="PATH", help="where the source model is, if it has moved")
+    export.add_argument("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
+
+    report = add("report", "Overlay runs in one page, and list the config keys that differ.", takes_config=False)
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's output_dir")
+    report.add_argument("--output", "-o", type=Path, metavar="FILE", help="the HTML file to write")
+    return parser
+
+
+def _add_config_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", "-c", required=True, help="a YAML file, or the name of a shipped config")
+    parser.set_defaults(overwrite=False, multirun=False)
+
+
+def _add_training_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier run in output_dir")
+    _add_multirun_option(parser)
+
+
+def _add_multirun_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--multirun", "-m", action="store_true", help="one run per value of overrides like a.b=1,2")
+
+
+def _add_launch_options(parser: argparse.ArgumentParser) -> None:
+    def add(name: str, **settings: Any) -> None:
+        parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"]), **settings)
+
+    add("nproc-per-node", type=_count, default=1, metavar="N", help="ranks to start on this machine")
+    add("nnodes", type=_count, default=1, metavar="N", help="machines, each of which runs this command")
+    add("node-rank", type=int, metavar="I", help="this machine's number, from 0")
+    add("master-addr", metavar="HOST", help="the address of machine 0")
+    add("master-port", type=_count, default=29500, metavar="PORT", help="a free port there (default: 29500)")
+
+
+def _count(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"should be a whole number from 1, but got '{text}'")
+    return int(text)
+
+
+def _fraction(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"should be a number between 0 and 1, but got '{text}'")

@@ -1,0 +1,115 @@
+"""`--multirun`: one run per combination of values, each in a process and a folder of its own, and then a table."""
+
+import json
+import logging
+import shlex
+import signal
+import subprocess
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from meshtune.components.checkpoint.run_folder import RunFolder
+from meshtune.components.config.schema import Config
+from meshtune.components.errors import RunError, Stopped, UserError
+from meshtune.components.launch.out_of_memory import after_sigkill
+from meshtune.components.launch.signals import StopRequest
+from meshtune.components.launch.sweep_syntax import Point, expand
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Run:
+    point: Point
+    config: Config | None
+    """None if these values make no valid config."""
+    status: str = "not started"
+
+
+def runs_of(overrides: Sequence[str], load: Callable[[list[str]], Config]) -> list[Run]:
+    """All configs are checked before the first run starts."""
+    runs, refusals = [], {}
+    for point in expand(overrides):
+        try:
+            config = load(point.overrides)
+        except UserError as error:
+            refusals[point.name] = error
+            runs.append(Run(point, None, "failed: invalid config"))
+        else:
+            folder = str(Path(config.output_dir) / point.name)
+            runs.append(Run(point, config.model_copy(update={"output_dir": folder})))
+    if len(refusals) == len(runs):
+        raise next(iter(refusals.values()))
+    for name, refusal in refusals.items():
+        logger.warning("%s is left out: %s", name, refusal)
+    return runs
+
+
+def sweep(runs: Sequence[Run], command: Sequence[str]) -> None:
+    """`command` trains one run when overrides are added to it."""
+    with StopRequest() as stop:
+        for number, run in enumerate(runs, 1):
+            if run.config is not None and not stop.signal_number:
+                logger.info("\nRun %d of %d: %s", number, len(runs), run.config.output_dir)
+                words = [*command, *run.point.overrides, "output_dir=" + run.config.output_dir.replace("${", "\\${")]
+                run.status = _train(run.config, words, stop)
+    _show(runs)
+    if stop.signal_number:
+        logger.info("The sweep was stopped. Run the same command, without --overwrite, to go on.")
+        raise Stopped(stop.signal_number)
+    if failed := sum(run.status.startswith("failed") for run in runs):
+        raise RunError(f"{failed} of {len(runs)} runs failed; their messages are above. The same command tries again.")
+
+
+def _train(config: Config, words: list[str], stop: StopRequest) -> str:
+    folder = RunFolder(config.output_dir)
+    # A run with checkpoints finds out by itself that it is finished, and checks its data and model as it does.
+    has_ended = not (config.checkpoint.enabled or config.overwrite) and folder.final_facts()
+    if has_ended and folder.saved_config() == config.model_dump(mode="json"):
+        logger.info("This run has written its model already.")
+        return "finished"
+    code = _exit_code(words, stop)
+    if code == -signal.SIGKILL:
+        logger.warning("The run was killed by SIGKILL. %s", after_sigkill(config))
+    if code == 0:
+        return "finished"
+    return "stopped" if stop.signal_number else f"failed: exit code {code if code > 0 else 128 - code}"
+
+
+def _exit_code(words: list[str], stop: StopRequest) -> int:
+    with subprocess.Popen(words) as child:
+        # A terminal sends Ctrl-C to the child too, and a second one would end it before it has saved.
+        while stop.signal_number in (0, signal.SIGINT):
+            with suppress(subprocess.TimeoutExpired):
+                return child.wait(0.2)
+        child.send_signal(stop.signal_number)
+        return child.wait()
+
+
+def _show(runs: Sequence[Run]) -> None:
+    table = Table(*runs[0].point.swept, "status", "step", "loss", "val_loss", "", box=None, pad_edge=False)
+    results = [_last_metrics(run.config) if run.config else {} for run in runs]
+    finished = [result for run, result in zip(runs, results, strict=True) if run.status == "finished"]
+    lowest = min((result for result in finished if "val_loss" in result), key=lambda r: r["val_loss"], default=None)
+    for run, result in zip(runs, results, strict=True):
+        losses = [f"{result[key]:.4f}" if key in result else "-" for key in ("loss", "val_loss")]
+        mark = "<- lowest" if result is lowest else ""
+        table.add_row(*run.point.swept.values(), run.status, str(result.get("step", "-")), *losses, mark)
+    console = Console(markup=False, emoji=False, highlight=False, width=400)
+    console.print("", table)
+    folders = [run.config.output_dir for run, result in zip(runs, results, strict=True) if run.config and result]
+    if len(folders) > 1:
+        logger.info("To overlay their curves: meshtune report %s", shlex.join(folders))
+
+
+def _last_metrics(config: Config) -> dict[str, float]:
+    latest: dict[str, float] = {}
+    with suppress(OSError, ValueError), RunFolder(config.output_dir).metrics.open(encoding="utf-8") as lines:
+        for line in lines:  # A kill may have cut the last one short.
+            latest |= json.loads(line)
+    return latest
