@@ -2,18 +2,16 @@
 
 import copy
 import math
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from enum import Enum, auto
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from meshtune.components.config.schema import PeftConfig
 from meshtune.components.data.micro_batch import MicroBatch
@@ -22,25 +20,14 @@ from meshtune.components.data.split import BatchSplitter
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.language_model import ForwardPath, LanguageModel
 from meshtune.components.model.lora import add_adapters
-from meshtune.components.model.settings import setting, settings, without_dropout
+from meshtune.components.model.narrowing import Level, narrowed
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import UnsupportedModelError
 
 # Rounding stays far below this through a hundred layers, and a real difference far above.
 TOLERANCE = 1e-3
 _MAX_PARAMETERS = 200_000_000
-_WIDTHS = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|n_inner|^d_?ff$|lora_rank|d_state|state_size")
-_REACHES = re.compile(r"window(_size)?$|chunk_size$|index_topk|floor_scale")
 _LENGTHS = (19, 16, 7, 11)
-
-
-class _Level(Enum):
-    """How much shrinks beside the MLPs, from the most to the least. A model gets the first that it runs with."""
-
-    HEAD_SIZE = auto()
-    HEAD_COUNT = auto()
-    HIDDEN_SIZE = auto()
-    NOTHING = auto()
 
 
 class Miniature:
@@ -52,10 +39,10 @@ class Miniature:
         self._peft = peft and peft.model_copy(update={"dropout": 0})
         self.samples = _samples(source.vocab_size)
         failure = f"it would have over {_MAX_PARAMETERS:,} parameters"
-        for level in _Level:
+        for level in Level:
             try:
                 with quietly():
-                    self.source = replace(source, config=_shrunk(source.config, level, divisor))
+                    self.source = replace(source, config=narrowed(source.config, level, divisor))
                     if self._parameter_count() <= _MAX_PARAMETERS:
                         self._run_own_forward()
                         return
@@ -104,7 +91,7 @@ class Miniature:
 
     def _run_own_forward(self) -> None:
         model = self._model("eager")
-        _roughen(model)
+        roughen(model)
         self._weights = model.state_dict()
         losses = []
         for sample in self.samples:
@@ -138,47 +125,8 @@ def _samples(vocab_size: int) -> list[Sample]:
     return [Sample(ids, np.where(np.arange(len(ids)) < 3, IGNORE_INDEX, ids)) for ids in tokens]
 
 
-def _shrunk(config: PreTrainedConfig, level: _Level, divisor: int) -> PreTrainedConfig:
-    config = without_dropout(config)
-    width = math.lcm(32, divisor)
-    for owner, name, value in settings(config):
-        is_count = type(value) is int and value > 0
-        if is_count and _WIDTHS.search(name):
-            setattr(owner, name, width)
-        elif is_count and name.startswith("hidden_size_per_layer"):
-            setattr(owner, name, math.lcm(4, divisor))  # Every layer has an embedding this wide.
-        elif is_count and _REACHES.search(name):
-            setattr(owner, name, min(value, 4))  # Short enough for the samples to reach past.
-        elif value and "softcap" in name:
-            setattr(owner, name, 0.5)  # Low enough to bite.
-    if level is not _Level.NOTHING:
-        for owner in {id(owner): owner for owner, _, _ in settings(config)}.values():
-            _narrow(owner, level, divisor)
-    return config
-
-
-def _narrow(config: PreTrainedConfig, level: _Level, divisor: int) -> None:
-    heads, hidden_size = setting(config, "num_attention_heads"), setting(config, "hidden_size")
-    if not isinstance(hidden_size, int):
-        return
-    if level is _Level.HIDDEN_SIZE or not isinstance(heads, int):
-        config.hidden_size = min(hidden_size, math.lcm(64, divisor))
-        return
-    # Read directly, so that a model whose layers differ in these fails here and goes on to the next level.
-    head_size = getattr(config, "head_dim", None) or hidden_size // heads
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
-    if level is _Level.HEAD_SIZE:
-        head_size = math.lcm(16, divisor)
-    new_key_heads = max(2, divisor)
-    config.num_attention_heads = new_key_heads * min(2, heads // key_heads)
-    config.hidden_size = config.num_attention_heads * head_size
-    for name, value in (("num_key_value_heads", new_key_heads), ("head_dim", head_size)):
-        if vars(config).get(name):
-            setattr(config, name, value)
-
-
 @torch.no_grad()
-def _roughen(model: nn.Module) -> None:
+def roughen(model: nn.Module) -> None:
     """Fresh weights hide faults: attention is nearly uniform, and a gate or bias at zero does nothing."""
     for parameter in model.parameters():
         if parameter.is_floating_point():

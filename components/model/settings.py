@@ -60,25 +60,34 @@ def with_depth(config: PreTrainedConfig, depth: int) -> PreTrainedConfig:
     for owner, name, value in settings(text_config):
         if isinstance(value, list | tuple) and len(value) == full_depth and not name.endswith("token_id"):
             setattr(owner, name, value[:depth])
+    if shared := setting(text_config, "num_kv_shared_layers"):  # These are the last layers.
+        text_config.num_kv_shared_layers = max(0, shared - max(0, full_depth - depth))
+    if overrides := layer_overrides(text_config):
+        text_config.per_layer_config = {index: values for index, values in overrides.items() if index < depth}
     text_config.num_hidden_layers = min(depth, full_depth)
     return config
+
+
+def layer_overrides(config: PreTrainedConfig) -> dict[int, dict[str, Any]]:
+    """The settings that single layers have of their own, by the layer's index."""
+    if not getattr(config, "is_heterogeneous", False):
+        return {}
+    return {int(index): values for index, values in config.to_dict()["per_layer_config"].items()}
 
 
 def rope_depends_on_length(config: PreTrainedConfig, longest: int) -> bool:
     """Whether a sample of `longest` tokens would change the rotary frequencies of those that run with it."""
     text_config = config.get_text_config()
     parameters = setting(text_config, "rope_parameters") or {}
-    per_layer_type = [value for value in parameters.values() if isinstance(value, dict)]
-    for rope in per_layer_type or [parameters]:
-        if "dynamic" in rope.get("rope_type", "") and longest > text_config.max_position_embeddings:
-            # transformers keeps the stretched frequencies for later samples, so not even one at a time is exact.
-            raise UserError(
-                f"The model's dynamic RoPE changes with the order of samples over {text_config.max_position_embeddings}"
-                f" tokens, and one has {longest}. Set dataset.max_length={text_config.max_position_embeddings}."
-            )
-        if rope.get("rope_type") == "longrope" and longest > rope["original_max_position_embeddings"]:
-            return True
-    return False
+    ropes = [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
+    if any("dynamic" in rope.get("rope_type", "") for rope in ropes) and longest > text_config.max_position_embeddings:
+        # transformers keeps the stretched frequencies for later samples, so not even one at a time is exact.
+        raise UserError(
+            f"The model's dynamic RoPE changes with the order of samples over {text_config.max_position_embeddings}"
+            f" tokens, and one has {longest}. {_length_advice(text_config.max_position_embeddings)}"
+        )
+    switching = [rope for rope in ropes if rope.get("rope_type") == "longrope" or "long_mscale" in rope]
+    return any(longest > rope.get("original_max_position_embeddings", longest) for rope in switching)
 
 
 def check_positions_fit(config: PreTrainedConfig, longest: int) -> None:
@@ -86,6 +95,9 @@ def check_positions_fit(config: PreTrainedConfig, longest: int) -> None:
     limit = getattr(text_config, "max_position_embeddings", None)
     if limit and 0 < limit < longest and not setting(text_config, "rope_parameters"):
         raise UserError(
-            f"The model has {limit} positions, but the longest sample has {longest} tokens. "
-            f"Set dataset.max_length={limit}."
+            f"The model has {limit} positions, but the longest sample has {longest} tokens. {_length_advice(limit)}"
         )
+
+
+def _length_advice(limit: int) -> str:
+    return f"Set dataset.max_length={limit}, and the same for any validation_dataset."
