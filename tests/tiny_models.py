@@ -17,6 +17,21 @@ _COMMON = {
 }
 _DECODER = {**_COMMON, "intermediate_size": 96, "num_key_value_heads": 2, "pad_token_id": 70}
 _NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+_DELTA_NET = {
+    **_DECODER,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
 MODELS = {
     "llama": ("llama", {**_DECODER, "tie_word_embeddings": True}),
     "llama_biases": ("llama", {**_DECODER, "attention_bias": True, "mlp_bias": True}),
@@ -51,27 +66,18 @@ MODELS = {
             "final_logit_softcapping": 2.0,
         },
     ),
-    "qwen3_next": (
-        "qwen3_next",
-        {
-            **_DECODER,
-            "head_dim": 16,
-            "layer_types": ["linear_attention", "full_attention"],
-            "linear_key_head_dim": 16,
-            "linear_value_head_dim": 16,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
-            "num_experts": 4,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": 32,
-            "shared_expert_intermediate_size": 32,
-        },
-    ),
+    "qwen3_next": ("qwen3_next", {**_DELTA_NET, **_EXPERTS}),
+}
+# Kept apart, so that tests which go through all of `MODELS` stay short.
+VARIANTS = {
+    "phimoe": ("phimoe", {**_DECODER, "num_local_experts": 4, "router_jitter_noise": 0.0}),
+    "qwen3_5": ("qwen3_5_text", _DELTA_NET),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {**_DELTA_NET, **_EXPERTS}),
 }
 
 
 def tiny_config(name, **changes):
-    model_type, settings = MODELS[name]
+    model_type, settings = (MODELS | VARIANTS)[name]
     return AutoConfig.for_model(model_type, **settings | changes)
 
 

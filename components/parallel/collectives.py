@@ -40,6 +40,11 @@ def sum_and_split(tensor: Tensor, group: ProcessGroup, dim: int) -> Tensor:
     return _Pair.apply(tensor, partial(_reduce_scatter, group, dim), partial(_all_gather, group, dim))
 
 
+def exchange(tensor: Tensor, group: ProcessGroup, sent: list[int], received: list[int]) -> Tensor:
+    """Every rank sends each rank some consecutive rows. The lists say how many go to, and come from, each."""
+    return _Pair.apply(tensor, partial(_all_to_all, group, sent, received), partial(_all_to_all, group, received, sent))
+
+
 class _Pair(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, on_value: Callable[[Tensor], Tensor], on_gradient: Any) -> Tensor:
@@ -72,6 +77,12 @@ def _reduce_scatter(group: ProcessGroup, dim: int, tensor: Tensor) -> Tensor:
     total = torch.empty_like(parts[0])
     dist.reduce_scatter(total, parts, group=group)
     return total
+
+
+def _all_to_all(group: ProcessGroup, sent: list[int], received: list[int], tensor: Tensor) -> Tensor:
+    rows = tensor.new_empty(sum(received), *tensor.shape[1:])
+    dist.all_to_all_single(rows, tensor.contiguous(), received, sent, group)
+    return rows
 
 
 def _own_part(group: ProcessGroup, dim: int, tensor: Tensor) -> Tensor:

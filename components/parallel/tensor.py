@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from meshtune.components.model.structure import blocks, is_attention, retie, set_tensor, tied_names
-from meshtune.components.parallel import collectives
+from meshtune.components.parallel import collectives, delta_net
 from meshtune.components.parallel.scopes import Change, around, viewing_parameters
 from meshtune.components.parallel.tensor_styles import (
     CUTS_OUTPUT,
@@ -25,8 +25,9 @@ from meshtune.components.parallel.tensor_styles import (
     NEEDS_PARTNER,
     Cut,
     Style,
-    cuts,
+    all_cuts,
     features,
+    is_delta_net,
     parent_of,
     summed_biases,
 )
@@ -48,9 +49,8 @@ def apply_tensor_parallel(model: nn.Module, plan: dict[str, Style], mesh: Device
 def _cut_parameters(model: nn.Module, plan: dict[str, Style], mesh: DeviceMesh) -> dict[str, Change]:
     """Returns how the forward pass is to see each parameter that is special."""
     ties = tied_names(model)
-    all_cuts = {f"{name}.{key}": cut for name in plan for key, cut in cuts(model, name, plan).items()}
     views: dict[str, Change] = {}
-    for name, cut in all_cuts.items():
+    for name, cut in all_cuts(model, plan).items():
         set_tensor(model, name, _cut(model.get_parameter(name), cut, mesh))
         views[name] = partial(_local_view, cut=cut)
     retie(model, ties)
@@ -109,6 +109,8 @@ def _make_region(
     module = model.get_submodule(name)
     sum_gradient = partial(collectives.sum_gradient, group=group)
     parameters = dict(module.named_parameters(remove_duplicate=False))
+    if style is None and is_delta_net(module):
+        delta_net.run_on_own_heads(module, group)
     viewing_parameters(module, {key: views.get(f"{name}.{key}", sum_gradient) for key in parameters})
     if style is None and is_attention(module):
         # Most attention modules infer their head count from the tensors, but some keep it.

@@ -19,8 +19,10 @@ from meshtune.components.parallel.tensor_styles import (
     NEEDS_PARTNER,
     STYLE_NAMES,
     Style,
+    all_cuts,
     cuts,
     features,
+    is_delta_net,
     is_experts,
     is_linear,
     parent_of,
@@ -31,6 +33,7 @@ logger = logging.getLogger(__name__)
 Plan = dict[str, Style]
 """Module names, with no patterns left in them, and their styles."""
 
+_WRITER = re.compile(r"\.(o|out|down)_proj$")
 _STANDING_ALONE = {
     Style.COLWISE: Style.COLWISE_GATHER_OUTPUT,
     Style.PACKED_COLWISE: Style.COLWISE_GATHER_OUTPUT,
@@ -154,7 +157,7 @@ def _derived_plan(model: PreTrainedModel, objection: Callable[[Plan], str | None
 
 
 def _ways_to_cut(name: str, module: nn.Module, own: Plan) -> list[Plan]:
-    """Guesses for one module's own layers, best first. Its last layer is taken to read what the others produce."""
+    """Guesses for one module's own layers, best first. One of them is taken to read what the others produce."""
     if is_experts(module):
         # peft adds an adapter's product to the whole stack of experts, so adapted ones cannot be cut.
         return [] if name.endswith(".base_layer") else [{name: Style.EXPERTS}]
@@ -167,7 +170,10 @@ def _ways_to_cut(name: str, module: nn.Module, own: Plan) -> list[Plan]:
         ways.append(planned)
     widths = [inputs for inputs, _ in sizes.values()]
     hidden_size = max(widths, key=widths.count)
-    if writers := [layer for layer, (_, outputs) in sizes.items() if outputs == hidden_size]:
+    writers = [layer for layer, (_, outputs) in sizes.items() if outputs == hidden_size]
+    # Square layers all look alike. Unless its name says so, the writer is the last.
+    writers.sort(key=lambda layer: bool(_WRITER.search(layer)))
+    if writers:
         readers = [layer for layer in sizes if layer != writers[-1]]
         if len(readers) == 1 and sizes[readers[0]][1] > sizes[writers[-1]][0]:
             ways.append({readers[0]: Style.PACKED_COLWISE, writers[-1]: Style.ROWWISE})
@@ -202,6 +208,8 @@ def _divides(model: nn.Module, name: str, plan: Plan, size: int) -> bool:
 
 def _heads_divide(model: PreTrainedModel, name: str, plan: Plan, size: int) -> bool:
     module = model.get_submodule(parent_of(name))
+    if is_delta_net(module):
+        return vars(module)["num_k_heads"] % size == 0
     if not is_attention(module):
         return True
     config = model.config.get_text_config()
@@ -218,7 +226,7 @@ def _kinds(names: Iterable[str]) -> list[str]:
 
 
 def _report(model: PreTrainedModel, origin: str, wanted: Plan, plan: Plan, size: int) -> None:
-    cut = {f"{name}.{key}" for name in plan for key in cuts(model, name, plan)}
+    cut = all_cuts(model, plan)
     whole = {name: parameter.numel() for name, parameter in model.named_parameters() if name not in cut}
     logger.info(
         "Tensor parallel over %d ranks with %s: %.1f%% of the weights are sharded. Replicated: %s.",

@@ -39,6 +39,7 @@ CUTS_OUTPUT = (Style.COLWISE, Style.PACKED_COLWISE, Style.COLWISE_GATHER_OUTPUT)
 CUTS_INPUT = (Style.ROWWISE, Style.ROWWISE_SPLIT_INPUT)
 NEEDS_PARTNER = (Style.COLWISE, Style.PACKED_COLWISE, Style.ROWWISE)
 HEAD_COUNTS = ("num_heads", "num_attention_heads", "num_key_value_heads", "num_kv_heads")
+DELTA_NET_SIZES = ("num_k_heads", "num_v_heads", "key_dim", "value_dim")
 
 
 class Cut(NamedTuple):
@@ -53,6 +54,18 @@ def is_linear(module: nn.Module) -> bool:
 
 def is_experts(module: nn.Module) -> bool:
     return getattr(getattr(module, "down_proj", None), "ndim", None) == 3
+
+
+def convolution_of(module: nn.Module) -> nn.Conv1d | None:
+    return next((child for child in module.children() if isinstance(child, nn.Conv1d)), None)
+
+
+def is_delta_net(module: nn.Module) -> bool:
+    """A recurrent layer with key and value heads, and one convolution over [q | k | v]."""
+    sizes, convolution = vars(module), convolution_of(module)
+    if convolution is None or not all(name in sizes for name in DELTA_NET_SIZES):
+        return False
+    return convolution.out_channels == 2 * sizes["key_dim"] + sizes["value_dim"]
 
 
 def features(layer: nn.Module) -> tuple[int, int]:
@@ -83,6 +96,17 @@ def cuts(model: nn.Module, name: str, plan: dict[str, Style]) -> dict[str, Cut]:
     return {
         key: found[stock] for key, _ in layer.named_parameters() if (stock := key.removeprefix("base_layer.")) in found
     }
+
+
+def all_cuts(model: nn.Module, plan: dict[str, Style]) -> dict[str, Cut]:
+    """How the plan cuts the model's parameters, by their full names."""
+    found = {f"{name}.{key}": cut for name in plan for key, cut in cuts(model, name, plan).items()}
+    for name in dict.fromkeys(parent_of(layer) for layer, style in plan.items() if style is Style.ROWWISE):
+        if is_delta_net(module := model.get_submodule(name)):
+            # With its projections go its convolution, and the decay rates that it has for each head.
+            by_head = {*module.parameters(recurse=False), *convolution_of(module).parameters()}  # type: ignore[union-attr]
+            found |= {key: Cut(0) for key, parameter in module.named_parameters(name) if parameter in by_head}
+    return found
 
 
 def summed_biases(layer: nn.Module, style: Style) -> list[str]:

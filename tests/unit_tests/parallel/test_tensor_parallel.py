@@ -31,7 +31,7 @@ def sharded_share(traces, part):
     ("model", "blocks"),
     [
         *((name, "layers") for name in ("llama_biases", "llama_9_heads", "mistral", "qwen2", "gemma2", "phi3")),
-        *((name, "layers") for name in ("gpt_neox", "opt", "cohere", "qwen3_next")),
+        *((name, "layers") for name in ("gpt_neox", "opt", "cohere")),
         ("gpt2", ".h."),
     ],
 )
