@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import argparse
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -56,8 +57,9 @@ def command_parser() -> argparse.ArgumentParser:
     export.add_argument("--output", "-o", type=Path, required=True, help="a new folder")
     export.add_argument("--merge", action="store_true", help="fold a LoRA adapter into the base weights")
     export.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the source model's")
-    export.add_argument("--base-model", metavar="PATH", help="where the source model is, if it has moved")
-    export.add_argument("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
+    _add_base_model_options(export)
+
+    _add_generate_options(add("generate", "Get answers from a run's model. With no option, chat.", takes_config=False))
 
     report = add("report", "Overlay runs in one page, and list the config keys that differ.", takes_config=False)
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's output_dir")
@@ -88,6 +90,38 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     add("node-rank", type=int, metavar="I", help="this machine's number, from 0")
     add("master-addr", metavar="HOST", help="the address of machine 0")
     add("master-port", type=_count, default=29500, metavar="PORT", help="a free port there (default: 29500)")
+
+
+def _add_generate_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's output_dir")
+    task = parser.add_mutually_exclusive_group()
+    task.add_argument("--prompt", "-p", metavar="TEXT", help="answer this")
+    task.add_argument("--prompts", type=Path, metavar="FILE", help="answer each line of a text, or each row of a table")
+    task.add_argument(
+        "--evaluate",
+        nargs="?",
+        const="",
+        metavar="FILE",
+        help="exact match of the tuned and the base model on FILE (default: the run's validation data)",
+    )
+    parser.add_argument("--limit", type=_count, metavar="N", help="evaluate N evenly spread rows")
+    parser.add_argument("--output", "-o", type=Path, metavar="FILE", help="a new JSONL file for the answers")
+    parser.add_argument("--system", metavar="TEXT", help="default: the run's system prompt")
+    parser.add_argument("--max-new-tokens", type=_count, metavar="N", help="default: 256")
+    parser.add_argument("--temperature", type=_not_negative, default=0, metavar="X", help="sample (default: greedy)")
+    _add_base_model_options(parser)
+
+
+def _add_base_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--base-model", metavar="PATH", help="where the source model is, if it has moved")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
+
+
+def _not_negative(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"should be a number from 0, but got '{text}'")
 
 
 def _count(text: str) -> int:

@@ -140,3 +140,24 @@ def _use_results(arguments: Namespace) -> None:
         from meshtune.recipes.report import compare_runs
 
         compare_runs(arguments.runs, arguments.output)
+    else:
+        _generate(arguments)
+
+
+def _generate(arguments: Namespace) -> None:
+    evaluates = arguments.evaluate is not None
+    if arguments.limit and not evaluates:
+        raise UserError("--limit needs --evaluate.")
+    if arguments.output and not (evaluates or arguments.prompts):
+        raise UserError("--output needs --prompts or --evaluate.")
+    from meshtune.recipes.generate import Options, TrainedRun
+
+    run = TrainedRun(arguments.run, Options(*(getattr(arguments, name) for name in Options._fields)))
+    if evaluates:
+        run.evaluate(arguments.evaluate, arguments.limit, arguments.output)
+    elif arguments.prompts:
+        run.answer_file(arguments.prompts, arguments.output)
+    elif arguments.prompt is not None:
+        run.answer(arguments.prompt)
+    else:
+        run.chat()
