@@ -1,7 +1,8 @@
-"""What a run reads from its folder and writes to it: where it starts, its metrics, its checkpoints and its model."""
+"""What a run reads from its folder and writes to it: where it starts, its metrics, checkpoints, model and report."""
 
 import logging
 import math
+import sys
 import uuid
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -13,14 +14,19 @@ from meshtune.components.checkpoint.resume import find_start
 from meshtune.components.checkpoint.run_folder import RunFolder
 from meshtune.components.checkpoint.saver import Saver, best_checkpoint
 from meshtune.components.checkpoint.storage import Reader
+from meshtune.components.config.display import without_passwords
 from meshtune.components.config.loader import to_yaml
-from meshtune.components.errors import RunError, UserError
+from meshtune.components.errors import RunError, UserError, first_line
 from meshtune.components.loggers.console import ConsoleLogger
 from meshtune.components.loggers.jsonl import JsonlLogger
-from meshtune.components.loggers.logger import MetricLogger
-from meshtune.components.loggers.wandb import WandbLogger
+from meshtune.components.loggers.logger import MetricLogger, Outcome, TrackedRun, Tracker
+from meshtune.components.loggers.mlflow import MlflowTracker
+from meshtune.components.loggers.tensorboard import TensorBoardTracker
+from meshtune.components.loggers.trackers import Trackers
+from meshtune.components.loggers.wandb import WandbTracker
 from meshtune.components.model.lora import is_adapter_weight
 from meshtune.components.model.weights import fingerprint
+from meshtune.recipes.report import RunReport
 from meshtune.recipes.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -33,7 +39,10 @@ class RunRecord:
         self._folder, self._trainer = folder, trainer
         self._config = config = trainer.config
         self._loggers: list[MetricLogger] = []
+        self._trackers = Trackers(())
         self._to_close = ExitStack()
+        self._outcome: Outcome = "failed"
+        self._reason = ""
         self._check_settings()
 
         self._manifest = _describe(trainer)
@@ -74,21 +83,32 @@ class RunRecord:
     def open(self) -> None:
         config, manifest = self._config, self._manifest
         if self._trainer.mesh.rank == 0:
-            # The tracker goes first: if it refuses, nothing has been overwritten yet.
-            if config.wandb:
-                self._add_logger(WandbLogger(config.wandb, self._folder.path, manifest.config, manifest.run_id))
+            trackers = self._chosen_trackers()  # First: if one refuses, nothing has been overwritten yet.
             checkpoint = self._start.folder if self._start else None
             self._folder.start(to_yaml(config), checkpoint, self.step, config.overwrite)
+            # They close in the reverse order, so the report does not wait for a tracker that hangs.
+            self._trackers = Trackers(trackers)
+            self._to_close.callback(lambda: self._trackers.close(self._outcome))
+            report = RunReport(self._folder, self._trainer)
+            self._to_close.callback(lambda: report.write(self._outcome, self._reason))
             self._add_logger(JsonlLogger(self._folder.metrics))
             self._add_logger(ConsoleLogger(self.step, manifest.total_steps))
 
     def close(self) -> None:
+        """Call it while the exception that ends the run, if any, is being handled: the report quotes it."""
         with self._to_close:
-            self._saver.wait()
+            if self._outcome == "failed":
+                self._note_failure(sys.exception())
+            try:
+                self._saver.wait()
+            except RunError as error:
+                self._note_failure(error)
+                raise
 
     def log(self, **metrics: float) -> None:
         for metric_logger in self._loggers:
             metric_logger.log(metrics)
+        self._trackers.log(metrics)
 
     def end_step(self, step: int, val_loss: float | None, save: bool) -> None:
         self._saver.check()
@@ -112,15 +132,33 @@ class RunRecord:
             for _ in layers:
                 pass
         sharder.mesh.barrier()
+        self._outcome = "finished"
         logger.info("The model is in %s.", self._folder.final)
 
     def say_how_to_go_on(self, reason: str) -> None:
         self._saver.wait()
+        self._outcome, self._reason = "stopped", f"{reason}."
         enabled = self._config.checkpoint.enabled
         how = "Run the same command to go on" if enabled else "With checkpoint.enabled=false, it cannot be resumed"
         without = ", without --overwrite" if enabled and self._config.overwrite else ""
         logger.info("%s after step %d of %d. %s%s.", reason, self.step, self._manifest.total_steps, how, without)
         self._trainer.mesh.barrier()  # The first rank to exit ends the others.
+
+    def _note_failure(self, error: BaseException | None) -> None:
+        self._outcome = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
+        self._reason = first_line(error) if error else ""
+
+    def _chosen_trackers(self) -> list[Tracker]:
+        config, manifest = self._config, self._manifest
+        run = TrackedRun(manifest.run_id, self._folder.path, without_passwords(manifest.config), self.step + 1)
+        trackers: list[Tracker] = []
+        if config.wandb and config.wandb.enable:
+            trackers.append(WandbTracker(config.wandb, run))
+        if config.tensorboard:
+            trackers.append(TensorBoardTracker(config.tensorboard, run))
+        if config.mlflow:
+            trackers.append(MlflowTracker(config.mlflow, run))
+        return trackers
 
     def _add_logger(self, metric_logger: MetricLogger) -> None:
         self._loggers.append(self._to_close.enter_context(closing(metric_logger)))

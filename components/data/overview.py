@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from meshtune.components.data.corpus import Corpus
 from meshtune.components.data.rows import printable
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from meshtune.components.data.corpus import Corpus
 
 COUNTED = ("rows", "cut", "dropped", "broken", "samples", "tokens", "labels")
 _LONGEST_PASSAGE = 600
