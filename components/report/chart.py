@@ -63,7 +63,7 @@ def draw(key: str, title: str, by_run: Mapping[int, Series], last_step: int, fro
     if missing := sum(len(series.values) for series in by_run.values()) - len(values):
         notes.append(f"{missing:,} not finite")
     spacing = max(1, round(_spacing(last_step)))
-    x_ticks = [Tick(step / last_step, f"{step:,}") for step in range(0, last_step + 1, spacing)]
+    x_ticks = [Tick(step / last_step, _label(step)) for step in range(0, last_step + 1, spacing)]
     return Chart(key, title, notes, last_step, x_ticks, axis.ticks, curves)
 
 
@@ -83,7 +83,7 @@ class _ValueAxis:
         self._low, self._span = first * spacing, count * spacing
         marks = [(first + index) * spacing for index in range(count + 1)]
         self.ticks = [
-            Tick(index / count, _short(10.0**mark if self.is_log else mark, 8)) for index, mark in enumerate(marks)
+            Tick(index / count, _label(10.0**mark if self.is_log else mark)) for index, mark in enumerate(marks)
         ]
 
     def y(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -120,6 +120,13 @@ def _spacing(span: float) -> float:
     """1, 2 or 5 times a power of ten, which cuts `span` into at most five parts."""
     power = 10.0 ** math.floor(math.log10(span / 5))
     return next(factor * power for factor in (1, 2, 5, 10) if factor * power * 5 >= span * (1 - 1e-9))
+
+
+def _label(value: float) -> str:
+    for unit, suffix in ((1e6, "M"), (1e3, "k")):
+        if unit <= abs(value) < 1000 * unit and value % (unit / 10) == 0:
+            return f"{value / unit:g}{suffix}"
+    return _short(value, 8)
 
 
 def _short(value: float, digits: int) -> str:

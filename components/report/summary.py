@@ -85,7 +85,7 @@ def agreement(run: Run, first: Run) -> dict[str, str]:
 
 
 def _share(gap: float) -> str:
-    return f"{gap:.1%}" if gap >= 0.001 else number(float(f"{gap:.2g}"))
+    return f"{gap:,.1%}" if gap >= 0.001 else number(float(f"{gap:.2g}"))
 
 
 def _duration(seconds: float) -> str:

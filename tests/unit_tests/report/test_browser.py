@@ -66,7 +66,7 @@ def test_long_runs_keep_their_spike_and_users_text_stays_text(tmp_path):
     assert (seen["ran"], seen["images"], seen["requests"], seen["overflows"]) == (False, 0, 0, False)
     for place in ("key ", "prompt ", "reply ", "file ", "reason ", "dataset.system"):
         assert place + MARKUP in seen["text"]
-    assert seen["ticks"] == ["1", "10", "100", "1,000"]
+    assert seen["ticks"] == ["1", "10", "100", "1k"]
     assert seen["bandTops"] == pytest.approx([0.9, 0], abs=0.02)
     assert len(set(seen["strokes"]) - {"none"}) == 2
     assert seen["reading"] == ["steps 61123 to 61456", "calm: 2", f"{name}: 4.988 (2 to 1,000)"]

@@ -103,7 +103,7 @@ def test_runs_are_overlaid_with_their_differences(tmp_path, monkeypatch, caplog)
         ["distributed.cp_size", "1", "2", "1"],
         ["optimizer._target_", "torch.optim.AdamW", "torch.optim.AdamW", "never.imported"],
     ]
-    assert report.table("@id='agreement'")[2:] == [
+    assert report.table("@id='agreement'")[1:] == [
         ["cp2/run", "1e-5 at step 2", "2"],
         ["lr/run", "50.0% at step 3", "3"],
     ]
@@ -118,7 +118,7 @@ def test_a_released_runs_folder_has_a_report_and_newer_keys_are_no_difference(tm
     compare_runs([old, new], tmp_path / "new folder/both.html")
     report = Page(tmp_path / "new folder/both.html")
     assert report.table("@id='differing'") == []
-    assert report.table("@id='agreement'")[2] == ["new", "identical", "identical", "2"]
+    assert report.table("@id='agreement'")[1] == ["new", "identical", "identical", "2"]
     assert "WARNING" not in caplog.text
 
 
@@ -162,7 +162,7 @@ def test_a_point_lies_where_the_axes_say(values, from_zero):
     steps = np.arange(1, len(values) + 1)
     drawn = chart.draw("", "", {0: Series(steps, np.array(values, dtype=float))}, len(values), from_zero)
     scale = np.log10 if "log scale" in drawn.notes else np.asarray
-    marks = scale([float(tick.label.replace(",", "")) for tick in drawn.y_ticks])
+    marks = scale([float(tick.label.replace(",", "").replace("k", "e3").replace("M", "e6")) for tick in drawn.y_ticks])
     x, y = np.array(json.loads("[[" + re.sub(" ", "],[", drawn.curves[0].line[1:]) + "]]")).T
     shares = np.interp(scale(values), marks, [tick.share for tick in drawn.y_ticks], left=np.nan, right=np.nan)
     assert 1 - y / chart.HEIGHT == pytest.approx(shares, abs=1e-3)
