@@ -51,7 +51,7 @@ def number(value: float) -> str:
 
 
 def draw(key: str, title: str, by_run: Mapping[int, Series], last_step: int, from_zero: bool) -> Chart:
-    finite = {run: Series(*(part[np.isfinite(series.values)] for part in series)) for run, series in by_run.items()}
+    finite = {run: series.finite() for run, series in by_run.items()}
     values = np.concatenate([series.values for series in finite.values()])
     axis = _ValueAxis(values if len(values) else np.zeros(1), from_zero)
     stretch = -(-last_step // _MOST_POINTS)

@@ -26,6 +26,10 @@ class Series(NamedTuple):
     """Ascending, each once."""
     values: NDArray[np.float64]
 
+    def finite(self) -> "Series":
+        kept = np.isfinite(self.values)
+        return Series(self.steps[kept], self.values[kept])
+
 
 @dataclass(frozen=True, eq=False)
 class Run:
