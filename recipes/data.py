@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.table import Table
@@ -18,10 +19,13 @@ from meshtune.components.data.corpus import Corpus, load_corpus
 from meshtune.components.data.global_batch import GlobalBatches, Mix
 from meshtune.components.data.rows import printable
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
+from meshtune.components.data.split import BatchSplitter
 from meshtune.components.errors import UserError
+from meshtune.components.model.settings import dropout_settings
 from meshtune.components.model.source import ModelSource
 
 _SAMPLES_SHOWN = 3
+_STEPS_SAMPLED = 50
 _LONGEST_PASSAGE = 600
 _HISTOGRAM_BARS, _HISTOGRAM_WIDTH = 10, 40
 
@@ -57,9 +61,24 @@ def show_data(config: Config, dump: Path | None) -> None:
     console.print()
     console.print(_counts(corpus))
     batch_size = config.step_scheduler.global_batch_size
-    steps = GlobalBatches(corpus.train, batch_size, config.seed).steps_per_epoch
+    batches = GlobalBatches(corpus.train, batch_size, config.seed)
     unit = "packs" if config.packed_sequence.packed_sequence_size else "samples"
-    console.print(f"\nSteps per epoch: {steps:,}, at {batch_size} {unit} per step.")
+    console.print(f"\nSteps per epoch: {batches.steps_per_epoch:,}, at {batch_size} {unit} per step.")
+    console.print(_saving(config, model, batches))
+
+
+def _saving(config: Config, model: ModelSource, batches: GlobalBatches) -> str:
+    if dropout_settings(model.config) or (config.peft and config.peft.dropout):
+        return "Shared prefixes save nothing, because dropout is on."
+    device_type = "cuda" if torch.cuda.is_available() else "cpu"
+    splitter = BatchSplitter.of(config, config.distributed.dp_size or 1, device_type)
+    steps = [batches[step] for step in range(1, min(batches.steps_per_epoch, _STEPS_SAMPLED) + 1)]
+    tokens = sum(len(sample) for samples in steps for sample in samples)
+    computed = sum(len(batch) for samples in steps for of_rank in splitter.split(samples) for batch in of_rank)
+    return (
+        f"With shared prefixes, the first {len(steps)} step(s) compute {computed:,} of their {tokens:,} tokens: "
+        f"{1 - computed / tokens:.0%} fewer, if the model takes the fast path."
+    )
 
 
 def _write_dump(data: Mix, path: Path) -> None:

@@ -11,6 +11,7 @@ from meshtune.components.errors import Stopped
 from meshtune.components.launch import process
 from meshtune.components.launch.signals import StopRequest
 from meshtune.components.loggers.memory import peak_memory_gib
+from meshtune.components.model.flops import throughput
 from meshtune.components.model.source import ModelSource
 from meshtune.recipes.run_record import RunRecord
 from meshtune.recipes.trainer import Trainer
@@ -60,10 +61,15 @@ class FinetuneRecipe:
                 record.log(
                     step=step,
                     epoch=trainer.batches.epoch(step),
-                    **result._asdict(),
+                    loss=result.loss,
+                    grad_norm=result.grad_norm,
+                    num_tokens=result.num_tokens,
+                    num_label_tokens=result.num_label_tokens,
+                    num_computed_tokens=result.num_computed_tokens,
                     lr=trainer.learning_rate(step),
                     step_seconds=seconds,
                     tokens_per_second=result.num_tokens / seconds,
+                    **throughput(result.flops / seconds / trainer.mesh.world_size, trainer.mesh.device, trainer.dtype),
                     peak_memory_gib=peak_memory,
                 )
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +11,14 @@ import torch
 
 from meshtune.components.config.schema import Config
 from meshtune.components.data.global_batch import GlobalBatches
+from meshtune.components.data.micro_batch import MicroBatch
 from meshtune.components.data.sample import Sample
 from meshtune.components.data.split import BatchSplitter
 from meshtune.components.errors import RunError
 from meshtune.components.launch import process
+from meshtune.components.launch.allocator import keep_freed_memory
 from meshtune.components.model.build import build_empty
+from meshtune.components.model.flops import FlopCounter
 from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.lora import add_adapters, with_adapter_weights
 from meshtune.components.model.probe import Probe
@@ -32,8 +36,6 @@ from meshtune.recipes.data import corpus_of
 
 logger = logging.getLogger(__name__)
 
-_TOKEN_BUDGET = {"cpu": 1024, "cuda": 4096}
-
 
 class StepResult(NamedTuple):
     loss: float
@@ -41,6 +43,18 @@ class StepResult(NamedTuple):
     num_tokens: int
     num_label_tokens: int
     num_computed_tokens: int
+    flops: float
+
+
+class _Work(NamedTuple):
+    """A step's global batch, ready to run."""
+
+    step: int
+    samples: list[Sample]
+    micro_batches: list[MicroBatch]
+    """This rank's. The counts are for all ranks."""
+    num_computed_tokens: int
+    flops: float
 
 
 class Trainer:
@@ -61,14 +75,15 @@ class Trainer:
             config.distributed, config.dist_env, device, needs_process_group(config.distributed, self.dtype)
         )
         probe = Probe(source, device, self.mesh.tp_size, config.peft)
-        path = probe.choose_path(self.corpus.longest)
+        path = probe.choose_path(self.corpus.longest, self.dtype)
         stock_model = build_empty(source, path.attention)
         self._stock_ties = tied_names(stock_model)
         add_adapters(stock_model, config.peft)
         model = LanguageModel(stock_model, path, device)
         probe.freeze_unused(model)
+        self._flops = FlopCounter(model)
         plan = rehearse(model, config.distributed, self.mesh, probe)
-        self.sharder = parallelize(model, config.distributed, self.mesh, self.dtype, plan)
+        self.sharder = parallelize(model, config.distributed, self.mesh, self.dtype, plan, config.compile.enabled)
         self.optimizer = build_optimizer(config.optimizer, self.sharder.trainable.values())
         self.step: Step = PlainStep(self.sharder)
 
@@ -81,7 +96,9 @@ class Trainer:
                 "and shared prefixes are computed for each sample. model.overrides can set the model's to 0.",
                 ", ".join(dropout),
             )
-        self.splitter = self._splitter(flat=path.flat, share_prefixes=not dropout)
+        splitter = BatchSplitter.of(config, self.mesh.dp_size, device.type)
+        self.splitter = replace(splitter, flat=path.flat, share_prefixes=not dropout)
+        self._upcoming: _Work | None = None
 
     def __str__(self) -> str:
         count = sum(self.sharder.shapes[name].numel() for name in self.sharder.trainable)
@@ -94,25 +111,28 @@ class Trainer:
         sharder.load(with_adapter_weights(sharder.model.model, stock_weights, self._stock_ties, sharder.shapes, seed))
 
     def compute_gradients(self, step: int) -> StepResult:
-        samples = self.batches[step]
+        work = self._upcoming if self._upcoming and self._upcoming.step == step else self._prepare(step)
+        samples = work.samples
         num_tokens, num_label_tokens = sum(map(len, samples)), _label_tokens(samples)
         if num_label_tokens == 0:
             logger.warning("Step %d has no labelled token, so it changes nothing. Rows: %s", step, _rows(samples))
-            return StepResult(0.0, 0.0, num_tokens, 0, 0)
+            return StepResult(0.0, 0.0, num_tokens, 0, 0, 0)
 
+        if self.mesh.device.type == "cpu":
+            keep_freed_memory()
         self._seed_dropout(step)
-        micro_batches = self.splitter.split(samples)
         # The gradient group averages, and multiplying by its size makes that a sum.
         scale = self.mesh.gradient_group_size / num_label_tokens
-        loss_sum = self.step.forward_backward(micro_batches[self.mesh.dp_rank], scale)
-        loss, grad_norm = torch.stack([loss_sum / num_label_tokens, self.sharder.gradient_norm()]).tolist()
+        loss_sum = self.step.forward_backward(work.micro_batches, scale)
+        on_device = torch.stack([loss_sum / num_label_tokens, self.sharder.gradient_norm()])
+        self._upcoming = self._prepare(step + 1)  # A GPU is still busy with this step.
+        loss, grad_norm = on_device.tolist()
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
             raise RunError(
                 f"Step {step} has loss {loss} and gradient norm {grad_norm}, so the run stops without applying it. "
                 f"Try a lower optimizer.lr, or look at its rows: {_rows(samples)}"
             )
-        num_computed_tokens = sum(len(batch) for of_rank in micro_batches for batch in of_rank)
-        return StepResult(loss, grad_norm, num_tokens, num_label_tokens, num_computed_tokens)
+        return StepResult(loss, grad_norm, num_tokens, num_label_tokens, work.num_computed_tokens, work.flops)
 
     def apply_gradients(self, step: int, result: StepResult) -> None:
         if result.num_label_tokens == 0:
@@ -139,16 +159,12 @@ class Trainer:
                 label_tokens += count
         return loss_sum / label_tokens
 
-    def _splitter(self, flat: bool, share_prefixes: bool) -> BatchSplitter:
-        scheduler, pack_size = self.config.step_scheduler, self.config.packed_sequence.packed_sequence_size
-        max_samples = max_tokens = math.inf
-        if scheduler.local_batch_size == "auto":
-            max_tokens = (scheduler.token_budget or _TOKEN_BUDGET[self.mesh.device.type]) * self.mesh.cp_size
-        elif pack_size:
-            max_tokens = scheduler.local_batch_size * pack_size
-        else:
-            max_samples = scheduler.local_batch_size
-        return BatchSplitter(self.mesh.dp_size, max_samples, max_tokens, flat, share_prefixes)
+    def _prepare(self, step: int) -> _Work:
+        samples = self.batches[step]
+        by_rank = self.splitter.split(samples)
+        everyones = [batch for batches in by_rank for batch in batches]
+        counts = sum(map(len, everyones)), sum(map(self._flops, everyones))
+        return _Work(step, samples, by_rank[self.mesh.dp_rank], *counts)
 
     def _seed_dropout(self, step: int) -> None:
         """From the step alone, so that there is no generator state to save. A TP group has to draw alike."""

@@ -24,7 +24,7 @@ class MicroBatch:
     positions: NDArray[np.int64]
     """Each token's position in its own sample."""
     segments: tuple[Segment, ...]
-    """They tile the tokens, parents first."""
+    """They tile the tokens, in depth-first order."""
     labels: NDArray[np.int64]
     """One row (token index, target, weight) per prediction, already shifted. An index may occur in several rows."""
 

@@ -3,12 +3,17 @@
 import bisect
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Self
 
+from meshtune.components.config.schema import Config
 from meshtune.components.data.micro_batch import MicroBatch
 from meshtune.components.data.prefix_tree import common_prefix, flatten, needed_tokens
 from meshtune.components.data.sample import Sample
+
+# Tokens per micro-batch, and how many more it may have of a shared prefix.
+_TOKEN_BUDGET = {"cpu": (768, 512), "cuda": (4096, 0)}
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,20 @@ class BatchSplitter:
     flat: bool = True
     """False for a model that has to see each sample alone and whole."""
     share_prefixes: bool = True
+    prefix_allowance: int = 0
+    """A micro-batch may exceed `max_tokens` by up to this much of a prefix that the next one would have to repeat."""
+
+    @classmethod
+    def of(cls, config: Config, dp_size: int, device_type: str) -> Self:
+        scheduler, pack_size = config.step_scheduler, config.packed_sequence.packed_sequence_size
+        splitter = cls(dp_size)
+        if scheduler.local_batch_size == "auto":
+            budget = (scheduler.token_budget, 0) if scheduler.token_budget else _TOKEN_BUDGET[device_type]
+            max_tokens, allowance = (tokens * config.distributed.cp_size for tokens in budget)
+            return replace(splitter, max_tokens=max_tokens, prefix_allowance=allowance)
+        if pack_size:
+            return replace(splitter, max_tokens=scheduler.local_batch_size * pack_size)
+        return replace(splitter, max_samples=scheduler.local_batch_size)
 
     def split(self, samples: Sequence[Sample]) -> list[list[MicroBatch]]:
         """The micro-batches of each data-parallel rank. All ranks get equally many."""
@@ -43,12 +62,14 @@ class BatchSplitter:
         lengths = [len(tokens[sample]) for sample in samples]
         shared = [0] + [common_prefix(tokens[a], tokens[b]) if self.share_prefixes else 0 for a, b in pairwise(samples)]
 
-        def starts(capacity: float) -> list[int]:
+        def starts(capacity: int) -> list[int]:
             found, filled = [0], lengths[0]
             for index in range(1, len(samples)):
                 added = lengths[index] - shared[index]
                 filled += added
-                if (added and filled > capacity) or index - found[-1] >= self.max_samples:
+                if (added and filled - min(shared[index], self.prefix_allowance) > capacity) or index - found[
+                    -1
+                ] >= self.max_samples:
                     found.append(index)
                     filled = lengths[index]
             return found

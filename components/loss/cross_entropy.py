@@ -1,5 +1,6 @@
 """Next-token cross-entropy, fused with the output head so that the full logits never exist."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn import functional
 from meshtune.components.loss.objective import LazyLogits, LogitTransform
 
 # Enough rows for the matmuls to run at full speed, at a cost in memory that does not grow with the batch.
-CHUNK_ROWS = {"cpu": 256, "cuda": 2048}
+CHUNK_ROWS = {"cpu": 512, "cuda": 2048}
 
 
 def cross_entropy_sum(logits: Tensor | LazyLogits, targets: Tensor, weights: Tensor) -> Tensor:
@@ -51,12 +52,13 @@ class _HeadCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         hidden_grad = torch.empty_like(hidden) if training else None
         weight_grad, bias_grad = (
-            torch.zeros_like(tensor, dtype=torch.float32) if training and tensor is not None and needed else None
+            torch.empty_like(tensor, dtype=torch.float32) if training and tensor is not None and needed else None
             for tensor, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
         )
         loss = weights.new_zeros(())
-        chunk_rows = CHUNK_ROWS[hidden.device.type]
-        for start in range(0, len(hidden), chunk_rows):
+        count = max(1, len(hidden))
+        chunk_rows = math.ceil(count / math.ceil(count / CHUNK_ROWS[hidden.device.type]))
+        for start in range(0, count, chunk_rows):
             rows = slice(start, start + chunk_rows)
             logits = functional.linear(hidden[rows], weight, bias).float()
             loss += _loss_leaving_gradient(logits, targets[rows, None], weights[rows, None], transform, group)
@@ -64,12 +66,15 @@ class _HeadCrossEntropy(torch.autograd.Function):
                 continue
             logits_grad = logits.to(weight.dtype)
             torch.mm(logits_grad, weight, out=hidden_grad[rows])
+            # The first chunk overwrites, which spares a pass of zeros over the model's largest tensor.
+            accumulate = Tensor.add_ if start else Tensor.copy_
             if weight_grad is not None and weight.dtype == torch.float32:
-                weight_grad.addmm_(logits_grad.T, hidden[rows])
+                weight_grad.addmm_(logits_grad.T, hidden[rows], beta=1 if start else 0)
             elif weight_grad is not None:
-                weight_grad += logits_grad.T @ hidden[rows]
+                accumulate(weight_grad, logits_grad.T @ hidden[rows])
             if bias_grad is not None:
-                bias_grad += logits.sum(0)
+                accumulate(bias_grad, logits.sum(0))
+            del logits, logits_grad  # So that the next chunk can have their memory.
         if hidden_grad is not None and group is not None:
             dist.all_reduce(hidden_grad, group=group)
         ctx.gradients = hidden_grad, weight_grad, bias_grad

@@ -6,25 +6,28 @@ from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from meshtune.components.data.micro_batch import MicroBatch
 from meshtune.components.loss.cross_entropy import cross_entropy_sum
 from meshtune.components.loss.objective import Objective
-from meshtune.components.model.attention import FLAT_ATTENTION, TokenLayout
+from meshtune.components.model.attention import FLAT_ATTENTION
 from meshtune.components.model.head import DeferredHead
+from meshtune.components.model.layout import TokenLayout, on_device, using_layout
+from meshtune.components.model.shortcuts import take_shortcuts
 from meshtune.components.model.structure import output_head
 
 
 @dataclass(frozen=True)
 class ForwardPath:
-    """How the model is run. Every choice gives the same result; the defaults are the fastest."""
+    """How the model is run. Every choice gives the same result; the defaults are the fastest on the CPU."""
 
     attention: str = FLAT_ATTENTION
     """Ours, for flat micro-batches, or one of transformers', for one sample at a time."""
     fused_head: bool = True
+    shortcuts: bool = True
+    block_sparse: bool = False
 
     @property
     def flat(self) -> bool:
@@ -45,18 +48,21 @@ class LanguageModel(nn.Module):
         self.device = device
         self.objective = objective
         self.deferred_head = DeferredHead(output_head(model)) if path.fused_head else None
+        if path.shortcuts:
+            take_shortcuts(model, device)
         self.local_share: Callable[[MicroBatch], tuple[MicroBatch, TokenLayout]] = whole_batch
         """The tokens that this rank runs. Axes that split the sequence replace it."""
 
     def forward(self, batch: MicroBatch) -> Tensor:
         batch, layout = self.local_share(batch)
-        forward = partial(self.model, input_ids=self._on_device(batch.input_ids)[None], use_cache=False)
+        layout.block_sparse = self.path.block_sparse
+        # Token 0 is always among them, so that no tensor is empty.
+        if len(predicting := np.union1d(batch.labels[:, 0], 0)) < 0.9 * len(batch):
+            layout.predicting = on_device(predicting, self.device)
+        forward = partial(self.model, input_ids=on_device(batch.input_ids, self.device)[None], use_cache=False)
         if self.path.flat:
-            forward = partial(forward, position_ids=self._on_device(batch.positions)[None], token_layout=layout)
-        indices, targets, weights = self._on_device(batch.labels.T)
-        logits = self.deferred_head.run(forward, indices) if self.deferred_head else forward().logits[0, indices]
+            forward = partial(forward, position_ids=on_device(batch.positions, self.device)[None])
+        indices, targets, weights = on_device(batch.labels.T, self.device)
+        with using_layout(layout):
+            logits = self.deferred_head.run(forward, indices) if self.deferred_head else forward().logits[0, indices]
         return self.objective(logits, targets, weights)
-
-    def _on_device(self, array: NDArray[np.int64]) -> Tensor:
-        tensor = torch.from_numpy(np.array(array, order="C"))
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor

@@ -2,16 +2,17 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from meshtune.components.config.schema import PeftConfig
 from meshtune.components.errors import first_line
-from meshtune.components.model.attention import FLAT_ATTENTION
+from meshtune.components.model.attention import FLAT_ATTENTION, block_sparse
 from meshtune.components.model.language_model import ForwardPath, LanguageModel
 from meshtune.components.model.miniature import Miniature, quietly
-from meshtune.components.model.settings import rope_depends_on_length
+from meshtune.components.model.settings import rope_depends_on_length, setting
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import UnsupportedModelError, blocks
 
@@ -28,32 +29,50 @@ class Probe:
     def __init__(
         self, source: ModelSource, device: torch.device, divisor: int = 1, peft: PeftConfig | None = None
     ) -> None:
-        self._source = source
+        self._source, self._device = source, device
         self._miniature: Miniature | None = None
         try:
             self._miniature = Miniature(source, device, divisor, peft)
         except UnsupportedModelError as error:
             self._why_no_miniature = str(error)
 
-    def choose_path(self, longest: int) -> ForwardPath:
+    def choose_path(self, longest: int, dtype: torch.dtype = torch.float32) -> ForwardPath:
         """The fastest exact path for samples of up to `longest` tokens. Says why, if that is not the default."""
         length_matters = rope_depends_on_length(self._source.config, longest)
-        flat_objection: str | None = f"the model's RoPE changes for samples as long as {longest} tokens"
-        if not length_matters:
-            flat_objection = self.objection(ForwardPath())
-        if flat_objection is None:
+        if not length_matters and self.objection(ForwardPath()) is None:
             logger.info("Fast path: checked against the model's own forward.")
-            return ForwardPath()
+            return self._with_kernel(ForwardPath(), dtype)
 
-        if head_objection := self.objection(ForwardPath("eager")):
-            logger.info("Plain path for the loss: the model computes its full logits, because %s.", head_objection)
-        fused_head = head_objection is None
-        if not fused_head and not length_matters:  # The head may have been all that was wrong.
-            flat_objection = self.objection(ForwardPath(FLAT_ATTENTION, fused_head))
-        if flat_objection is None:
-            return ForwardPath(FLAT_ATTENTION, fused_head)
-        logger.info("Plain path for attention: samples run one at a time, because %s.", flat_objection)
-        return ForwardPath("eager" if self.objection(ForwardPath("sdpa", fused_head)) else "sdpa", fused_head)
+        plain = ForwardPath("eager", shortcuts=False)
+        if reason := self.objection(plain):
+            logger.info("Plain path for the loss: the model computes its full logits, because %s.", reason)
+            plain = replace(plain, fused_head=False)
+        reason = f"the model's RoPE changes for samples as long as {longest} tokens"
+        flat = replace(plain, attention=FLAT_ATTENTION)
+        if not length_matters and not (reason := self.objection(flat)):
+            logger.info("Fast path for attention. Everything else in the model runs as it is written.")
+            return self._with_kernel(flat, dtype)
+        logger.info("Plain path for attention: samples run one at a time, because %s.", reason)
+        fused = replace(plain, attention="sdpa")
+        return plain if self.objection(fused) else fused
+
+    def _with_kernel(self, path: ForwardPath, dtype: torch.dtype) -> ForwardPath:
+        """The GPU kernel is compiled for a head size and a dtype, so it is tried at the real ones."""
+        if self._device.type != "cuda":
+            return path
+        reason: str | None = "it is only used in bf16"
+        if dtype == torch.bfloat16:
+            config = self._source.config.get_text_config()
+            heads = setting(config, "num_attention_heads") or 1
+            group = max(1, heads // (setting(config, "num_key_value_heads") or heads))
+            size = setting(config, "qk_head_dim") or setting(config, "head_dim") or config.hidden_size // heads
+            sizes, cap = (size, setting(config, "v_head_dim") or size), setting(config, "attn_logit_softcapping")
+            reason = block_sparse.objection(
+                (2 * group, 2), sizes, cap, torch.empty(0, dtype=dtype, device=self._device)
+            )
+        if reason:
+            logger.info("Attention runs one segment at a time, without the block-sparse kernel, because %s.", reason)
+        return replace(path, block_sparse=reason is None)
 
     def objection(
         self,

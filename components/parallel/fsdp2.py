@@ -1,5 +1,8 @@
 """FSDP2, HSDP and DDP. They differ only in the mesh: DDP is (replicate N, shard 1)."""
 
+from itertools import pairwise
+from typing import Any
+
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -17,8 +20,13 @@ class Fsdp2Sharder(Sharder):
 
     def wrap(self) -> nn.Module:
         # The embedding and the head stay together in the root unit, which is what keeps them tied.
-        for unit in (*self._separable_blocks(), self.model):
-            fully_shard(unit, mesh=self.mesh.sharding, mp_policy=self._policy)
+        separable = self._separable_blocks()
+        units: list[Any] = [
+            fully_shard(unit, mesh=self.mesh.sharding, mp_policy=self._policy) for unit in (*separable, self.model)
+        ]
+        # Left to itself, FSDP gathers the next block in time only while the host runs ahead of the GPU.
+        for unit, following in pairwise(units[:-1]):
+            unit.set_modules_to_forward_prefetch([following])
         assert isinstance(self.model, FSDPModule)
         self._root: FSDPModule = self.model
         if hasattr(self._root, "set_reduce_scatter_unused_params"):  # From torch 2.13.

@@ -1,6 +1,9 @@
 """From a stock model on the meta device to a sharded one, in one fixed order."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,9 +12,11 @@ from transformers import PreTrainedModel
 
 from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.model.language_model import LanguageModel, whole_batch
+from meshtune.components.model.layout import current_layout, using_layout
 from meshtune.components.model.structure import blocks
 from meshtune.components.parallel import context, shards
 from meshtune.components.parallel.fsdp2 import Fsdp2Sharder
+from meshtune.components.parallel.lone import LoneSharder
 from meshtune.components.parallel.megatron import MegatronSharder
 from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.parallel.sharder import Sharder
@@ -20,15 +25,21 @@ from meshtune.components.parallel.tensor_plan import Plan
 from meshtune.components.parallel.tensor_styles import is_experts
 
 
-def parallelize(model: LanguageModel, config: DistributedConfig, mesh: Mesh, dtype: torch.dtype, plan: Plan) -> Sharder:
+def parallelize(
+    model: LanguageModel, config: DistributedConfig, mesh: Mesh, dtype: torch.dtype, plan: Plan, compiled: bool = False
+) -> Sharder:
     shapes = {name: tensor.shape for name, tensor in model.model.state_dict().items()}
     _store_frozen_weights_as(dtype, model.model)
     split_the_work(model, mesh, plan, config.splits_sequence, context_parallel=mesh.cp_size > 1)
     _fit_expert_kernel(model.model)
-    if config.activation_checkpointing:
-        _checkpoint_activations(model.model)
+    # Forwards are replaced, because a wrapper module would put its own name into every parameter's.
+    for block in blocks(model.model).values():
+        if compiled:
+            block.forward = torch.compile(block.forward, dynamic=True)
+        if config.activation_checkpointing:
+            block.forward = partial(_checkpointed, block.forward)
     if mesh.devices is None:
-        return Sharder(model, mesh, shapes)
+        return LoneSharder(model, mesh, shapes)
     if config.strategy == "megatron_fsdp":
         only_replicas = 1 < config.dp_replicate_size == mesh.gradient_group_size
         return MegatronSharder(model, mesh, shapes, dtype, 0 if only_replicas else config.zero_dp_strategy)
@@ -67,7 +78,6 @@ def _fit_expert_kernel(model: PreTrainedModel) -> None:
         model.set_experts_implementation("eager")
 
 
-def _checkpoint_activations(model: nn.Module) -> None:
-    # A wrapper module would put its own name into every parameter's.
-    for block in blocks(model).values():
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    contexts = nullcontext(), using_layout(current_layout())  # The second is entered for the recomputation.
+    return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)

@@ -1,4 +1,4 @@
-"""What the loop needs from a way of sharding, and the lone process's answer: shard nothing."""
+"""What the loop needs from a way of sharding."""
 
 from collections.abc import Iterable
 

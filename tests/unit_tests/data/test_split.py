@@ -72,3 +72,12 @@ def test_a_sample_over_the_budget_runs_alone():
 def test_local_batch_size_caps_the_samples():
     (batches,) = BatchSplitter(max_samples=2).split(distinct_samples([4, 4, 4, 30, 4]))
     assert sorted(len(batch.segments) for batch in batches) == [1, 2, 2]
+
+
+def test_a_long_shared_prefix_is_not_repeated_for_a_few_tokens_over_the_budget():
+    samples = [Sample(ids, ids) for ids in (np.array([7] * 60 + [index] * 11) for index in range(6))]
+    lengths = [
+        [len(batch) for batch in BatchSplitter(max_tokens=100, prefix_allowance=allowance).split(samples)[0]]
+        for allowance in (0, 19, 20)
+    ]
+    assert lengths == [[90, 90], [90, 90], [120]]

@@ -1,28 +1,43 @@
+import numpy as np
 import pytest
 import torch
 
 from meshtune.components.data.micro_batch import Segment
-from meshtune.components.model.attention import QUERY_TILE, Span, TokenLayout, flat_attention
+from meshtune.components.model.attention import block_sparse, cascade, flat_attention
+from meshtune.components.model.attention.segments import QUERY_TILE
+from meshtune.components.model.layout import Span, TokenLayout, using_layout
 from meshtune.components.model.structure import UnsupportedModelError
+from meshtune.components.parallel.context import deal
 
-SEGMENTS = [Segment(3), Segment(5), Segment(7, parent=1), Segment(QUERY_TILE + 9, parent=2), Segment(2, parent=1)]
-SEGMENTS += [Segment(3, parent=3)]
+SEGMENTS = [Segment(3), Segment(5), Segment(7, parent=1), Segment(QUERY_TILE + 9, parent=2), Segment(3, parent=3)]
+SEGMENTS += [Segment(2, parent=1)]
 
 
-def dense_attention(query, key, value, window, cap):
+def attend(layout, query, key, value, **options):
+    with using_layout(layout):
+        return flat_attention(None, query, key, value, None, scaling=0.3, **options)[0]
+
+
+def visibility(segments, window):
     contexts, ends = [], []
-    for segment in SEGMENTS:
+    for segment in segments:
         context = [] if segment.parent is None else ends[segment.parent]
         for _ in range(segment.length):
             context = [*context, len(contexts)]
             contexts.append(context)
         ends.append(context)
-    visible = torch.zeros(len(contexts), len(contexts), dtype=torch.bool)
+    visible = np.zeros((len(contexts), len(contexts)), bool)
     for token, context in enumerate(contexts):
         visible[token, context[-window:] if window else context] = True
+    return torch.from_numpy(visible)
+
+
+def dense_attention(segments, query, key, value, sliding_window=None, softcap=None, s_aux=None):
     scores = 0.3 * query @ key.repeat_interleave(2, 1).mT
-    scores = cap * torch.tanh(scores / cap) if cap else scores
-    return (scores.masked_fill(~visible, -torch.inf).softmax(-1) @ value.repeat_interleave(2, 1)).transpose(1, 2)
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    weights = scores.exp() * visibility(segments, sliding_window)
+    total = weights.sum(-1, keepdim=True) + (0 if s_aux is None else s_aux.exp()[:, None, None])
+    return (weights / total @ value.repeat_interleave(2, 1)).transpose(1, 2)
 
 
 def states(length):
@@ -30,16 +45,89 @@ def states(length):
     return [torch.randn(1, heads, length, 8, dtype=torch.float32, requires_grad=True) for heads in (4, 2, 2)]
 
 
-@pytest.mark.parametrize("window", [None, 1, 4, QUERY_TILE + 3])
-@pytest.mark.parametrize("cap", [None, 0.7])
-def test_tokens_see_their_ancestors_and_nothing_else(window, cap):
-    inputs = states(sum(segment.length for segment in SEGMENTS))
-    layout = TokenLayout(SEGMENTS)
-    found, _ = flat_attention(None, *inputs, None, scaling=0.3, sliding_window=window, softcap=cap, token_layout=layout)
-    expected = dense_attention(*inputs, window, cap)
+def assert_same_with_gradients(found, expected, inputs):
     torch.testing.assert_close(found, expected)
     direction = torch.randn_like(found)
     torch.testing.assert_close(*(torch.autograd.grad(output, inputs, direction) for output in (found, expected)))
+
+
+def random_share(seed):
+    """A random forest, as one rank of one, two or three sees it, and the tokens that this rank has queries for."""
+    generator, ranks = np.random.default_rng(seed), 1 + seed % 3
+    segments, open_path = [], []
+    for index in range(generator.integers(1, 14)):
+        open_path = open_path[: generator.integers(0, len(open_path) + 2)]
+        length = ranks * int(generator.choice([1, 2, 9, 30, 140]))
+        segments.append(Segment(length, open_path[-1] if open_path else None))
+        open_path.append(index)
+    layout = TokenLayout(segments, deal([segment.length for segment in segments], ranks)[generator.integers(ranks)])
+    return layout, [layout.starts[index] + at for index, start, stop in layout.spans for at in range(start, stop)]
+
+
+@pytest.mark.parametrize("window", [None, 1, 4, QUERY_TILE + 3])
+@pytest.mark.parametrize("extra", ["none", "cap", "sinks"])
+def test_tokens_see_their_ancestors_and_nothing_else(window, extra):
+    inputs = states(sum(segment.length for segment in SEGMENTS))
+    sinks = torch.randn(4, requires_grad=True)
+    options = {"sliding_window": window} | {"none": {}, "cap": {"softcap": 0.7}, "sinks": {"s_aux": sinks}}[extra]
+    found, expected = attend(TokenLayout(SEGMENTS), *inputs, **options), dense_attention(SEGMENTS, *inputs, **options)
+    assert_same_with_gradients(found, expected, inputs + [sinks] * (extra == "sinks"))
+
+
+@pytest.mark.parametrize("kernel", ["cascade", "segments"])
+@pytest.mark.parametrize("seed", range(15))
+def test_random_forests_on_any_rank(monkeypatch, kernel, seed):
+    monkeypatch.setattr(cascade, "supports", lambda *_: kernel == "cascade")
+    layout, own = random_share(seed)
+    query, key, value = inputs = states(layout.starts[-1])
+    expected = dense_attention(layout.segments, *inputs)[:, own]
+    assert_same_with_gradients(attend(layout, query[:, :, own], key, value), expected, inputs)
+
+
+@pytest.mark.parametrize("window", [None, 5, 300])
+@pytest.mark.parametrize("seed", range(15))
+def test_the_gpu_kernels_tiles_and_rule_give_the_same_mask(seed, window):
+    layout, own = random_share(seed)
+    mask = block_sparse.block_mask(layout, window, torch.device("cpu"))
+    rule = mask.mask_mod(0, 0, torch.arange(mask.seq_lengths[0])[:, None], torch.arange(mask.seq_lengths[1]))
+
+    def covered(name):
+        counts, indices = (getattr(mask, f"{name}_{part}")[0, 0] for part in ("num_blocks", "indices"))
+        tiles = torch.zeros_like(indices, dtype=torch.bool)
+        tiles.scatter_(1, indices.long(), torch.arange(indices.shape[1]) < counts[:, None])
+        return tiles.repeat_interleave(block_sparse.TILE, 0).repeat_interleave(block_sparse.TILE, 1)
+
+    expected = torch.zeros_like(rule[: len(own)])
+    expected[:, : layout.starts[-1]] = visibility(layout.segments, window)[own]
+    for partly, fully in ((covered("kv"), covered("full_kv")), (covered("q").T, covered("full_q").T)):
+        assert not (partly & fully).any()
+        assert torch.equal((fully | (partly & rule))[: len(own)], expected)
+
+
+def test_the_gpu_kernel_skips_the_tiles_of_other_documents():
+    mask = block_sparse.block_mask(TokenLayout([Segment(512)] * 8), None, torch.device("cpu"))
+    assert (mask.kv_num_blocks.sum(), mask.full_kv_num_blocks.sum()) == (8 * 4, 8 * 6)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@torch.no_grad()
+def test_the_gpu_kernel_runs_forward_on_the_cpu():
+    layout, own = random_share(4)
+    layout.block_sparse = True
+    query, key, value = (tensor.detach() for tensor in states(layout.starts[-1]))
+    options = {"sliding_window": 50, "softcap": 0.7}
+    expected = dense_attention(layout.segments, query, key, value, **options)[:, own]
+    torch.testing.assert_close(attend(layout, query[:, :, own], key, value, **options), expected)
+
+
+def test_a_gpu_kernel_that_fails_or_is_wrong_is_not_used(monkeypatch):
+    arguments = (4, 2), (16, 16), None, torch.empty(0)
+    assert "does not support backward on CPU" in block_sparse.objection(*arguments)
+    general = block_sparse.segments.attend
+    monkeypatch.setattr(block_sparse, "attend", general)
+    assert block_sparse.objection(*arguments) is None
+    monkeypatch.setattr(block_sparse, "attend", lambda *given: general(*given[:4], given[4]._replace(window=None)))
+    assert "differ" in block_sparse.objection(*arguments)
 
 
 def elements_kept_for_backward(layout, query, key, value, **options):
@@ -50,13 +138,16 @@ def elements_kept_for_backward(layout, query, key, value, **options):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        flat_attention(None, query, key, value, None, token_layout=layout, **options)
+        attend(layout, query, key, value, **options)
     return sum(tensor.untyped_storage().nbytes() // 4 for tensor in kept.values())
 
 
-def test_samples_do_not_each_keep_a_copy_of_a_long_shared_prefix():
+@pytest.mark.parametrize("options", [{}, {"sliding_window": 490}], ids=str)
+def test_samples_do_not_each_keep_a_copy_of_a_long_shared_prefix(options):
     one, many = (
-        elements_kept_for_backward(TokenLayout([Segment(500), *[Segment(4, 0)] * count]), *states(500 + 4 * count))
+        elements_kept_for_backward(
+            TokenLayout([Segment(500), *[Segment(4, 0)] * count]), *states(500 + 4 * count), **options
+        )
         for count in (1, 64)
     )
     assert many < 1.6 * one
@@ -72,5 +163,5 @@ def test_what_is_kept_for_backward_is_far_from_sequence_by_sequence(options):
 
 
 def test_an_argument_that_is_not_implemented_is_refused():
-    with pytest.raises(UnsupportedModelError, match="s_aux"):
-        flat_attention(None, *states(3), None, token_layout=TokenLayout([Segment(3)]), s_aux=torch.ones(4))
+    with pytest.raises(UnsupportedModelError, match="position_bias"):
+        attend(TokenLayout([Segment(3)]), *states(3), position_bias=torch.ones(4))

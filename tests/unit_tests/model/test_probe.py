@@ -24,7 +24,7 @@ def test_attention_models_get_the_fast_path(name):
 
 
 def test_a_recurrent_model_runs_one_sample_at_a_time_and_says_why(caplog):
-    assert chosen("qwen3_next") == ForwardPath("sdpa", fused_head=True)
+    assert chosen("qwen3_next") == ForwardPath("sdpa", fused_head=True, shortcuts=False)
     assert "one at a time, because" in caplog.text
 
 
@@ -57,7 +57,7 @@ def test_unknown_logit_logic_gets_the_models_own_head(monkeypatch, tmp_path):
 
     job = Job.create(tmp_path)
     wrap_forward(monkeypatch, modeling_llama.LlamaForCausalLM, bend)
-    assert chosen("llama") == ForwardPath(fused_head=False)
+    assert chosen("llama") == ForwardPath(fused_head=False, shortcuts=False)
     reference.assert_same_training(job.trace(), job.expected())
 
 

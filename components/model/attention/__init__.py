@@ -1,0 +1,58 @@
+"""Causal attention over a flat micro-batch, in which a token sees its own segment and that segment's ancestors.
+
+Three kernels give the same result, and none forms a sequence-by-sequence mask: `block_sparse` is the fast one on a
+GPU, `cascade` on the CPU, and `segments` takes whatever those two do not.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from meshtune.components.model.attention import block_sparse, cascade, segments
+from meshtune.components.model.attention.options import Options
+from meshtune.components.model.layout import Span, TokenLayout, current_layout
+from meshtune.components.model.structure import UnsupportedModelError
+
+__all__ = ["FLAT_ATTENTION", "Span", "TokenLayout", "flat_attention"]
+
+FLAT_ATTENTION = "meshtune_flat"
+# Arguments that models pass to every attention function, and that do not change its result.
+_INERT = {"position_ids", "use_cache", "cache_position", "output_attentions", "output_hidden_states"}
+_INERT |= {"output_router_logits", "return_dict", "logits_to_keep", "deterministic"}
+
+
+# A compiled block calls this as it is. Traced, it would be compiled anew for every arrangement of segments.
+@torch.compiler.disable
+def flat_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """An implementation of transformers' `AttentionInterface`. Tensors are [1, heads, tokens, head size]."""
+    if attention_mask is not None or is_causal is False:
+        raise UnsupportedModelError("the model's attention has a mask of its own")
+    if unknown := [name for name, argument in others.items() if argument is not None and name not in _INERT]:
+        raise UnsupportedModelError(f"the model's attention takes {', '.join(unknown)}")
+
+    layout = current_layout()
+    options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap, s_aux)
+    key, value = layout.gather(key, value)
+    if layout.block_sparse and block_sparse.supports(options):
+        return block_sparse.attend(query, key, value, layout, options), None
+    if cascade.supports(query, value, layout, options):
+        return cascade.attend(query, key, value, layout, options), None
+    return segments.attend(query, key, value, layout, options), None
+
+
+AttentionInterface.register(FLAT_ATTENTION, flat_attention)

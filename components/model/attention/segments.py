@@ -1,0 +1,102 @@
+"""The general kernel: each segment attends to a copy of its ancestors' keys and its own."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import dropout, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from meshtune.components.model.attention.options import Options
+from meshtune.components.model.layout import TokenLayout
+
+# Where a mask is needed, it spans this many queries at a time.
+QUERY_TILE = 256
+# Beyond this, the copy of a shared prefix is made again in the backward pass instead of being kept, so that memory
+# follows the tokens that are computed.
+_KEYS_KEPT_PER_QUERY = 4
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, layout: TokenLayout, options: Options) -> Tensor:
+    lengths = [segment.length for segment in layout.segments]
+    keys, values = key.split(lengths, dim=2), value.split(lengths, dim=2)
+    outputs = []
+    queries = query.split([span.stop - span.start for span in layout.spans], dim=2)
+    for span, span_query in zip(layout.spans, queries, strict=True):
+        lineage = layout.lineage(span.segment)
+        run = partial(_attend_to_pieces, options, layout, lengths[span.segment] - span.stop)
+        if sum(lengths[ancestor] for ancestor in lineage[:-1]) > _KEYS_KEPT_PER_QUERY * max(16, span_query.shape[2]):
+            run = partial(checkpoint, run, use_reentrant=False)
+        outputs += run(span_query, *(states[index] for index in lineage for states in (keys, values)))
+    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+
+
+def _attend_to_pieces(
+    options: Options, layout: TokenLayout, future: int, query: Tensor, *pieces: Tensor
+) -> list[Tensor]:
+    """`pieces` are keys and values in turn. Their last `future` tokens come after the queries."""
+    joined = (torch.cat(states, dim=2) if len(states) > 1 else states[0] for states in (pieces[::2], pieces[1::2]))
+    key, value = (states[:, :, :-future] if future else states for states in joined)
+    return _attend_to_last(query, key, value, options, layout)
+
+
+def _attend_to_last(query: Tensor, key: Tensor, value: Tensor, options: Options, layout: TokenLayout) -> list[Tensor]:
+    """Attention for queries that belong to the last of the keys, as consecutive pieces."""
+    query_count, key_count = query.shape[2], key.shape[2]
+    window = options.window if options.window is not None and options.window < key_count else None
+    has_fused_kernel = options.cap is None and options.sinks is None
+    if window is None and has_fused_kernel:
+        if query_count == key_count:
+            return [_fused(query, key, value, None, options)]
+        if query.is_cuda:
+            return [_fused(query, key, value, causal_lower_right(query_count, key_count), options)]
+    outputs = []
+    stop = key_count - query_count
+    for tile in query.split(QUERY_TILE, dim=2):
+        start = 0 if window is None else max(0, stop + 1 - window)
+        stop += tile.shape[2]
+        seen = [states if stop - start == key_count else states[:, :, start:stop] for states in (key, value)]
+        # Autograd keeps every mask until the backward pass, so separate ones would add up to a dense matrix.
+        strip = layout.once(_mask_strip, window, query.dtype, query.device)
+        mask = strip[-tile.shape[2] :, start - stop :]
+        if has_fused_kernel:
+            outputs.append(_fused(tile, seen[0], seen[1], mask, options))
+        else:
+            # Recomputing the scores keeps them from piling up.
+            outputs.append(checkpoint(_spelt_out, tile, *seen, mask, options, use_reentrant=False))
+    return outputs
+
+
+def _mask_strip(layout: TokenLayout, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Its lower right corner of any size is the additive mask for queries that are the last of the keys."""
+    keys_from_end = torch.arange(layout.longest - 1, -1, -1, device=device)
+    queries_from_end = torch.arange(QUERY_TILE - 1, -1, -1, device=device)[:, None]
+    hidden = keys_from_end < queries_from_end
+    if window is not None:
+        hidden |= keys_from_end >= queries_from_end + window
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+    groups = query.shape[1] // key.shape[1]
+    if query.is_cuda and groups > 1 and (mask is not None or query.dtype == torch.float32):
+        # Only the flash kernel takes grouped heads; without this the others would give way to dense attention.
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    if query.is_cuda and type(mask) is Tensor:
+        mask = mask.clone()  # The kernel wants aligned memory, which a corner of the strip is not.
+    grouped = query.shape[1] != key.shape[1]
+    return scaled_dot_product_attention(
+        query, key, value, mask, options.dropout, is_causal=mask is None, scale=options.scale, enable_gqa=grouped
+    )
+
+
+def _spelt_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: Options) -> Tensor:
+    scores = query.unflatten(1, (key.shape[1], -1)) @ key.unsqueeze(2).mT * options.scale
+    if options.cap is not None:
+        scores = (scores / options.cap).tanh() * options.cap
+    scores = scores + mask
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks.view(key.shape[1], -1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
+    probabilities = scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]].to(query.dtype)
+    return (dropout(probabilities, options.dropout) @ value.unsqueeze(2)).flatten(1, 2)
