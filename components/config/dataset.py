@@ -1,6 +1,6 @@
 """The `dataset`, `validation_dataset` and `packed_sequence` sections."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -12,8 +12,12 @@ Format = Literal[
 
 
 class DatasetConfig(Section):
-    path: str = Field(min_length=1)
-    """A file, glob, folder or hub id."""
+    path: str
+    """A file, glob, folder or hub id. Not needed with `_target_`."""
+    target: str | None = Field(default=None, alias="_target_")
+    """A function or class of your own that returns the rows: `package.module.name` or `file.py:name`."""
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    """What `_target_` is called with. Keys that this section does not know are moved here."""
     name: str | None = None
     """The configuration of a hub dataset, or the sheet of a workbook."""
     split: str | None = None
@@ -30,6 +34,10 @@ class DatasetConfig(Section):
     """A document to train on in full, as a template over the columns."""
     chat_template: str | None = None
     """A Jinja string or file, or `none` to join prompt and completion as they are. By default the tokenizer's."""
+    join: Literal["text", "tokens"] = "text"
+    """Without a chat template: `tokens` tokenises prompt and reply each alone, with no separator and no EOS."""
+    shifted_labels: bool = False
+    """Whether each label of a `tokenized` row is the token after its position, as in Automodel's datasets."""
     train_on: Literal["replies", "last_reply", "all"] = "replies"
     """Which tokens of a chat are labelled."""
     parse_special_tokens: bool | None = None
@@ -46,6 +54,34 @@ class DatasetConfig(Section):
     """This dataset's share of a mix, relative to the other weights. By default its size."""
     validation_share: float = Field(0, ge=0, lt=1)
     """The share of rows to hold out for validation."""
+
+    @property
+    def origin(self) -> str:
+        """What messages call the dataset."""
+        return self.target or self.path
+
+    @property
+    def target_arguments(self) -> dict[str, Any]:
+        source = {"path": self.path, "name": self.name, "split": self.split}
+        return {key: value for key, value in source.items() if value} | self.arguments
+
+    @model_validator(mode="before")
+    @classmethod
+    def _other_keys_go_to_the_target(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict) or not keys.get("_target_") or not isinstance(keys.get("arguments", {}), dict):
+            return keys
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        others = {key: value for key, value in keys.items() if key not in known}
+        own = {key: value for key, value in keys.items() if key in known}
+        return {"path": "", **own, "arguments": keys.get("arguments", {}) | others}
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if self.target is None and not self.path:
+            raise ValueError("has an empty path. Name a file, glob, folder or hub id")
+        if self.target is None and self.arguments:
+            raise ValueError("has arguments, but no _target_ to call with them")
+        return self
 
     @model_validator(mode="after")
     def _refuse_unused_templates(self) -> Self:

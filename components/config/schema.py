@@ -69,6 +69,7 @@ class StepSchedulerConfig(Section):
     num_epochs: PositiveInt | None = None
     """Default: 1, or as many as `max_steps` takes."""
     max_steps: PositiveInt | None = None
+    """The run ends at this step or after `num_epochs`, whichever comes first."""
     max_time: Annotated[PositiveFloat | None, BeforeValidator(_seconds)] = None
     """Stop after this long: seconds, `90m`, `4h` or `04:00:00`."""
     val_every_steps: PositiveInt | None = None
@@ -100,8 +101,9 @@ class OptimizerConfig(Section):
     model_config = ConfigDict(extra="allow")
 
     target: str = Field("torch.optim.AdamW", alias="_target_")
-    """The import path of a `torch.optim.Optimizer`."""
+    """A `torch.optim.Optimizer`, or a function of `params` that returns one. A file's is named `file.py:name`."""
     lr: NonNegativeFloat = 2e-5
+    """The schedule's peak."""
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -110,12 +112,17 @@ class OptimizerConfig(Section):
 
 class LrSchedulerConfig(Section):
     lr_decay_style: Literal["cosine", "constant", "linear", "wsd"] = "cosine"
-    lr_warmup_steps: NonNegativeInt = 0
+    """`wsd` is warm-up, stable, linear decay."""
+    lr_warmup_steps: NonNegativeInt | Literal["auto"] = 0
+    """`auto` is a tenth of the run, and at most 1000."""
+    init_lr: NonNegativeFloat | None = None
+    """The first step's rate, which reaches the peak after the warm-up. Default: step s has s / `lr_warmup_steps`."""
     lr_decay_steps: PositiveInt | None = None
     """The schedule's length, warm-up included. Default: the run's."""
     wsd_decay_steps: PositiveInt | None = None
     """The length of `wsd`'s closing linear decay. Default: a tenth of the schedule."""
     min_lr: NonNegativeFloat = 0
+    """Where the decay ends."""
 
     @model_validator(mode="after")
     def _wsd_key_needs_wsd(self) -> Self:
@@ -131,6 +138,7 @@ class ClipGradNormConfig(Section):
 
 class CheckpointConfig(Section):
     enabled: bool = True
+    """`false` saves no checkpoint, whatever `step_scheduler.ckpt_every_steps` says. `final/` is still written."""
     restore_from: str | None = None
     """A `checkpoints/step_N` folder, or a run's folder. Default: the newest checkpoint in `output_dir`."""
     keep_last: PositiveInt | None = 2
@@ -141,15 +149,21 @@ class CheckpointConfig(Section):
 
 class PeftConfig(Section):
     dim: PositiveInt = 16
+    """The adapters' rank."""
     alpha: PositiveInt | PositiveFloat = 32
+    """An adapter's output is scaled by `alpha` / `dim`."""
     dropout: float = Field(default=0, ge=0, lt=1)
+    """On an adapter's input."""
     target_modules: str | Annotated[tuple[str, ...], Field(min_length=1)] = "all-linear"
     """The ends of module names, or one regular expression for whole names."""
     exclude_modules: tuple[str, ...] = ()
+    """The ends of the names of modules that get no adapter."""
     modules_to_save: tuple[str, ...] = ()
     """Modules to train in full beside the adapters."""
     use_rslora: bool = False
+    """Scale by `alpha` over the square root of `dim` instead."""
     use_dora: bool = False
+    """Also train the length of each output's weights (DoRA)."""
 
     @field_validator("target_modules")
     @classmethod
@@ -168,11 +182,14 @@ class Config(Section):
     overwrite: bool = Field(False, exclude=True)
     """Replace an earlier run in `output_dir`. Left out of the saved config, so that running that is safe."""
     seed: int = Field(42, ge=0, lt=2**32)
+    """For the data's order, random weights and dropout."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`bf16` computes in bf16 and keeps weights, optimizer state and reductions in fp32. `auto`: bf16 on CUDA."""
     model: ModelConfig
     dataset: DatasetConfig | Annotated[tuple[DatasetConfig, ...], Field(min_length=1)]
+    """A list of datasets is a mix."""
     validation_dataset: DatasetConfig | tuple[DatasetConfig, ...] | None = None
+    """Never shuffled or packed, and without `weight` and `validation_share`."""
     step_scheduler: StepSchedulerConfig = StepSchedulerConfig()
     distributed: DistributedConfig = DistributedConfig()
     dist_env: DistEnvConfig = DistEnvConfig()
@@ -207,8 +224,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if not self.checkpoint.enabled and (self.step_scheduler.ckpt_every_steps or self.checkpoint.keep_best):
-            raise ValueError("step_scheduler.ckpt_every_steps and checkpoint.keep_best need checkpoint.enabled: true")
+        if self.checkpoint.keep_best and not self.checkpoint.enabled:
+            raise ValueError("checkpoint.keep_best needs checkpoint.enabled: true")
         if self.peft and self.peft.use_dora and self.distributed.tp_size > 1:
             raise ValueError("peft.use_dora needs each weight's whole rows. Use distributed.tp_size=1, or plain LoRA")
         if self.lr_scheduler.min_lr > self.optimizer.lr:

@@ -1,11 +1,15 @@
-"""Keys that go to other libraries: the optimizer's arguments and the model's settings.
+"""Keys that go to other code: `_target_`s, the optimizer's arguments and the model's settings.
 
 Checking them takes a slow import, so it happens last, and only for a config that has such keys.
 """
 
+import importlib.util
 import inspect
 import pkgutil
+import sys
 from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from meshtune.components.config.schema import Config, OptimizerConfig
@@ -28,18 +32,50 @@ def check_library_keys(config: Config) -> None:
         check_model_keys(CONFIG_MAPPING[model_type], config.model.config, "model.config")
 
 
+def import_target(name: str, key: str) -> Any:
+    """What `package.module.name` or `path/to/file.py:name` stands for. Importing it runs the user's code."""
+    file, _, attribute = name.rpartition(":")
+    # `python -m meshtune` finds modules in the working directory, and so should the `meshtune` script.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        if file.endswith(".py"):
+            return getattr(_import_file(Path(file).expanduser().resolve()), attribute)
+        return pkgutil.resolve_name(name)
+    except Exception as error:  # A module can raise anything while it is imported.
+        raise UserError(f"{key}: cannot import '{name}': {first_line(error)}") from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = str(path)
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
 def optimizer_class(config: OptimizerConfig) -> Any:
-    """Import the target, and check the section's keys against its signature."""
+    """Import the target, a class or a function that stands in for one, and check the section's keys against its signature."""
     import torch
 
     try:
-        target = pkgutil.resolve_name(config.target)
-    except (ImportError, AttributeError, ValueError) as error:
-        stock = [f"torch.optim.{name}" for name in torch.optim.__all__ if name[0].isupper()]
-        hint = suggest(config.target, stock) if config.target.startswith("torch.") else first_line(error)
+        target = import_target(config.target, "optimizer._target_")
+    except UserError:
+        if not config.target.startswith("torch."):
+            raise
+        hint = suggest(config.target, [f"torch.optim.{name}" for name in torch.optim.__all__ if name[0].isupper()])
         raise UserError(f"optimizer._target_: cannot import '{config.target}'. {hint}") from None
-    if not (isinstance(target, type) and issubclass(target, torch.optim.Optimizer)):
-        raise UserError(f"optimizer._target_: '{config.target}' is not a torch.optim.Optimizer class.")
+    is_class = isinstance(target, type) and issubclass(target, torch.optim.Optimizer)
+    if not is_class and not (inspect.isfunction(target) and [*inspect.signature(target).parameters][:1] == ["params"]):
+        raise UserError(
+            f"optimizer._target_: '{config.target}' is not a torch.optim.Optimizer class, nor a function of `params`."
+        )
     parameters = list(inspect.signature(target).parameters.values())[1:]
     if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
         known = [parameter.name for parameter in parameters]

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig
 from meshtune.components.data.chat_template import find_chat_template
 from meshtune.components.data.global_batch import Mix, Part, permutation
+from meshtune.components.data.own_code import call_target
 from meshtune.components.data.packing import pack
 from meshtune.components.data.prepare import Preparation
 from meshtune.components.data.sources import find_source
@@ -60,7 +61,8 @@ def load_corpus(
             config = config.model_copy(update={"max_length": pack_size})
             length_key = "packed_sequence.packed_sequence_size"
         template = find_chat_template(config.chat_template or inherited, tokenizer, f"{section}.chat_template")
-        return Preparation(config, section, find_source(config, section), tokenizer, template, vocab_size, length_key)
+        source = call_target(config, section, tokenizer, seed) if config.target else find_source(config, section)
+        return Preparation(config, section, source, tokenizer, template, vocab_size, length_key)
 
     # All paths are checked before the first long preparation starts.
     inherited = next((config.chat_template for config in train if config.chat_template), None)
@@ -129,7 +131,7 @@ def _hold_out(store: TokenStore, config: DatasetConfig, seed: int) -> tuple[NDAr
         count = max(1, round(len(rows) * config.validation_share))
         held = np.isin(store.rows, rows[permutation(len(rows), seed, "hold out")[:count]])
         if not store.label_counts[~held].any():
-            raise UserError(f"dataset.validation_share leaves nothing of {config.path} to train on. Lower it.")
+            raise UserError(f"dataset.validation_share leaves nothing of {config.origin} to train on. Lower it.")
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 

@@ -31,6 +31,8 @@ class Draft(NamedTuple):
     plain: bool
     """Whether BOS and EOS are still to be added, as no chat template did."""
     label_all: bool
+    reply: Rendering | None = None
+    """Under `join: tokens`, the reply. `rendering` is then the prompt alone."""
 
 
 class Labeller:
@@ -50,16 +52,22 @@ class Labeller:
         if isinstance(example, Document):
             parse = self._config.parse_special_tokens is not False
             draft = Draft(self._plain(example.text, parse), plain=True, label_all=True)
+        elif self._chat_template is None:
+            draft = self._join(example)
         else:
-            plain = self._chat_template is None
-            rendering = self._join(example) if plain else self._render(example)
-            draft = Draft(rendering, plain, label_all=self._config.train_on == "all")
+            draft = Draft(self._render(example), plain=False, label_all=self._config.train_on == "all")
         self._check(draft.rendering)
+        if draft.reply is not None:
+            self._check(draft.reply)
         return draft
 
     def finish(self, drafts: list[Draft]) -> list[Tokens]:
         encoded = self._encoder.encode([draft.rendering for draft in drafts])
-        return [self._label(draft, tokens) for draft, tokens in zip(drafts, encoded, strict=True)]
+        replies = iter(self._encoder.encode([draft.reply for draft in drafts if draft.reply is not None]))
+        return [
+            self._label(draft, tokens, None if draft.reply is None else next(replies).ids)
+            for draft, tokens in zip(drafts, encoded, strict=True)
+        ]
 
     @cached_property
     def _finder(self) -> ReplyFinder:
@@ -85,19 +93,22 @@ class Labeller:
                 )
         return rendering
 
-    def _join(self, chat: Chat) -> Rendering:
+    def _join(self, chat: Chat) -> Draft:
         if chat.separator is None:
             raise UserError(
-                f"{self._config.path} holds chats, but there is no chat template to render them with. "
+                f"{self._config.origin} holds chats, but there is no chat template to render them with. "
                 f"Set {self._section}.chat_template to a Jinja string or file, or use an instruction-tuned model."
             )
         *system, prompt, reply = (message["content"] for message in chat.messages)
         context = "".join(text if text[-1].isspace() else f"{text}\n\n" for text in system) + prompt
+        parse, label_all = bool(self._config.parse_special_tokens), self._config.train_on == "all"
+        if self._config.join == "tokens":
+            return Draft(self._plain(context, parse), True, label_all, reply=self._plain(reply, parse))
         # A space belongs to the word after it, as tokenizers see it. A line break belongs to the prompt.
         start = len(context) + len(chat.separator.rstrip(" "))
-        rendering = self._plain(context + chat.separator + reply, bool(self._config.parse_special_tokens))
+        rendering = self._plain(context + chat.separator + reply, parse)
         rendering.spans.append((start, len(rendering.text)))
-        return rendering
+        return Draft(rendering, True, label_all)
 
     def _plain(self, text: str, parse_special_tokens: bool) -> Rendering:
         if self._tokenizer.eos_token_id is None:
@@ -127,14 +138,18 @@ class Labeller:
         if rendering.literals and self._config.parse_special_tokens is None:
             rendering.notes.add(f"spell special tokens, which are kept as text ({key}: true makes them tokens)")
 
-    def _label(self, draft: Draft, encoded: Encoded) -> Tokens:
+    def _label(self, draft: Draft, encoded: Encoded, reply: list[int] | None) -> Tokens:
         ids, spans = encoded
         if draft.plain:
             # Text that was rendered beforehand brings its own BOS and EOS.
             prefix, eos = self._encoder.prefix, [self._tokenizer.eos_token_id]
             prefix = [] if ids[: len(prefix)] == prefix else prefix
-            ids = prefix + ids + ([] if ids[-1:] == eos else eos)
-            spans = [(len(prefix) + start, len(ids)) for start, _ in spans]
+            if reply is None:
+                starts, tail = [start for start, _ in spans], [] if ids[-1:] == eos else eos
+            else:
+                starts, tail = [len(ids)], reply
+            ids = prefix + ids + tail
+            spans = [(len(prefix) + start, len(ids)) for start in starts]
         input_ids = np.array(ids, dtype=np.int64)
         if draft.label_all:
             return Tokens(input_ids, input_ids)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.data.cache import cached, file_digest
 from meshtune.components.data.examples import Tokens
-from meshtune.components.data.fitting import check_vocabulary, split_document
+from meshtune.components.data.fitting import align_labels, check_vocabulary, is_aligned, split_document
 from meshtune.components.data.formats import Converter, flatten_squad
 from meshtune.components.data.labelling import Draft, Labeller
 from meshtune.components.data.megatron import open_megatron
@@ -97,7 +97,7 @@ class _Build:
                     raise cells
                 example = self._converter.convert(origin, cells)
                 if isinstance(example, Tokens):
-                    self._store(row, origin, example)
+                    self._store(row, origin, self._aligned(origin, example))
                     continue
                 draft = self._labeller.draft(example)
             except BrokenRow as fault:
@@ -124,8 +124,16 @@ class _Build:
     def _labeller(self) -> Labeller:
         job = self._job
         if job.tokenizer is None:
-            raise UserError(f"{job.config.path} holds text, but the model has no tokenizer. Set model.tokenizer.")
+            raise UserError(f"{job.config.origin} holds text, but the model has no tokenizer. Set model.tokenizer.")
         return Labeller(job.config, job.section, job.tokenizer, job.chat_template)
+
+    def _aligned(self, origin: str, tokens: Tokens) -> Tokens:
+        if not self._config.shifted_labels:
+            return tokens
+        if is_aligned(tokens):  # Taken as shifted, they would teach the model to repeat each token.
+            self._summary.note("have labels that equal their tokens, and are taken as not shifted", origin)
+            return tokens
+        return align_labels(tokens)
 
     def _tokenise(self, batch: list[tuple[int, str, Draft]]) -> None:
         finished = self._labeller.finish([draft for _, _, draft in batch])

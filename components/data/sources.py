@@ -28,7 +28,7 @@ class Source:
     files: list[DataFile]
     """The files whose bytes decide the rows."""
     dataset: Any = None
-    """The `datasets.Dataset` that reads them, if that library does."""
+    """What yields their rows as dicts, such as a `datasets.Dataset`, if no reader of ours does."""
 
     @property
     def is_megatron(self) -> bool:

@@ -14,13 +14,19 @@ from meshtune.components.errors import UserError, first_line
 
 def build_optimizer(config: OptimizerConfig, parameters: Iterable[nn.Parameter]) -> Optimizer:
     target, arguments = optimizer_class(config), config.arguments
-    has_fused_kernel = issubclass(target, torch.optim.Adam) and "fused" in inspect.signature(target).parameters
+    is_adam = isinstance(target, type) and issubclass(target, torch.optim.Adam)
+    has_fused_kernel = is_adam and "fused" in inspect.signature(target).parameters
     if has_fused_kernel and not {"fused", "foreach", "differentiable"} & arguments.keys():
         arguments["fused"] = True
     try:
-        return target(list(parameters), **arguments)
+        optimizer = target(list(parameters), **arguments)
     except (ValueError, TypeError, RuntimeError) as error:
         raise UserError(f"optimizer: {config.target} refuses these weights or arguments: {first_line(error)}") from None
+    if not isinstance(optimizer, Optimizer):
+        raise UserError(f"optimizer._target_: {config.target} should return a torch.optim.Optimizer.")
+    if any(group["lr"] != config.lr for group in optimizer.param_groups):
+        raise UserError(f"optimizer._target_: {config.target} sets rates of its own, which the schedule would replace.")
+    return optimizer
 
 
 def check_optimizer(config: OptimizerConfig, device: torch.device, is_sharded: bool) -> None:

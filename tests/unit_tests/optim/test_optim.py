@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -22,6 +23,13 @@ CPU = torch.device("cpu")
 def test_schedules(keys, expected):
     config = LrSchedulerConfig(lr_warmup_steps=2, **keys)
     assert [learning_rate(config, 1.0, step, total_steps=6) for step in range(1, 7)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("total", "warm_up"), [(9, 0), (40, 4), (50_000, 1000)])
+def test_an_automatic_warm_up_rises_from_init_lr(total, warm_up):
+    config = LrSchedulerConfig(lr_decay_style="linear", lr_warmup_steps="auto", init_lr=0.2)
+    expected = [*np.linspace(0.2, 1, warm_up + 1)[:-1], 1, 1 - 1 / (total - warm_up)]
+    assert [learning_rate(config, 1.0, step, total) for step in range(1, warm_up + 3)] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("keys", "fused"), [({}, True), ({"foreach": True}, None), ({"fused": False}, False)])
