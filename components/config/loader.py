@@ -13,6 +13,8 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
+from meshtune.components.config.automodel import dialect
+from meshtune.components.config.automodel.translate import translate
 from meshtune.components.config.overrides import parse_value, split_overrides
 from meshtune.components.config.schema import Config
 from meshtune.components.config.targets import check_library_keys
@@ -26,19 +28,26 @@ _PRIMARY = "_meshtune_primary_"
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Read a YAML file, or a config shipped under that name, and apply command-line overrides to it."""
     path = _find(Path(name).expanduser())
-    pairs = split_overrides(overrides)
-    groups = {key: value for key, value in pairs if _selects_group(key, value, path.parent)}
+    default_output_dir = f"runs/{path.stem}"
     try:
-        keys = _compose(path, groups)
+        written = _read(path)
+        is_automodel = dialect.is_automodel(written)
+        pairs = split_overrides(overrides, allow_flags=is_automodel)
+        groups = {key: value for key, value in pairs if _selects_group(key, value, path.parent)}
+        keys = _compose(path, dialect.respell(written) if is_automodel else written, groups)
         for key, text in pairs:
             if key not in groups:
                 _set(keys, key, parse_value(key, text))
-        keys.setdefault("output_dir", f"runs/{path.stem}")
+        if not is_automodel:
+            keys.setdefault("output_dir", default_output_dir)
         resolved: Any = OmegaConf.to_container(OmegaConf.create(keys), resolve=True, throw_on_missing=True)
     except (InterpolationResolutionError, GrammarParseError) as error:
         raise UserError(f"{error.full_key}: {first_line(error)}. For a literal ${{, write \\${{.") from None
     except OmegaConfBaseException as error:
         raise UserError(f"{path}: {error.full_key}: {first_line(error)}") from None
+    if is_automodel:
+        overridden = [key for key, _ in pairs]
+        resolved = {"output_dir": default_output_dir} | translate(resolved, written, overridden, path.name)
     config = validate(resolved)
     check_library_keys(config)
     return config
@@ -59,7 +68,7 @@ def _find(path: Path) -> Path:
 
 def _selects_group(key: str, value: str, folder: Path) -> bool:
     is_group = any(any((root / key).glob("*.yaml")) for root in (folder, SHIPPED))
-    return is_group and re.fullmatch(r"[\w.-]+", value) is not None and value != "null"
+    return is_group and re.fullmatch(r"[\w.-]+", value) is not None and value not in ("null", "none", "None")
 
 
 def _read(path: Path) -> dict[Any, Any]:
@@ -68,15 +77,16 @@ def _read(path: Path) -> dict[Any, Any]:
         with path.open("rb") as file:
             keys = OmegaConf.to_container(OmegaConf.load(file))
     except (yaml.YAMLError, OSError) as error:
-        raise UserError(f"{path} is not a readable YAML config: {' '.join(str(error).split())}") from None
+        problem = " ".join(str(error).split())
+        if "duplicate key" not in problem or (keys := dialect.read_with_repeated_keys(path)) is None:
+            raise UserError(f"{path} is not a readable YAML config: {problem}") from None
     if not isinstance(keys, dict):
         raise UserError(f"{path} should hold keys such as `model:` and `dataset:`, not a list.")
     return keys
 
 
-def _compose(path: Path, groups: dict[str, str]) -> dict[str, Any]:
+def _compose(path: Path, keys: dict[str, Any], groups: dict[str, str]) -> dict[str, Any]:
     """Merge the file with its `defaults:`, which Hydra looks for beside it and then among the shipped configs."""
-    keys = _read(path)
     if "hydra" in keys:
         raise UserError("hydra: meshtune uses Hydra only to compose configs. Remove the key.")
     defaults = keys.pop("defaults", None) or []

@@ -14,8 +14,8 @@ from meshtune.components.errors import UserError, first_line
 _KEY = re.compile(r"[A-Za-z_][\w.*?\[\]-]*")
 
 
-def split_overrides(words: Sequence[str]) -> list[tuple[str, str]]:
-    """Command-line words as (dotted key, unparsed value) pairs."""
+def split_overrides(words: Sequence[str], allow_flags: bool = False) -> list[tuple[str, str]]:
+    """Command-line words as (dotted key, unparsed value) pairs. With `allow_flags`, a lone `--key` means true."""
     pairs = []
     remaining = list(words)
     while remaining:
@@ -25,9 +25,10 @@ def split_overrides(words: Sequence[str]) -> list[tuple[str, str]]:
         if not _KEY.fullmatch(key) or not (equals or word.startswith("--")):
             raise UserError(f"Cannot read the argument '{word}'. Write an override as key=value or --key value.")
         if not equals:
-            if not remaining or remaining[0].startswith("--"):
+            is_alone = not remaining or remaining[0].startswith("--")
+            if is_alone and not allow_flags:
                 raise UserError(f"{word} needs a value, as in {word}=true.")
-            value = remaining.pop(0)
+            value = "true" if is_alone else remaining.pop(0)
         pairs.append((key, value))
     return pairs
 
@@ -36,7 +37,8 @@ def parse_value(key: str, text: str) -> Any:
     """An override's value: YAML, except that a text key keeps `{column}`, `007` and `a: b` as typed."""
     as_text = takes_only_text(key)
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" and text[0] not in text[1:-1]
-    if as_text and text != "null" and not is_quoted:
+    # To YAML, a pattern such as *_proj would be a reference to an anchor.
+    if (as_text and text != "null" and not is_quoted) or text.startswith("*"):
         return text
     try:
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))

@@ -1,0 +1,92 @@
+"""Telling an Automodel file from one of ours, and reading values as Automodel spells them."""
+
+import ast
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from meshtune.components.config.validation import takes_only_text
+
+logger = logging.getLogger(__name__)
+
+PACKAGE = "nemo_automodel."
+# We have no `_target_` in these, so it cannot be one of our configs that has.
+_SECTIONS_WITH_TARGETS = ("model", "distributed", "peft", "loss_fn", "rng", "dataloader", "autopipeline")
+_ENVIRONMENT_VARIABLE = re.compile(r"(?<!\\)\$(?:\{ *([A-Z_][A-Z\d_]*) *(,[^{}]*)?\}|([A-Z_][A-Z\d_]*)\b)")
+_WORDS = {"none": None, "None": None, "true": True, "false": False}
+_TEMPLATES = ("chat_template", "system", "prompt", "completion", "text")
+# Automodel's fine-tuning recipe does not read these either.
+_UNREAD = ("ci", "skypilot", "nemo_run", "benchmark", "longalign", "tokenizer")
+SECRETS = ("hf_token", "wandb_key")
+
+
+def is_automodel(keys: dict[Any, Any]) -> bool:
+    """Whether a file names a class that only Automodel has. Section names alone are ours too, or could be typos."""
+    targets = {name: section.get("_target_") for name, section in keys.items() if isinstance(section, dict)}
+    return (
+        any(targets.get(name) for name in _SECTIONS_WITH_TARGETS)
+        or any(str(target).startswith(PACKAGE) for target in targets.values())
+        or str(keys.get("recipe")).endswith("RecipeForNextTokenPrediction")
+    )
+
+
+def read_with_repeated_keys(path: Path) -> dict[Any, Any] | None:
+    """Automodel lets the last of two equal keys win. None if the file is not Automodel's."""
+    try:
+        keys = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError:
+        return None
+    if not isinstance(keys, dict) or not is_automodel(keys):
+        return None
+    logger.warning("%s has a key twice. As in Automodel, the last one counts.", path.name)
+    return keys
+
+
+def is_unread(section: Any) -> bool:
+    """A leading underscore is how Automodel's files park a section or a YAML anchor."""
+    return section in _UNREAD or str(section).startswith("_")
+
+
+def respell(keys: dict[Any, Any]) -> dict[Any, Any]:
+    """The file, ready for overrides and interpolation. Unread sections are emptied, as they name unset secrets."""
+    return {name: {} if is_unread(name) else _respell(value, name) for name, value in keys.items()}
+
+
+def _respell(value: Any, name: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _respell(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_respell(item, None) for item in value]
+    if not isinstance(value, str):
+        return value
+    if value in ("none", "None"):
+        return None
+    if name in SECRETS:
+        return "(secret)"
+    if name == "collate_fn":
+        return {"_target_": value}
+    if name in _TEMPLATES:
+        return value
+    return _ENVIRONMENT_VARIABLE.sub(lambda match: f"${{oc.env:{match[1] or match[3]}{match[2] or ''}}}", value)
+
+
+def read_literals(value: Any, key: str = "") -> Any:
+    """Automodel reads any string as a Python literal if it can: `none`, `"1e-8"`, `(0.9, 0.95)`."""
+    if isinstance(value, dict):
+        return {name: read_literals(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+    if isinstance(value, list):
+        return [read_literals(item, f"{key}.{index}") for index, item in enumerate(value)]
+    if not isinstance(value, str) or key.rpartition(".")[2] in _TEMPLATES:
+        return value
+    if takes_only_text(key) or ".column_mapping." in key:
+        return None if value in ("none", "None") else value
+    try:
+        literal = _WORDS[value] if value in _WORDS else ast.literal_eval(value)
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return value
+    if isinstance(literal, tuple):
+        return list(literal)
+    return literal if isinstance(literal, int | float | list | dict | None) else value

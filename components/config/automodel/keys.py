@@ -1,0 +1,110 @@
+"""One section of an Automodel config while it is rewritten, and the account of what became of each key."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from meshtune.components.errors import UserError
+
+
+@dataclass
+class Account:
+    written: dict[str, Any]
+    """The file, before overrides."""
+    overridden: Collection[str]
+    """The keys that were set on the command line."""
+    changes: list[str] = field(default_factory=list)
+    defaults: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+
+
+class Keys:
+    """Rewrites `values` in place. A key that nothing takes stays, so that our schema accepts or refuses it."""
+
+    def __init__(self, values: Any, path: str, account: Account) -> None:
+        if not isinstance(values, dict):
+            raise UserError(f"{path}: should be a section with keys, but got {values!r}.")
+        self.values: dict[str, Any] = values
+        self.path, self.account = path, account
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values[key] if key in self else default
+
+    def name(self, key: str) -> str:
+        return f"{self.path}.{key}" if self.path else key
+
+    def is_overridden(self, key: str) -> bool:
+        return self.name(key) in self.account.overridden
+
+    def section(self, key: str) -> "Keys":
+        """A section that we have too. It is made if it is missing."""
+        self.values[key] = self.get(key, {})
+        return Keys(self.values[key], self.name(key), self.account)
+
+    def take(self, key: str, default: Any = None) -> Any:
+        value = self.values.pop(key, None)
+        return default if value is None else value
+
+    def take_section(self, key: str) -> "Keys":
+        """A section that we lack. `refuse_the_rest` has to follow."""
+        return Keys(self.take(key, {}), self.name(key), self.account)
+
+    def take_target(self) -> str:
+        return str(self.take("_target_", ""))
+
+    def put(self, key: str, value: Any, source: str) -> None:
+        """Set our key from Automodel's `source`. If ours is set too, it wins, unless only `source` was overridden."""
+        if key in self and (self.is_overridden(key) or source not in self.account.overridden):
+            if self.values[key] != value:
+                self.account.changes.append(f"{source} gives way to {self.name(key)}")
+        elif not self.is_overridden(key):
+            self.values[key] = value
+            self.account.changes.append(f"{source} -> {self.name(key)}: {_brief(value)}")
+
+    def move(self, key: str, new_key: str, into: "Keys | None" = None) -> None:
+        if (value := self.take(key)) is not None:
+            (into or self).put(new_key, value, self.name(key))
+
+    def default(self, key: str, value: Any) -> None:
+        if key not in self.values:
+            self.values[key] = value
+            self.account.defaults.append(f"{self.name(key)}={_brief(value)}")
+
+    def skip(self, *keys: str) -> None:
+        """Keys that choose a kernel or an implementation, and not the result."""
+        self.account.skipped += [self.name(key) for key in keys if self.take(key) is not None]
+
+    def differs(self, key: str, how: str) -> None:
+        self.account.differences.append(f"{self.name(key)}: {how}.")
+
+    def refuse(self, key: str, why: str) -> None:
+        self.values.pop(key, None)
+        self.account.refusals.append(f"{self.name(key)}: {why}.")
+
+    def lack(self, key: str, feature: str, harmless: Iterable[Any] = (False,)) -> None:
+        """A key that changes the result in a way that we cannot, unless it has a harmless value."""
+        harmless = list(harmless)
+        if key in self and self.values[key] not in harmless:
+            fix = str(harmless[0]).lower() if harmless else "null"
+            self.refuse(key, f"meshtune has no {feature}. To train without it, set {self.name(key)}={fix}")
+        self.skip(key)
+
+    def refuse_the_rest(self) -> None:
+        for key in [key for key in self.values if key in self]:
+            self.refuse(key, "unknown key. Correct or remove it")
+
+    def drop_nulls(self) -> None:
+        """In Automodel, `none` asks for the default."""
+        for key in [key for key in self.values if key not in self]:
+            del self.values[key]
+
+
+def _brief(value: Any) -> str:
+    text = {None: "null", True: "true", False: "false"}[value] if isinstance(value, bool | None) else str(value)
+    text = repr(text) if text != text.strip() or not text.isprintable() else text
+    return text if len(text) <= 70 else f"{text[:67]}..."

@@ -1,0 +1,63 @@
+"""An Automodel config to ours. Every key is carried over, noted, or refused by name."""
+
+import logging
+from collections.abc import Collection
+from typing import Any
+
+from meshtune.components.config.automodel import data, layout, model, training
+from meshtune.components.config.automodel.dialect import is_unread, read_literals
+from meshtune.components.config.automodel.keys import Account, Keys
+from meshtune.components.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_RECIPE = "TrainFinetuneRecipeForNextTokenPrediction"
+
+
+def translate(
+    keys: dict[str, Any], written: dict[str, Any], overridden: Collection[str], file_name: str
+) -> dict[str, Any]:
+    """`keys` are those `written` in the file, with the `overridden` ones set already, in either spelling."""
+    account = Account(written, overridden)
+    root = Keys(read_literals(keys), "", account)
+    _whole_sections(root)
+    model.translate_model(root)
+    model.translate_peft(root)
+    layout.translate_layout(root)
+    data.translate_data(root)
+    training.translate_training(root)
+    root.drop_nulls()
+    if account.refusals:
+        heading = f"{file_name} is a NeMo Automodel config with keys that cannot be translated:"
+        raise UserError("\n  ".join([heading, *account.refusals]))
+    _say(account, file_name)
+    return root.values
+
+
+def _whole_sections(root: Keys) -> None:
+    recipe = root.take("recipe", _RECIPE)
+    recipe = str(recipe.get("_target_") if isinstance(recipe, dict) else recipe)
+    if not recipe.endswith(_RECIPE):
+        root.refuse("recipe", f"meshtune has only {_RECIPE}, and no {recipe}")
+    for name, feature in (("fp8", "FP8 training"), ("qat", "quantization-aware training")):
+        if isinstance(section := root.get(name), dict) and section.get("enabled") is False:
+            root.skip(name)
+        root.lack(name, feature, harmless=())
+    root.lack("quantization", "QLoRA (quantized base weights)", harmless=())
+    root.lack("neftune", "NEFTune noise", harmless=())
+    root.lack("embedding_row_repair", "repair of embedding rows", harmless=())
+    root.skip("nvtx", "prewarm", *filter(is_unread, root.values))
+    for name, what in (("tool_call_eval", "this evaluation is not run"), ("comet", "nothing is sent to Comet")):
+        if root.take(name):
+            root.differs(name, what)
+
+
+def _say(account: Account, file_name: str) -> None:
+    lines = [f"{file_name} is a NeMo Automodel config. Translated:", *account.changes]
+    if account.defaults:
+        lines.append(f"Automodel's defaults: {', '.join(account.defaults)}")
+    if account.skipped:
+        lines.append(f"Not used, and of no effect on the result: {', '.join(account.skipped)}")
+    logger.info("%s", "\n  ".join(lines))
+    for difference in account.differences:
+        logger.warning("%s", difference)
