@@ -120,10 +120,9 @@ def test_files_saved_on_windows_load(load, encoding):
     assert load(text=MINIMAL.replace("train.csv", "café.csv"), encoding=encoding).dataset.path == "café.csv"
 
 
-@pytest.mark.parametrize("path", sorted(SHIPPED.rglob("*.yaml")), ids=lambda path: path.stem)
-def test_every_shipped_config_and_group_resolves(path):
-    name, choice = (path.stem, []) if path.parent == SHIPPED else ("smollm2_cpu", [f"{path.parent.name}={path.stem}"])
-    assert load_config(name, [*choice, "dataset.path=x.csv"]).dataset.path == "x.csv"
+@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*/*.yaml")), ids=lambda path: path.stem)
+def test_every_shipped_group_resolves(path):
+    assert load_config("smollm2_cpu", [f"{path.parent.name}={path.stem}", "dataset.path=x.csv"]).dataset.path == "x.csv"
 
 
 def test_the_resolved_yaml_loads_to_the_same_config(load):

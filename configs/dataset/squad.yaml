@@ -1,0 +1,3 @@
+# Questions on Wikipedia passages (Rajpurkar et al., CC BY-SA 4.0), from the hub.
+path: rajpurkar/squad
+format: squad

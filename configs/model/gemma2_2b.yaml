@@ -1,0 +1,2 @@
+# Gated: accept the licence on the hub, and log in with `hf auth login`.
+pretrained_model_name_or_path: google/gemma-2-2b

@@ -1,0 +1,1 @@
+pretrained_model_name_or_path: Qwen/Qwen3-8B
