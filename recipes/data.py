@@ -3,7 +3,7 @@
 import io
 import json
 import sys
-from itertools import groupby
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,18 +15,18 @@ from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.config.schema import Config
+from meshtune.components.data import overview
 from meshtune.components.data.corpus import Corpus, load_corpus
 from meshtune.components.data.global_batch import GlobalBatches, Mix
-from meshtune.components.data.rows import printable
-from meshtune.components.data.sample import IGNORE_INDEX, Sample
+from meshtune.components.data.sample import Sample
 from meshtune.components.data.split import BatchSplitter
 from meshtune.components.errors import UserError
+from meshtune.components.model.balance import coefficient
 from meshtune.components.model.settings import dropout_settings
 from meshtune.components.model.source import ModelSource
 
 _SAMPLES_SHOWN = 3
 _STEPS_SAMPLED = 50
-_LONGEST_PASSAGE = 600
 _HISTOGRAM_BARS, _HISTOGRAM_WIDTH = 10, 40
 
 
@@ -72,6 +72,7 @@ def _saving(config: Config, model: ModelSource, batches: GlobalBatches) -> str:
         return "Shared prefixes save nothing, because dropout is on."
     device_type = "cuda" if torch.cuda.is_available() else "cpu"
     splitter = BatchSplitter.of(config, config.distributed.dp_size or 1, device_type)
+    splitter = replace(splitter, whole_samples=bool(coefficient(model.config)))
     steps = [batches[step] for step in range(1, min(batches.steps_per_epoch, _STEPS_SAMPLED) + 1)]
     tokens = sum(len(sample) for samples in steps for sample in samples)
     computed = sum(len(batch) for samples in steps for of_rank in splitter.split(samples) for batch in of_rank)
@@ -99,14 +100,7 @@ def _write_dump(data: Mix, path: Path) -> None:
 
 def _sample_text(sample: Sample, tokenizer: PreTrainedTokenizerBase | None, coloured: bool) -> Text:
     text = Text()
-    tokens = zip(sample.input_ids.tolist(), sample.labels.tolist(), strict=True)
-    for labelled, run in groupby(tokens, key=lambda token: token[1] != IGNORE_INDEX):
-        ids = [token_id for token_id, _ in run]
-        passage = str(ids) if tokenizer is None else tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        if (excess := len(passage) - _LONGEST_PASSAGE) > 100:
-            half = _LONGEST_PASSAGE // 2
-            passage = f"{passage[:half]} [{excess:,} more characters] {passage[-half:]}"
-        passage = "\n".join(map(printable, passage.split("\n")))
+    for passage, labelled in overview.passages(sample, tokenizer):
         text.append(f"⟦{passage}⟧" if labelled and not coloured else passage, style="bold green" if labelled else "dim")
     return text
 
@@ -128,16 +122,8 @@ def _histogram(lengths: NDArray[np.int32]) -> Table:
 def _counts(corpus: Corpus) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column("", overflow="fold")
-    for heading in ("rows", "cut", "dropped", "broken", "samples", "tokens", "labels"):
+    for heading in overview.COUNTED:
         table.add_column(heading, justify="right", no_wrap=True)
-    reported = set()
-    for role, data in (("train", corpus.train), ("validation", corpus.validation or ())):
-        for part in data:
-            store, summary = part.store, part.store.summary
-            rows = summary.rows, summary.cut_rows, summary.dropped_rows, summary.skipped_rows
-            samples = len(part.samples), store.lengths[part.samples].sum(), store.label_counts[part.samples].sum()
-            # Held-out rows have been counted with the training data that they came from.
-            row_cells = ["" if store in reported else f"{count:,}" for count in rows]
-            table.add_row(f"{role}: {part.label}", *row_cells, *(f"{count:,}" for count in samples))
-            reported.add(store)
+    for name, numbers in overview.counts(corpus):
+        table.add_row(name, *(f"{numbers[key]:,}" if key in numbers else "" for key in overview.COUNTED))
     return table

@@ -4,6 +4,7 @@ It shares no code with training. An import contract keeps it so.
 """
 
 import copy
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -57,25 +58,46 @@ class Reference:
 
     def loss_and_gradients(
         self, samples: Sequence[tuple[Any, Any]], names: Iterable[str], dtype: torch.dtype = torch.float32
-    ) -> tuple[float, dict[str, Tensor]]:
-        """The mean loss over all label tokens of (input_ids, labels) pairs, and its gradients."""
+    ) -> tuple[float, float | None, dict[str, Tensor]]:
+        """The mean loss over all label tokens of (input_ids, labels) pairs, any balance loss, and the gradients."""
         # Buffers stay in fp32, as they do when transformers loads a model in bf16.
         weights = {name: weight.detach().to(dtype) for name, weight in self.model.named_parameters()}
         trained = {name: weights[self._paths.get(name, name)].requires_grad_() for name in names}
         gradients = {name: torch.zeros_like(self.tensor(name)) for name in trained}
         rows = [[torch.tensor(array, device=self._device) for array in sample] for sample in samples]
         label_count = sum(int((labels[1:] != -100).sum()) for _, labels in rows)
-        total = 0.0
-        for input_ids, labels in rows:
+
+        def forward(input_ids: Tensor) -> Any:
             inputs = {"input_ids": input_ids[None], "use_cache": False}
-            logits = torch.func.functional_call(self.model, weights, kwargs=inputs).logits[0, :-1]
+            return torch.func.functional_call(self.model, weights, kwargs=inputs)
+
+        balance, slopes = self._balance(forward(input_ids) for input_ids, _ in rows)
+        total = 0.0
+        for index, (input_ids, labels) in enumerate(rows):
+            output = forward(input_ids)
+            logits = output.logits[0, :-1]
             # On the CPU, the fp32 softmax of a real vocabulary is off by 1e-5, which grows to 1e-3 in some gradients.
             loss = torch.nn.functional.cross_entropy(logits.double(), labels[1:], reduction="sum") / label_count
             total += loss.item()
+            if slopes:
+                loss = loss + (torch.stack(output.router_logits) * slopes[index]).sum()
             found = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
             for name, gradient in zip(trained, found, strict=True):
                 gradients[name] += gradient
-        return total, gradients
+        return total, balance, gradients
+
+    def _balance(self, outputs: Iterable[Any]) -> tuple[float | None, list[Tensor]]:
+        """The model's own balance loss on all samples' router logits, and its weighted slope along each sample's."""
+        config = self.model.config.get_text_config()
+        weight = getattr(config, "router_aux_loss_coef", None) or getattr(config, "aux_loss_coef", None)
+        if not (weight and getattr(config, "output_router_logits", False)):
+            return None, []
+        with torch.no_grad():
+            by_sample = [torch.stack(output.router_logits).float().requires_grad_() for output in outputs]
+        by_layer = torch.cat([logits.flatten(1, -2) for logits in by_sample], dim=1)
+        own_definition = sys.modules[type(self.model).__module__].load_balancing_loss_func
+        balance = own_definition(by_layer.unbind(), by_layer.shape[-1], config.num_experts_per_tok)
+        return balance.item(), list(torch.autograd.grad(weight * balance, by_sample))
 
     @staticmethod
     def norm(tensors: Iterable[Tensor]) -> float:

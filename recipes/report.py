@@ -63,7 +63,7 @@ def _facts_of(trainer: Trainer) -> Facts:
         outcome="running",
         total_steps=trainer.total_steps,
         layout=f"{trainer.mesh}, in {str(trainer.dtype).removeprefix('torch.')}",
-        trained_parameters=sum(sharder.shapes[name].numel() for name in sharder.trainable),
+        trained_parameters=sum(sharder.shapes[name].numel() for name in sharder.trained_names),
         data=list(overview.counts(trainer.corpus)),
         sample_origin=sample.origin,
         sample=list(overview.passages(sample, trainer.source.tokenizer)),

@@ -124,7 +124,8 @@ class RunRecord:
         with suppress(RunError):
             self._saver.wait()
         sharder, dtype, peft = self._trainer.sharder, self._trainer.source.dtype, self._config.peft
-        names = [name for name in sharder.tensors if not peft or name in sharder.trainable or is_adapter_weight(name)]
+        everything = sharder.everything.items()
+        names = [name for name, tensor in everything if not peft or tensor.requires_grad or is_adapter_weight(name)]
         layers = export.gathered_layers(sharder, names, dtype)
         if sharder.mesh.rank == 0:
             export.write(self._folder.final, layers, self._assets, dtype, peft, self._manifest, self._folder.metrics)

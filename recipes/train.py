@@ -63,6 +63,7 @@ class FinetuneRecipe:
                     epoch=trainer.batches.epoch(step),
                     loss=result.loss,
                     grad_norm=result.grad_norm,
+                    **result.routing,
                     num_tokens=result.num_tokens,
                     num_label_tokens=result.num_label_tokens,
                     num_computed_tokens=result.num_computed_tokens,

@@ -17,6 +17,7 @@ from meshtune.components.data.split import BatchSplitter
 from meshtune.components.errors import RunError
 from meshtune.components.launch import process
 from meshtune.components.launch.allocator import keep_freed_memory
+from meshtune.components.model.balance import coefficient
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.flops import FlopCounter
 from meshtune.components.model.language_model import LanguageModel
@@ -24,14 +25,13 @@ from meshtune.components.model.lora import add_adapters, with_adapter_weights
 from meshtune.components.model.probe import Probe
 from meshtune.components.model.settings import check_positions_fit, dropout_settings
 from meshtune.components.model.source import ModelSource
-from meshtune.components.model.structure import tied_names
+from meshtune.components.model.structure import blocks, tied_names
 from meshtune.components.model.weights import initial_weights
 from meshtune.components.optim.optimizer import build_optimizer, check_optimizer, set_learning_rate
 from meshtune.components.optim.schedule import learning_rate
 from meshtune.components.parallel.mesh import build_mesh, local_device
 from meshtune.components.parallel.parallelize import needs_process_group, parallelize
 from meshtune.components.parallel.rehearsal import rehearse
-from meshtune.components.parallel.step import PlainStep, Step
 from meshtune.recipes.data import corpus_of
 
 logger = logging.getLogger(__name__)
@@ -44,6 +44,8 @@ class StepResult(NamedTuple):
     num_label_tokens: int
     num_computed_tokens: int
     flops: float
+    routing: dict[str, float]
+    """With a balance loss: that, and the busiest expert's load."""
 
 
 class _Work(NamedTuple):
@@ -82,10 +84,13 @@ class Trainer:
         model = LanguageModel(stock_model, path, device)
         probe.freeze_unused(model)
         self._flops = FlopCounter(model)
-        plan = rehearse(model, config.distributed, self.mesh, probe)
-        self.sharder = parallelize(model, config.distributed, self.mesh, self.dtype, plan, config.compile.enabled)
-        self.optimizer = build_optimizer(config.optimizer, self.sharder.trainable.values())
-        self.step: Step = PlainStep(self.sharder)
+        plan, pipeline = rehearse(model, config.distributed, self.mesh, probe)
+        self.sharder, self.step = parallelize(model, config, self.mesh, self.dtype, plan, pipeline)
+        # A pipeline stage may have nothing to train, and an optimizer refuses an empty list.
+        weights = list(self.sharder.trainable.values()) or [torch.nn.Parameter(torch.zeros(1, 1, device=device))]
+        self.optimizer = build_optimizer(config.optimizer, weights)
+        if model.balance:
+            logger.info("Balance loss with weight %g, over the whole global batch.", coefficient(source.config))
 
         dropout = dropout_settings(source.config)
         if config.peft and config.peft.dropout:
@@ -97,17 +102,18 @@ class Trainer:
                 ", ".join(dropout),
             )
         splitter = BatchSplitter.of(config, self.mesh.dp_size, device.type)
-        self.splitter = replace(splitter, flat=path.flat, share_prefixes=not dropout)
+        self.splitter = replace(splitter, flat=path.flat, share_prefixes=not dropout, whole_samples=bool(model.balance))
         self._upcoming: _Work | None = None
 
     def __str__(self) -> str:
-        count = sum(self.sharder.shapes[name].numel() for name in self.sharder.trainable)
+        count = sum(self.sharder.shapes[name].numel() for name in self.sharder.trained_names)
         dtype = str(self.dtype).removeprefix("torch.")
         return f"{count:,} parameters for {self.total_steps} steps: {self.mesh}, in {dtype}"
 
     def load_initial_weights(self) -> None:
         sharder, seed = self.sharder, self.config.seed
-        stock_weights = initial_weights(self.source, seed)
+        skipped = [name for name, block in blocks(sharder.model.model).items() if not list(block.parameters())]
+        stock_weights = initial_weights(self.source, seed, skipped)
         sharder.load(with_adapter_weights(sharder.model.model, stock_weights, self._stock_ties, sharder.shapes, seed))
 
     def compute_gradients(self, step: int) -> StepResult:
@@ -116,23 +122,25 @@ class Trainer:
         num_tokens, num_label_tokens = sum(map(len, samples)), _label_tokens(samples)
         if num_label_tokens == 0:
             logger.warning("Step %d has no labelled token, so it changes nothing. Rows: %s", step, _rows(samples))
-            return StepResult(0.0, 0.0, num_tokens, 0, 0, 0)
+            return StepResult(0.0, 0.0, num_tokens, 0, 0, 0, {})
 
         if self.mesh.device.type == "cpu":
             keep_freed_memory()
         self._seed_dropout(step)
+        routing = self._settle_balance(work.micro_batches, num_tokens)
         # The gradient group averages, and multiplying by its size makes that a sum.
         scale = self.mesh.gradient_group_size / num_label_tokens
         loss_sum = self.step.forward_backward(work.micro_batches, scale)
-        on_device = torch.stack([loss_sum / num_label_tokens, self.sharder.gradient_norm()])
+        on_device = torch.stack([loss_sum / num_label_tokens, self.sharder.gradient_norm(), *routing.values()])
         self._upcoming = self._prepare(step + 1)  # A GPU is still busy with this step.
-        loss, grad_norm = on_device.tolist()
+        loss, grad_norm, *others = on_device.tolist()
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
             raise RunError(
                 f"Step {step} has loss {loss} and gradient norm {grad_norm}, so the run stops without applying it. "
                 f"Try a lower optimizer.lr, or look at its rows: {_rows(samples)}"
             )
-        return StepResult(loss, grad_norm, num_tokens, num_label_tokens, work.num_computed_tokens, work.flops)
+        counts = num_tokens, num_label_tokens, work.num_computed_tokens, work.flops
+        return StepResult(loss, grad_norm, *counts, dict(zip(routing, others, strict=True)))
 
     def apply_gradients(self, step: int, result: StepResult) -> None:
         if result.num_label_tokens == 0:
@@ -158,6 +166,16 @@ class Trainer:
                 loss_sum += self.step.evaluate(self.splitter.split(samples)[self.mesh.dp_rank]).item()
                 label_tokens += count
         return loss_sum / label_tokens
+
+    def _settle_balance(self, micro_batches: list[MicroBatch], num_tokens: int) -> dict[str, torch.Tensor]:
+        """Count the global batch's routing choices, which every token's share of the balance loss depends on."""
+        balance, mesh = self.sharder.model.balance, self.mesh
+        if balance is None:
+            return {}
+        unlabelled = [replace(batch, labels=batch.labels[:0]) for batch in micro_batches]  # Spares the head.
+        totals = mesh.sum(balance.count(lambda: self.step.evaluate(unlabelled))) / mesh.tp_size
+        loss, load = balance.settle(totals, num_tokens, coefficient(self.source.config) * mesh.gradient_group_size)
+        return {"balance_loss": loss, "max_expert_load": load}
 
     def _prepare(self, step: int) -> _Work:
         samples = self.batches[step]

@@ -60,19 +60,19 @@ def verify(config: Config, steps: int = 3, layers: int | None = None, tolerance:
     judge = _Judge(trainer, tolerance) if trainer.mesh.rank == 0 else None
 
     def gathered(names: Iterable[str], gradients: bool = False) -> dict[str, Tensor]:
-        wholes = ((name, sharder.whole(name, sharder.trainable[name].grad if gradients else None)) for name in names)
+        wholes = ((name, sharder.whole(name, gradient=gradients)) for name in names)
         return {name: whole for name, whole in wholes if judge}
 
-    initial = gathered(sharder.tensors)
+    initial = gathered(sharder.everything)
     if judge:
         judge.check_initial_weights(initial)
     del initial
     for step in range(1, min(steps, trainer.total_steps) + 1):
         result = trainer.compute_gradients(step)
         if result.num_label_tokens:
-            gradients = gathered(sharder.trainable, gradients=True)
+            gradients = gathered(sharder.trained_names, gradients=True)
             trainer.apply_gradients(step, result)
-            weights = gathered(sharder.trainable)
+            weights = gathered(sharder.trained_names)
             if judge:
                 judge.check_step(step, result, gradients, weights)
     (differs,) = trainer.mesh.max(judge is not None and not judge.conclude())
@@ -91,7 +91,7 @@ class _Judge:
             self._reference.add_adapters(**peft.model_dump(mode="json"))
         self._names = self._reference.trainable_names()
         # A weight that the run has wrongly untied is not among these. Its partner shows the fault.
-        self._updated = [name for name in self._names if name in trainer.sharder.trainable]
+        self._updated = [name for name in self._names if name in trainer.sharder.trained_names]
         trained = [self._reference.tensor(name) for name in self._updated]
         self._optimizer = optimizer_class(settings)(trained, **settings.arguments)
         self._failures: list[Finding] = []
@@ -112,12 +112,12 @@ class _Judge:
     ) -> None:
         reference, trainer, names = self._reference, self._trainer, self._names
         samples = [(sample.input_ids, sample.labels) for sample in trainer.batches[step]]
-        loss, expected = reference.loss_and_gradients(samples, names)
+        loss, balance, expected = reference.loss_and_gradients(samples, names)
         norm = reference.norm(expected.values())
 
         loss_limit = norm_limit = limit = self._tolerance or FP32_TOLERANCE
         if self._tolerance is None and trainer.dtype == torch.bfloat16:
-            rounded_loss, rounded = reference.loss_and_gradients(samples, names, trainer.dtype)
+            rounded_loss, _, rounded = reference.loss_and_gradients(samples, names, trainer.dtype)
             loss_limit = BF16_MARGIN * max(_relative(rounded_loss, loss), _BF16_STEP)
             norm_limit = BF16_MARGIN * max(_relative(reference.norm(rounded.values()), norm), _BF16_STEP)
             limit = BF16_MARGIN * max(_errors(rounded, expected).values())
@@ -128,6 +128,7 @@ class _Judge:
         norms = f"gradient norm {result.grad_norm:.6f}, reference {norm:.6f}"
         findings = [
             Finding(f"loss {result.loss:.6f}, reference {loss:.6f}", _relative(result.loss, loss), loss_limit),
+            *self._check_balance(result, balance, loss_limit),
             Finding(norms, _relative(result.grad_norm, norm), norm_limit),
             *(Finding(f"gradient of {name}", errors[name], limit) for name in _worst(errors, limit, 3)),
             self._check_update(step, {name: gradients[name] for name in self._updated}, weights),
@@ -144,6 +145,13 @@ class _Judge:
         else:
             print(f"PASS: {self._trainer.mesh} trains as the plain reference does.")
         return not self._failures
+
+    @staticmethod
+    def _check_balance(result: StepResult, expected: float | None, limit: float) -> list[Finding]:
+        if expected is None:
+            return []
+        found = result.routing.get("balance_loss", 0.0)
+        return [Finding(f"balance loss {found:.6f}, reference {expected:.6f}", _relative(found, expected), limit)]
 
     @torch.no_grad()
     def _check_update(self, step: int, gradients: dict[str, Tensor], weights: dict[str, Tensor]) -> Finding:

@@ -115,17 +115,18 @@ def results(job, output=None):
 
 def record(trainer):
     sharder = trainer.sharder
-    trace = reference.Trace(initial={name: sharder.whole(name).cpu() for name in sharder.trainable})
-    trace.held = {name: shards.local(tensor).numel() / tensor.numel() for name, tensor in sharder.tensors.items()}
+    names = sharder.trained_names
+    trace = reference.Trace(initial={name: sharder.whole(name).cpu() for name in names})
+    trace.held = dict.fromkeys(sharder.everything, 0)
+    trace.held |= {name: shards.local(tensor).numel() / tensor.numel() for name, tensor in sharder.tensors.items()}
     for step in range(1, trainer.total_steps + 1):
         result = trainer.compute_gradients(step)
         trace.losses.append(result.loss)
         trace.norms.append(result.grad_norm)
-        trace.gradients.append(
-            {name: sharder.whole(name, shard.grad).cpu() for name, shard in sharder.trainable.items()}
-        )
+        trace.routing.append(result.routing)
+        trace.gradients.append({name: sharder.whole(name, gradient=True).cpu() for name in names})
         trainer.apply_gradients(step, result)
-    trace.final = {name: sharder.whole(name).cpu() for name in sharder.trainable}
+    trace.final = {name: sharder.whole(name).cpu() for name in names}
     return trace
 
 

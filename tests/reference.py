@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 GRADIENT_TOLERANCE = 1e-5
 UPDATE_TOLERANCE = 2e-3
@@ -17,6 +19,7 @@ class Trace:
 
     losses: list = field(default_factory=list)
     norms: list = field(default_factory=list)
+    routing: list = field(default_factory=list)
     gradients: list = field(default_factory=list)
     initial: dict = field(default_factory=dict)
     final: dict = field(default_factory=dict)
@@ -40,6 +43,17 @@ def mean_loss(model, rows):
     return total / count
 
 
+def add_balance_gradients(model, rows):
+    """transformers' own balance loss, on the router logits of every token of every row."""
+    outputs = [model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False) for row in rows]
+    by_layer = tuple(map(torch.cat, zip(*(output.router_logits for output in outputs), strict=True)))
+    experts, top_k = by_layer[0].shape[1], model.config.num_experts_per_tok
+    balance = load_balancing_loss_func(by_layer, experts, top_k)
+    (model.config.router_aux_loss_coef * balance).backward()
+    busiest = max(logits.topk(top_k).indices.flatten().bincount().max().item() for logits in by_layer)
+    return {"balance_loss": balance.item(), "max_expert_load": busiest / (len(by_layer[0]) * top_k / experts)}
+
+
 def train(model, batches, max_norm=1.0):
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     optimizer = torch.optim.AdamW(weights.values(), **ADAM)
@@ -47,6 +61,8 @@ def train(model, batches, max_norm=1.0):
     for rows in batches:
         loss = mean_loss(model, rows)
         loss.backward()
+        has_balance_loss = getattr(model.config, "output_router_logits", False)
+        trace.routing.append(add_balance_gradients(model, rows) if has_balance_loss else {})
         trace.losses.append(loss.item())
         trace.gradients.append({name: weight.grad.clone() for name, weight in weights.items()})
         # In fp64, because the fp32 norm of a large tensor is itself off by more than the tolerance.
@@ -82,6 +98,7 @@ def assert_same_training(found, expected, case=""):
     for step, gradients in enumerate(expected.gradients):
         where = f"{case}, step {step + 1}"
         assert abs(found.losses[step] / expected.losses[step] - 1) <= GRADIENT_TOLERANCE, f"{where}: loss"
+        assert found.routing[step] == pytest.approx(expected.routing[step], rel=GRADIENT_TOLERANCE), where
         errors = gradient_errors(found.gradients[step], gradients)
         wrong = {name: f"{error:.1e}" for name, error in errors.items() if not error <= GRADIENT_TOLERANCE}
         assert not wrong, f"{where}: {wrong}"

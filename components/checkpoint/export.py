@@ -78,7 +78,7 @@ def gathered_layers(sharder: Sharder, names: Iterable[str], dtype: torch.dtype) 
     model = sharder.model.model
     for layer in by_layer(names).values():
         yield {
-            name: sharder.whole(name, dtype=stored_dtype(model, name, sharder.tensors[name], dtype)).cpu()
+            name: sharder.whole(name, dtype=stored_dtype(model, name, sharder.everything[name], dtype)).cpu()
             for name in layer
         }
 

@@ -29,7 +29,7 @@ def snapshot(sharder: Sharder, optimizer: Optimizer) -> tuple[dict[str, Pieces],
     """Host copies of the tensors that this rank has to write, and the optimizer's values that are no tensors."""
     tensors, values = {}, {}
     for name in stored_names(sharder):
-        if shards.is_first_replica(sharder.tensors[name], sharder.mesh):
+        if sharder.answers_for(name):
             tensors[weight_key(name)] = _pieces(sharder, name, sharder.tensors[name])
     for name, shard in sharder.trainable.items():
         for slot, value in optimizer.state.get(shard, {}).items():
@@ -39,7 +39,7 @@ def snapshot(sharder: Sharder, optimizer: Optimizer) -> tuple[dict[str, Pieces],
             elif _is_per_element(value, shard.shape):
                 if weight_key(name) in tensors:
                     tensors[key] = _pieces(sharder, name, value)
-            elif sharder.mesh.rank == 0:
+            elif sharder.is_first_holder(name) and sharder.mesh.rank % sharder.mesh.ranks_per_stage == 0:
                 tensors[key] = Pieces.whole(value)
     # Some optimizers count in their parameter groups. What the constructor takes comes from the config instead.
     configured = inspect.signature(type(optimizer)).parameters
@@ -47,6 +47,8 @@ def snapshot(sharder: Sharder, optimizer: Optimizer) -> tuple[dict[str, Pieces],
     values |= {
         f"group/{key}": value for key, value in group.items() if key not in configured and isinstance(value, _PLAIN)
     }
+    if sharder.mesh.pp_size > 1:  # Rank 0 writes them for all stages.
+        values = {key: value for of_rank in sharder.mesh.share(values) for key, value in of_rank.items()}
     copies = {
         key: Pieces(
             shape, {at: part.to("cpu", copy=True, memory_format=torch.contiguous_format) for at, part in parts.items()}

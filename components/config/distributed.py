@@ -42,14 +42,21 @@ class DistributedConfig(Section):
             raise ValueError("zero_dp_strategy needs strategy: megatron_fsdp")
         if self.zero_dp_strategy == 0 and self.dp_replicate_size > 1:
             raise ValueError("zero_dp_strategy: 0 replicates on every rank already. Remove dp_replicate_size")
+        if self.pp_size > 1 and self.strategy == "megatron_fsdp":
+            raise ValueError("megatron_fsdp does not work with pp_size above 1. Use strategy: fsdp2 or ddp")
         return self
+
+    @property
+    def pipeline_stages(self) -> int:
+        return self.pp_size * (2 if self.pipeline.pp_schedule == "interleaved1f1b" else 1)
 
     @property
     def splits_sequence(self) -> bool:
         return self.sequence_parallel and self.tp_size > 1
 
     def shards_weights(self, world_size: int) -> bool:
-        replicates = self.strategy == "ddp" or self.zero_dp_strategy == 0 or world_size == self.dp_replicate_size
+        only_replicas = world_size == self.dp_replicate_size * self.pp_size
+        replicates = self.strategy == "ddp" or self.zero_dp_strategy == 0 or only_replicas
         return self.tp_size > 1 or not replicates
 
     def resolve_dp_size(self, world_size: int) -> int:

@@ -27,18 +27,22 @@ class MicroBatch:
     """They tile the tokens, in depth-first order."""
     labels: NDArray[np.int64]
     """One row (token index, target, weight) per prediction, already shifted. An index may occur in several rows."""
+    occurrences: NDArray[np.int64]
+    """How many samples each token stands for: several in a shared prefix, and none in padding."""
 
     def __len__(self) -> int:
         return len(self.input_ids)
 
     @classmethod
     def of_sample(cls, sample: Sample) -> Self:
-        return cls(sample.input_ids, np.arange(len(sample)), (Segment(len(sample)),), shifted_labels(sample))
+        count = len(sample)
+        return cls(sample.input_ids, np.arange(count), (Segment(count),), shifted_labels(sample), np.ones(count, int))
 
     @classmethod
     def label_free(cls) -> Self:
         """For a rank that is short of work but has to join every collective."""
-        return cls.of_sample(Sample(np.zeros(2, np.int64), np.full(2, IGNORE_INDEX)))
+        zeros = np.zeros(2, np.int64)
+        return replace(cls.of_sample(Sample(zeros, np.full(2, IGNORE_INDEX))), occurrences=zeros)
 
     def padded(self, count: int) -> Self:
         """With `count` more tokens at the end, which nothing attends to and nothing is predicted from."""
@@ -49,6 +53,7 @@ class MicroBatch:
             self,
             input_ids=np.concatenate([self.input_ids, zeros]),
             positions=np.concatenate([self.positions, zeros]),
+            occurrences=np.concatenate([self.occurrences, zeros]),
             segments=(*self.segments, Segment(count)),
         )
 

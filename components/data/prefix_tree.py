@@ -9,8 +9,10 @@ from meshtune.components.data.micro_batch import MicroBatch, Segment, shifted_la
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
 
 
-def needed_tokens(sample: Sample) -> NDArray[np.int64]:
-    """The tokens up to the last one that predicts a label. Under causal attention the rest affect nothing."""
+def needed_tokens(sample: Sample, whole: bool) -> NDArray[np.int64]:
+    """The tokens up to the last one that predicts a label. The rest affect only a balance loss."""
+    if whole:
+        return sample.input_ids
     (labelled,) = np.nonzero(sample.labels != IGNORE_INDEX)
     return sample.input_ids[: labelled[-1] if len(labelled) else 0]
 
@@ -21,15 +23,15 @@ def common_prefix(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
     return int(differences[0]) if len(differences) else shorter
 
 
-def flatten(samples: Sequence[Sample], share_prefixes: bool) -> MicroBatch:
+def flatten(samples: Sequence[Sample], share_prefixes: bool, whole: bool) -> MicroBatch:
     """A sample shares only with the one before it. In lexicographic order, that finds all there is to share."""
     tokens: list[NDArray[np.int64]] = []
-    positions, labels = [], []
+    positions, labels, paths = [], [], []
     forks: dict[int, int | None] = {}  # Where a sample's own tokens start, and the token that they follow.
     path = previous = np.empty(0, np.int64)
     total = 0
     for sample in samples:
-        needed = needed_tokens(sample)
+        needed = needed_tokens(sample, whole)
         shared = common_prefix(previous, needed) if share_prefixes else 0
         own = len(needed) - shared
         if own:
@@ -40,8 +42,10 @@ def flatten(samples: Sequence[Sample], share_prefixes: bool) -> MicroBatch:
         rows = shifted_labels(sample)
         rows[:, 0] = path[rows[:, 0]]
         labels.append(rows)
+        paths.append(path)
         previous, total = needed, total + own
-    return MicroBatch(np.concatenate(tokens), np.concatenate(positions), _segments(forks, total), _merged(labels))
+    segments, occurrences = _segments(forks, total), np.bincount(np.concatenate(paths))
+    return MicroBatch(np.concatenate(tokens), np.concatenate(positions), segments, _merged(labels), occurrences)
 
 
 def _segments(forks: dict[int, int | None], total: int) -> tuple[Segment, ...]:
@@ -58,6 +62,6 @@ def _segments(forks: dict[int, int | None], total: int) -> tuple[Segment, ...]:
 def _merged(labels: list[NDArray[np.int64]]) -> NDArray[np.int64]:
     """A prediction that several samples ask for is made once, and weighs as much as all of them."""
     rows = np.concatenate(labels)
-    base = rows[:, 1].max() + 1
+    base = rows[:, 1].max(initial=0) + 1
     keys, counts = np.unique(rows[:, 0] * base + rows[:, 1], return_counts=True)
     return np.stack([keys // base, keys % base, counts], axis=1)

@@ -27,11 +27,15 @@ class BatchSplitter:
     share_prefixes: bool = True
     prefix_allowance: int = 0
     """A micro-batch may exceed `max_tokens` by up to this much of a prefix that the next one would have to repeat."""
+    whole_samples: bool = False
+    """Whether tokens that no label depends on count too, as they do for a balance loss."""
+    pp_size: int = 1
+    """Each rank gets a multiple of this many micro-batches, which is what fills a pipeline."""
 
     @classmethod
     def of(cls, config: Config, dp_size: int, device_type: str) -> Self:
         scheduler, pack_size = config.step_scheduler, config.packed_sequence.packed_sequence_size
-        splitter = cls(dp_size)
+        splitter = cls(dp_size, pp_size=config.distributed.pp_size)
         if scheduler.local_batch_size == "auto":
             budget = (scheduler.token_budget, 0) if scheduler.token_budget else _TOKEN_BUDGET[device_type]
             max_tokens, allowance = (tokens * config.distributed.cp_size for tokens in budget)
@@ -42,21 +46,21 @@ class BatchSplitter:
 
     def split(self, samples: Sequence[Sample]) -> list[list[MicroBatch]]:
         """The micro-batches of each data-parallel rank. All ranks get equally many."""
-        labelled = [sample for sample in samples if sample.num_label_tokens]
+        needed = [sample for sample in samples if sample.num_label_tokens or self.whole_samples]
         if self.flat:
-            batches = [flatten(group, self.share_prefixes) for group in self._group(labelled)]
+            batches = [flatten(group, self.share_prefixes, self.whole_samples) for group in self._group(needed)]
         else:
-            batches = [MicroBatch.of_sample(sample) for sample in labelled]
+            batches = [MicroBatch.of_sample(sample) for sample in needed]
         # Ranks wait for each other at every block, so micro-batches that run side by side should be alike.
         batches.sort(key=len, reverse=True)
-        batches += [MicroBatch.label_free()] * (-len(batches) % self.dp_size)
+        batches += [MicroBatch.label_free()] * (-len(batches) % (self.dp_size * self.pp_size))
         return [batches[rank :: self.dp_size] for rank in range(self.dp_size)]
 
     def _group(self, samples: list[Sample]) -> list[list[Sample]]:
         """As few rounds of micro-batches as the limits allow, and the largest micro-batch as small as it can be."""
         if not samples:
             return []
-        tokens = {sample: needed_tokens(sample) for sample in samples}
+        tokens = {sample: needed_tokens(sample, self.whole_samples) for sample in samples}
         # Big-endian bytes sort as the token sequences do, which puts samples with a common prefix side by side.
         samples = sorted(samples, key=lambda sample: tokens[sample].astype(">u4").tobytes())
         lengths = [len(tokens[sample]) for sample in samples]
@@ -75,6 +79,7 @@ class BatchSplitter:
             return found
 
         limit = int(min(self.max_tokens, sum(lengths)))
-        slots = math.ceil(len(starts(limit)) / self.dp_size) * self.dp_size
+        multiple = self.dp_size * self.pp_size
+        slots = math.ceil(len(starts(limit)) / multiple) * multiple
         capacity = bisect.bisect_left(range(limit), True, key=lambda size: len(starts(size)) <= slots)
         return [samples[start:stop] for start, stop in pairwise([*starts(capacity), len(samples)])]

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
 from meshtune.components.data.micro_batch import MicroBatch
 from meshtune.components.model.language_model import LanguageModel
@@ -33,11 +34,10 @@ class FlopCounter:
     def __init__(self, model: LanguageModel) -> None:
         """Takes the model while it is still whole."""
         config, layers = model.model.config.get_text_config(), blocks(model.model).values()
-        active = setting(config, "num_experts_per_tok") or 1
         mlp = last_mlp(model.model) if model.path.shortcuts else None
-        self._per_predicting_token = _matmul_flops(mlp, active)
-        self._per_token = sum(_matmul_flops(layer, active) for layer in layers) - self._per_predicting_token
-        self._per_label = _matmul_flops(output_head(model.model), active)
+        self._per_predicting_token = matmul_flops(mlp, config)
+        self._per_token = sum(matmul_flops(layer, config) for layer in layers) - self._per_predicting_token
+        self._per_label = matmul_flops(output_head(model.model), config)
 
         heads, window = setting(config, "num_attention_heads"), setting(config, "sliding_window")
         head_size = setting(config, "head_dim")
@@ -56,8 +56,9 @@ class FlopCounter:
         )
 
 
-def _matmul_flops(module: nn.Module | None, active_experts: int) -> int:
+def matmul_flops(module: nn.Module | None, config: PreTrainedConfig) -> int:
     """For one token: two per weight forward, two for its input's gradient, and two for its own if it is trained."""
+    active_experts = setting(config.get_text_config(), "num_experts_per_tok") or 1
 
     def used(name: str, weight: torch.Tensor) -> int:
         return weight[0].numel() * active_experts if weight.ndim == 3 and "expert" in name else weight.numel()

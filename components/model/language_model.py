@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +14,11 @@ from meshtune.components.data.micro_batch import MicroBatch
 from meshtune.components.loss.cross_entropy import cross_entropy_sum
 from meshtune.components.loss.objective import Objective
 from meshtune.components.model.attention import FLAT_ATTENTION
+from meshtune.components.model.balance import Balance, also_minimising, coefficient
 from meshtune.components.model.head import DeferredHead
 from meshtune.components.model.layout import TokenLayout, on_device, using_layout
 from meshtune.components.model.shortcuts import take_shortcuts
+from meshtune.components.model.stages import Stage
 from meshtune.components.model.structure import output_head
 
 
@@ -48,12 +51,16 @@ class LanguageModel(nn.Module):
         self.device = device
         self.objective = objective
         self.deferred_head = DeferredHead(output_head(model)) if path.fused_head else None
+        self.balance = Balance(model, device) if coefficient(model.config) else None
+        if getattr(config := model.config.get_text_config(), "output_router_logits", False):
+            config.output_router_logits = False  # It would compute a balance loss of its own, for this micro-batch.
         if path.shortcuts:
             take_shortcuts(model, device)
         self.local_share: Callable[[MicroBatch], tuple[MicroBatch, TokenLayout]] = whole_batch
         """The tokens that this rank runs. Axes that split the sequence replace it."""
 
-    def forward(self, batch: MicroBatch) -> Tensor:
+    def forward(self, batch: MicroBatch, stage: Stage | None = None, received: Tensor | None = None) -> Tensor:
+        """A pipeline stage other than the last returns its hidden states instead."""
         batch, layout = self.local_share(batch)
         layout.block_sparse = self.path.block_sparse
         # Token 0 is always among them, so that no tensor is empty.
@@ -62,7 +69,18 @@ class LanguageModel(nn.Module):
         forward = partial(self.model, input_ids=on_device(batch.input_ids, self.device)[None], use_cache=False)
         if self.path.flat:
             forward = partial(forward, position_ids=on_device(batch.positions, self.device)[None])
-        indices, targets, weights = on_device(batch.labels.T, self.device)
+        if stage is not None:
+            forward = partial(stage.run, self.model, forward, received)
+        if self.balance:
+            layout.occurrences = on_device(batch.occurrences.astype(np.float32), self.device)
+        side_losses: list[Tensor] = []
+        layout.side_losses = side_losses
         with using_layout(layout):
-            logits = self.deferred_head.run(forward, indices) if self.deferred_head else forward().logits[0, indices]
+            output = forward() if stage is not None and not stage.is_last else self._loss(forward, batch)
+        layout.side_losses = None
+        return also_minimising(output, side_losses)
+
+    def _loss(self, forward: Callable[[], Any], batch: MicroBatch) -> Tensor:
+        indices, targets, weights = on_device(batch.labels.T, self.device)
+        logits = self.deferred_head.run(forward, indices) if self.deferred_head else forward().logits[0, indices]
         return self.objective(logits, targets, weights)

@@ -47,6 +47,10 @@ class TokenLayout:
         """Whether attention is to use its block-sparse kernel."""
         self.predicting: Tensor | None = None
         """This rank's tokens that something is predicted from. None stands for all of them."""
+        self.occurrences = torch.empty(0)
+        """How many samples each of this rank's tokens stands for. Set where there is a balance loss."""
+        self.side_losses: list[Tensor] | None = None
+        """Collects losses from inside the model, during the first forward pass."""
         self._memo: dict[Hashable, Any] = {}
 
     def lineage(self, segment: int) -> list[int]:

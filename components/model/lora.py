@@ -92,7 +92,7 @@ def with_adapter_weights(
         elif "lora_magnitude_vector" not in name:
             yield name, _initial_adapter(name, shapes[name], seed)
     for stock, tensor in stock_weights:
-        for name in own_names[stock]:
+        for name in own_names.get(stock, ()):
             yield name, tensor
             layer = name.removesuffix(".base_layer.weight")
             if (magnitude := f"{layer}.lora_magnitude_vector.default.weight") in shapes:

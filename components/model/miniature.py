@@ -18,6 +18,7 @@ from meshtune.components.data.micro_batch import MicroBatch
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
 from meshtune.components.data.split import BatchSplitter
 from meshtune.components.errors import UserError, first_line
+from meshtune.components.model.balance import coefficient, own_probabilities
 from meshtune.components.model.language_model import ForwardPath, LanguageModel
 from meshtune.components.model.lora import add_adapters
 from meshtune.components.model.narrowing import Level, narrowed
@@ -55,10 +56,13 @@ class Miniature:
     def build(self, path: ForwardPath) -> LanguageModel:
         model = self._model(path.attention)
         model.load_state_dict(self._weights)
-        return LanguageModel(model, path, self.device)
+        built = LanguageModel(model, path, self.device)
+        if built.balance:
+            built.balance.prices = self._prices(built.balance.experts)
+        return built
 
     def micro_batches(self, path: ForwardPath) -> list[MicroBatch]:
-        return BatchSplitter(flat=path.flat).split(self.samples)[0]
+        return BatchSplitter(flat=path.flat, whole_samples=bool(coefficient(self.source.config))).split(self.samples)[0]
 
     def difference(self, loss: float, gradients: dict[str, Tensor]) -> str | None:
         """How a result differs from that of the model's own forward, if it does."""
@@ -71,6 +75,10 @@ class Miniature:
             if not error <= TOLERANCE:
                 return f"the gradient of {name} is off by {error:.0e}"
         return None
+
+    def _prices(self, experts: int) -> Tensor:
+        """Further apart than a real balance loss's, so that a fault in it shows beside the token loss."""
+        return torch.linspace(-1, 1, experts, device=self.device)
 
     def _parameter_count(self) -> int:
         with torch.device("meta"):
@@ -93,13 +101,16 @@ class Miniature:
         model = self._model("eager")
         roughen(model)
         self._weights = model.state_dict()
-        losses = []
+        losses, side_losses = [], []
         for sample in self.samples:
             input_ids, labels = (torch.tensor(array, device=self.device) for array in (sample.input_ids, sample.labels))
-            logits = model(input_ids=input_ids[None], use_cache=False).logits
-            losses.append(cross_entropy(logits[0, :-1].float(), labels[1:], reduction="sum"))
+            output = model(input_ids=input_ids[None], use_cache=False)
+            losses.append(cross_entropy(output.logits[0, :-1].float(), labels[1:], reduction="sum"))
+            if coefficient(model.config):
+                probabilities = own_probabilities(output, model.config)
+                side_losses.append(probabilities.sum(0) @ self._prices(probabilities.shape[1]))
         loss = torch.stack(losses).sum()
-        loss.backward()
+        sum(side_losses, loss).backward()
         self._loss = loss.item()
         self.gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
 

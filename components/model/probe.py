@@ -1,19 +1,23 @@
 """Choosing the fastest way to run a model that gives what its own forward gives, by trying them on a small copy."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshtune.components.config.schema import PeftConfig
-from meshtune.components.errors import first_line
+from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.attention import FLAT_ATTENTION, block_sparse
+from meshtune.components.model.balance import WAY_OUT, coefficient
 from meshtune.components.model.language_model import ForwardPath, LanguageModel
 from meshtune.components.model.miniature import Miniature, quietly
 from meshtune.components.model.settings import rope_depends_on_length, setting
 from meshtune.components.model.source import ModelSource
+from meshtune.components.model.stages import BlockOutputs
 from meshtune.components.model.structure import UnsupportedModelError, blocks
 
 logger = logging.getLogger(__name__)
@@ -35,6 +39,8 @@ class Probe:
             self._miniature = Miniature(source, device, divisor, peft)
         except UnsupportedModelError as error:
             self._why_no_miniature = str(error)
+            if coefficient(source.config):
+                raise UserError(f"model: the balance loss cannot be checked, because {error}. {WAY_OUT}") from None
 
     def choose_path(self, longest: int, dtype: torch.dtype = torch.float32) -> ForwardPath:
         """The fastest exact path for samples of up to `longest` tokens. Says why, if that is not the default."""
@@ -47,6 +53,8 @@ class Probe:
         if reason := self.objection(plain):
             logger.info("Plain path for the loss: the model computes its full logits, because %s.", reason)
             plain = replace(plain, fused_head=False)
+            if coefficient(self._source.config) and (reason := self.objection(plain)):
+                raise UserError(f"model: the balance loss would not be exact: {reason}. {WAY_OUT}")
         reason = f"the model's RoPE changes for samples as long as {longest} tokens"
         flat = replace(plain, attention=FLAT_ATTENTION)
         if not length_matters and not (reason := self.objection(flat)):
@@ -99,6 +107,24 @@ class Probe:
         loss, gradients = collect(model, loss.detach()) if collect else (loss, local_gradients(model))
         difference = self._miniature.difference(loss.item(), gradients)
         return difference and f"on a small copy of the model, run that way, {difference}"
+
+    def block_outputs(self, path: ForwardPath) -> BlockOutputs:
+        if self._miniature is None:
+            raise UnsupportedModelError(self._why_no_miniature)
+        outputs: dict[Any, Any] = {}
+        with quietly(), torch.no_grad():
+            model, batch = self._miniature.build(path), self._miniature.micro_batches(path)[0]
+            for block in blocks(model.model).values():
+                outputs[block] = None
+                block.register_forward_hook(lambda block, _, output: outputs.update({block: output}))
+            model(batch)
+        lengths = tuple(len(output) if isinstance(output, tuple | list) else None for output in outputs.values())
+        hidden = [output[0] if length else output for output, length in zip(outputs.values(), lengths, strict=True)]
+        hidden_size = setting(model.model.config.get_text_config(), "hidden_size")
+        sizes = [states.numel() for states in hidden if isinstance(states, Tensor)]
+        if not sizes or not isinstance(hidden_size, int):
+            raise UnsupportedModelError("the model has no blocks that hand hidden states on")
+        return BlockOutputs(lengths, math.ceil(max(sizes) / (len(batch) * hidden_size)))
 
     def freeze_unused(self, model: LanguageModel) -> None:
         """Text never reaches parts such as a vision tower. Left trainable, they would only decay."""

@@ -1,7 +1,6 @@
 """What the `model` section names: its config and tokenizer, without its weights."""
 
 import copy
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -16,8 +15,6 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrained
 from meshtune.components.config.schema import ModelConfig
 from meshtune.components.config.targets import check_model_keys
 from meshtune.components.errors import UserError, first_line
-
-logger = logging.getLogger(__name__)
 
 _RENAMED = {
     "rope_scaling": "rope_parameters",
@@ -50,10 +47,6 @@ class ModelSource:
             raise UserError(f"{key}: '{config.model_type}' is not a causal language model.")
         if getattr(config, "quantization_config", None):
             raise UserError(f"{key}: '{home}' is quantized, and cannot be trained. Use the unquantized model.")
-        text_config = config.get_text_config()
-        if getattr(text_config, "output_router_logits", False):
-            logger.warning("The model's config asks for a router balance loss; only the token loss is trained.")
-            text_config.output_router_logits = False
         return cls(
             config, _load_tokenizer(section, home), weights, section.trust_remote_code, written | section.overrides
         )

@@ -25,7 +25,9 @@ def blocks(model: nn.Module) -> dict[str, nn.Module]:
             break
     if not lists:
         return {}
+    # Remembered, because a pipeline rank goes on to drop most of the weights that tell.
     largest = max(lists, key=lambda name: sum(parameter.numel() for parameter in lists[name].parameters()))
+    largest = vars(model).setdefault("_blocks_name", largest)
     return {f"{largest}.{index}": layer for index, layer in enumerate(lists[largest])}
 
 

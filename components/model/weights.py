@@ -9,7 +9,7 @@ import json
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -29,12 +29,13 @@ from meshtune.components.model.structure import layer_of, set_tensor, tied_names
 NamedTensors = Iterator[tuple[str, Tensor]]
 
 
-def initial_weights(source: ModelSource, seed: int) -> NamedTensors:
+def initial_weights(source: ModelSource, seed: int, skipped: Collection[str] = ()) -> NamedTensors:
+    """`skipped` names blocks whose weights the caller has no use for."""
     # Buffers that the constructor draws at random must not differ between ranks either.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         scratch = build_empty(source)
-    return _pretrained(scratch, source.weights) if source.weights else _random(scratch, seed)
+    return _pretrained(scratch, source.weights, skipped) if source.weights else _random(scratch, seed, skipped)
 
 
 def fingerprint(source: ModelSource) -> str:
@@ -61,14 +62,17 @@ def by_layer(names: Iterable[str]) -> dict[str, list[str]]:
     return layers
 
 
-def _pretrained(scratch: PreTrainedModel, home: str) -> NamedTensors:
+def _pretrained(scratch: PreTrainedModel, home: str, skipped: Collection[str]) -> NamedTensors:
     ties = tied_names(scratch)
     conversions = get_model_conversion_mapping(scratch)
     every_name = list(scratch.state_dict())
     missing = {name for name, _ in scratch.named_parameters()}
     tied_sums: dict[str, Tensor] = {}
     file_of = {key: file for file in _weight_files(home) for key in _keys_in(file)}
-    for keys in by_layer(file_of).values():
+    for layer, keys in by_layer(file_of).items():
+        if layer in skipped:
+            missing -= {name for name in missing if layer_of(name) == layer}
+            continue
         stored = _read(keys, file_of)
         # In the stored dtype a tensor stays a view of the mapped file, and a rank touches only its own slice.
         dtypes = {tensor.dtype for tensor in stored.values() if tensor.is_floating_point()}
@@ -142,11 +146,13 @@ def _unpickle(file: str) -> dict[str, Tensor]:
     return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
 
 
-def _random(scratch: PreTrainedModel, seed: int) -> NamedTensors:
+def _random(scratch: PreTrainedModel, seed: int, skipped: Collection[str]) -> NamedTensors:
     """The model's own initialisation, with each layer seeded by its name, so that no layout can change a value."""
     empty = dict(scratch.named_parameters())
     yield from ((name, tensor) for name, tensor in scratch.state_dict().items() if not tensor.is_meta)
     for layer, names in by_layer(empty).items():
+        if layer in skipped:
+            continue
         for name in names:
             set_tensor(scratch, name, nn.Parameter(torch.full_like(empty[name], torch.nan, device="cpu")))
         # The layer's ancestors run too: some of them initialise, or rescale, what lies below them.

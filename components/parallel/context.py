@@ -33,7 +33,7 @@ def local_share(batch: MicroBatch, group: ProcessGroup, multiple: int) -> tuple[
         both = collectives.gather_for_split_work(torch.cat([key, value], -1), group, dim=2).index_select(2, order)
         return both[..., : key.shape[-1]], both[..., key.shape[-1] :]
 
-    share = MicroBatch(batch.input_ids[own], batch.positions[own], batch.segments, labels)
+    share = MicroBatch(batch.input_ids[own], batch.positions[own], batch.segments, labels, batch.occurrences[own])
     return share, TokenLayout(batch.segments, spans[group.rank()], gather)
 
 

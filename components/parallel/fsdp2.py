@@ -10,13 +10,13 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.structure import blocks, tied_names
 from meshtune.components.parallel.mesh import Mesh
-from meshtune.components.parallel.sharder import Sharder
+from meshtune.components.parallel.sharder import Inventory, Sharder
 
 
 class Fsdp2Sharder(Sharder):
-    def __init__(self, model: LanguageModel, mesh: Mesh, shapes: dict[str, torch.Size], dtype: torch.dtype) -> None:
+    def __init__(self, model: LanguageModel, mesh: Mesh, inventory: Inventory, dtype: torch.dtype) -> None:
         self._policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        super().__init__(model, mesh, shapes)
+        super().__init__(model, mesh, inventory)
 
     def wrap(self) -> nn.Module:
         # The embedding and the head stay together in the root unit, which is what keeps them tied.
@@ -43,4 +43,5 @@ class Fsdp2Sharder(Sharder):
     def _separable_blocks(self) -> list[nn.Module]:
         """A block that shares a weight with another cannot be a unit of its own."""
         shared = {self.model.get_parameter(name) for name in tied_names(self.model)}
-        return [block for block in blocks(self.model.model).values() if shared.isdisjoint(block.parameters())]
+        held = [block for block in blocks(self.model.model).values() if list(block.parameters())]
+        return [block for block in held if shared.isdisjoint(block.parameters())]

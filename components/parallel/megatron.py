@@ -10,15 +10,15 @@ from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.structure import blocks, retie, set_tensor, tied_names
 from meshtune.components.parallel import megatron_compat, shards
 from meshtune.components.parallel.mesh import Mesh
-from meshtune.components.parallel.sharder import Sharder
+from meshtune.components.parallel.sharder import Inventory, Sharder
 
 
 class MegatronSharder(Sharder):
     def __init__(
-        self, model: LanguageModel, mesh: Mesh, shapes: dict[str, torch.Size], dtype: torch.dtype, zero_stage: int
+        self, model: LanguageModel, mesh: Mesh, inventory: Inventory, dtype: torch.dtype, zero_stage: int
     ) -> None:
         self._dtype, self._zero_stage = dtype, zero_stage
-        super().__init__(model, mesh, shapes)
+        super().__init__(model, mesh, inventory)
 
     def wrap(self) -> nn.Module:
         library = megatron_compat.library(self.mesh.device.type)

@@ -1,6 +1,6 @@
 """The ranks of a run, and the groups that they form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
 from typing import TypeVar
@@ -19,9 +19,9 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks are numbered as (dp, cp, tp), so that the axis that talks most stays inside a node.
+    """Ranks are numbered as (pp, dp, cp, tp), so that the axis that talks most stays inside a node.
 
-    Parameters see the same ranks as (replicate, shard, tp): their first two axes together are dp x cp.
+    Parameters see the ranks of one stage as (replicate, shard, tp): their first two axes together are dp x cp.
     Each view is built once, on first use.
     """
 
@@ -30,18 +30,28 @@ class Mesh:
     """How many ranks get different samples."""
     cp_size: int = 1
     tp_size: int = 1
+    pp_size: int = 1
     rank: int = 0
     devices: DeviceMesh | None = None
     """None in a lone process that needs no process group."""
     timeout: timedelta | None = None
+    _stage_groups: dict[tuple[int, ...], dist.ProcessGroup] = field(default_factory=dict)
 
     @property
     def world_size(self) -> int:
+        return self.pp_size * self.ranks_per_stage
+
+    @property
+    def ranks_per_stage(self) -> int:
         return self.dp_size * self.cp_size * self.tp_size
 
     @property
+    def pp_rank(self) -> int:
+        return self.rank // self.ranks_per_stage
+
+    @property
     def dp_rank(self) -> int:
-        return self.rank // (self.cp_size * self.tp_size)
+        return self.rank // (self.cp_size * self.tp_size) % self.dp_size
 
     @property
     def gradient_group_size(self) -> int:
@@ -56,20 +66,27 @@ class Mesh:
     @cached_property
     def sharding(self) -> DeviceMesh:
         assert self.devices is not None
-        return self.devices["replicate", "shard"] if self.devices.size(0) > 1 else self.devices["shard"]
+        return self.devices["replicate", "shard"] if self.devices.size(-3) > 1 else self.devices["shard"]
 
     @cached_property
     def cp_group(self) -> dist.ProcessGroup:
-        return self._own_group(torch.arange(self.world_size).view(self.dp_size, self.cp_size, -1).mT.flatten(0, 1))
+        return self._own_group(torch.arange(self.world_size).view(-1, self.cp_size, self.tp_size).mT.flatten(0, 1))
 
     @cached_property
     def gradient_group(self) -> dist.ProcessGroup:
-        return self._own_group(torch.arange(self.world_size).view(-1, self.tp_size).T)
+        return self._own_group(torch.arange(self.world_size).view(self.pp_size, -1, self.tp_size).mT.flatten(0, 1))
 
     @cached_property
     def background_group(self) -> dist.ProcessGroup:
         """All ranks again, for a thread whose collectives must not get between those of training."""
         return dist.new_group(backend="gloo", timeout=self.timeout)
+
+    def across_stages(self, pp_ranks: tuple[int, ...]) -> dist.ProcessGroup:
+        """This rank's counterparts on those pipeline ranks."""
+        if pp_ranks not in self._stage_groups:
+            ranks = torch.arange(self.world_size).view(self.pp_size, -1)
+            self._stage_groups[pp_ranks] = self._own_group(ranks[list(pp_ranks)].T)
+        return self._stage_groups[pp_ranks]
 
     def _own_group(self, ranks: Tensor) -> dist.ProcessGroup:
         """Each row of `ranks` becomes a group. Every rank has to ask at the same point."""
@@ -100,7 +117,7 @@ class Mesh:
         self.max(0)
 
     def __str__(self) -> str:
-        axes = {"dp": self.dp_size, "cp": self.cp_size, "tp": self.tp_size}
+        axes = {"pp": self.pp_size, "dp": self.dp_size, "cp": self.cp_size, "tp": self.tp_size}
         layout = " x ".join(f"{axis} {size}" for axis, size in axes.items() if size > 1) or "one process"
         return f"{layout} on {self.device.type}"
 
@@ -139,8 +156,9 @@ def build_mesh(config: DistributedConfig, env: DistEnvConfig, device: torch.devi
     replicas = dp_size * cp_size if config.strategy == "ddp" else config.dp_replicate_size
     if config.strategy == "megatron_fsdp" and replicas == dp_size * cp_size:
         replicas = 1  # With shards of one rank it would skip the replicas' reduction. Its stage 0 replicates instead.
-    shape = (replicas, dp_size * cp_size // replicas, tp_size)
-    devices = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard", "tp"))
+    axes = {"pp": config.pp_size} if config.pp_size > 1 else {}
+    axes |= {"replicate": replicas, "shard": dp_size * cp_size // replicas, "tp": tp_size}
+    devices = init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
     for group in devices.get_all_groups():
         group.set_timeout(timeout)  # They do not inherit the world's.
-    return Mesh(device, dp_size, cp_size, tp_size, process.rank(), devices, timeout)
+    return Mesh(device, dp_size, cp_size, tp_size, config.pp_size, process.rank(), devices, timeout)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from meshtune.components.config.distributed import DistributedConfig
+from meshtune.components.config.schema import Config
 from meshtune.components.model.language_model import LanguageModel, whole_batch
 from meshtune.components.model.layout import current_layout, using_layout
 from meshtune.components.model.structure import blocks
@@ -19,31 +20,46 @@ from meshtune.components.parallel.fsdp2 import Fsdp2Sharder
 from meshtune.components.parallel.lone import LoneSharder
 from meshtune.components.parallel.megatron import MegatronSharder
 from meshtune.components.parallel.mesh import Mesh
-from meshtune.components.parallel.sharder import Sharder
+from meshtune.components.parallel.pipeline import PipelinedStep
+from meshtune.components.parallel.pipeline_plan import Pipeline, keep_own_weights
+from meshtune.components.parallel.sharder import Inventory, Sharder
+from meshtune.components.parallel.step import PlainStep, Step
 from meshtune.components.parallel.tensor import apply_tensor_parallel
 from meshtune.components.parallel.tensor_plan import Plan
 from meshtune.components.parallel.tensor_styles import is_experts
 
 
 def parallelize(
-    model: LanguageModel, config: DistributedConfig, mesh: Mesh, dtype: torch.dtype, plan: Plan, compiled: bool = False
-) -> Sharder:
-    shapes = {name: tensor.shape for name, tensor in model.model.state_dict().items()}
-    _store_frozen_weights_as(dtype, model.model)
-    split_the_work(model, mesh, plan, config.splits_sequence, context_parallel=mesh.cp_size > 1)
-    _fit_expert_kernel(model.model)
+    model: LanguageModel, config: Config, mesh: Mesh, dtype: torch.dtype, plan: Plan, pipeline: Pipeline | None
+) -> tuple[Sharder, Step]:
+    layout, stock = config.distributed, model.model
+    inventory = Inventory({name: tensor.shape for name, tensor in stock.state_dict().items()})
+    _store_frozen_weights_as(dtype, stock)
+    split_the_work(model, mesh, plan, layout.splits_sequence, context_parallel=mesh.cp_size > 1)
+    _fit_expert_kernel(stock)
     # Forwards are replaced, because a wrapper module would put its own name into every parameter's.
-    for block in blocks(model.model).values():
-        if compiled:
+    for block in blocks(stock).values():
+        if config.compile.enabled:
             block.forward = torch.compile(block.forward, dynamic=True)
-        if config.activation_checkpointing:
+        if layout.activation_checkpointing:
             block.forward = partial(_checkpointed, block.forward)
+    if pipeline is None:
+        sharder = _shard(model, layout, mesh, inventory, dtype)
+        return sharder, PlainStep(sharder)
+    elsewhere = keep_own_weights(stock, pipeline, mesh.pp_rank, mesh.device)
+    sharder = _shard(model, layout, mesh, Inventory(inventory.shapes, elsewhere, pipeline.holders), dtype)
+    return sharder, PipelinedStep(sharder, pipeline, layout.pipeline.pp_schedule, dtype)
+
+
+def _shard(
+    model: LanguageModel, config: DistributedConfig, mesh: Mesh, inventory: Inventory, dtype: torch.dtype
+) -> Sharder:
     if mesh.devices is None:
-        return LoneSharder(model, mesh, shapes)
+        return LoneSharder(model, mesh, inventory)
     if config.strategy == "megatron_fsdp":
         only_replicas = 1 < config.dp_replicate_size == mesh.gradient_group_size
-        return MegatronSharder(model, mesh, shapes, dtype, 0 if only_replicas else config.zero_dp_strategy)
-    return Fsdp2Sharder(model, mesh, shapes, dtype)
+        return MegatronSharder(model, mesh, inventory, dtype, 0 if only_replicas else config.zero_dp_strategy)
+    return Fsdp2Sharder(model, mesh, inventory, dtype)
 
 
 def split_the_work(

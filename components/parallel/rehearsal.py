@@ -8,46 +8,81 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshtune.components.config.distributed import DistributedConfig
+from meshtune.components.data.micro_batch import MicroBatch
 from meshtune.components.errors import UserError
 from meshtune.components.model.language_model import ForwardPath, LanguageModel
 from meshtune.components.model.probe import Gradients, Probe, local_gradients
+from meshtune.components.model.stages import Stage
+from meshtune.components.model.structure import UnsupportedModelError
 from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.parallel.parallelize import split_the_work
+from meshtune.components.parallel.pipeline_plan import Pipeline
 from meshtune.components.parallel.tensor_plan import Plan, choose_plan
 
 logger = logging.getLogger(__name__)
 
 
-def rehearse(model: LanguageModel, config: DistributedConfig, mesh: Mesh, probe: Probe) -> Plan:
-    """Choose the tensor-parallel plan, and refuse the layout unless each of its axes proves exact."""
+def rehearse(model: LanguageModel, config: DistributedConfig, mesh: Mesh, probe: Probe) -> tuple[Plan, Pipeline | None]:
+    """Choose the tensor-parallel plan and the stages, and refuse the layout unless each of its axes proves exact."""
     if mesh.tp_size == 1 and (config.sequence_parallel or config.use_hf_tp_plan or config.tp_plan):
         logger.info("With distributed.tp_size=1, sequence parallelism and the tensor-parallel plan have no effect.")
-    stage = _Stage(probe, model.path, mesh)
-    plan = choose_plan(model.model, config, stage.objection) if mesh.tp_size > 1 else {}
-    if config.splits_sequence and (reason := stage.objection(plan, sequence_parallel=True)):
+    trials = _Trials(probe, model.path, mesh)
+    plan = choose_plan(model.model, config, trials.objection) if mesh.tp_size > 1 else {}
+    if config.splits_sequence and (reason := trials.objection(plan, sequence_parallel=True)):
         raise UserError(f"Sequence parallelism would not be exact: {reason}. Use distributed.sequence_parallel=false.")
     if mesh.cp_size > 1:
         reason = "this model runs one whole sample at a time"
         if model.path.flat:
-            reason = stage.objection(plan, config.splits_sequence, context_parallel=True)
+            reason = trials.objection(plan, config.splits_sequence, context_parallel=True)
         if reason:
             raise UserError(f"Context parallelism would not be exact: {reason}. Use distributed.cp_size=1.")
-    return plan
+    if mesh.pp_size == 1:
+        return plan, None
+    try:
+        pipeline = Pipeline.of(model.model, config, probe.block_outputs(model.path))
+        reason = trials.objection(plan, config.splits_sequence, mesh.cp_size > 1, pipeline.stages)
+    except UnsupportedModelError as error:
+        reason = str(error)
+    if reason:
+        raise UserError(f"Pipeline parallelism would not be exact: {reason}. Use distributed.pp_size=1.")
+    logger.info("Pipeline (%s): %s.", config.pipeline.pp_schedule, pipeline)
+    return plan, pipeline
 
 
-class _Stage:
+def _chain(model: LanguageModel, stages: tuple[Stage, ...]) -> None:
+    """One rank runs all the stages in turn, with nothing but the hidden states passing between them."""
+    forward = model.forward
+
+    def chained(batch: MicroBatch) -> Tensor | None:
+        output = None
+        for stage in stages:
+            output = forward(batch, stage, output)
+        return output
+
+    model.forward = chained  # type: ignore[method-assign, assignment]
+
+
+class _Trials:
     def __init__(self, probe: Probe, path: ForwardPath, mesh: Mesh) -> None:
         self._probe, self._path, self._mesh = probe, path, mesh
         self._verdicts: dict[object, str | None] = {}
 
-    def objection(self, plan: Plan, sequence_parallel: bool = False, context_parallel: bool = False) -> str | None:
-        layout = (frozenset(plan.items()), sequence_parallel, context_parallel)
+    def objection(
+        self,
+        plan: Plan,
+        sequence_parallel: bool = False,
+        context_parallel: bool = False,
+        stages: tuple[Stage, ...] = (),
+    ) -> str | None:
+        def prepare(model: LanguageModel) -> None:
+            split_the_work(model, self._mesh, plan, sequence_parallel, context_parallel)
+            if stages:
+                _chain(model, stages)
+
+        layout = (frozenset(plan.items()), sequence_parallel, context_parallel, stages)
         if layout not in self._verdicts:
-            reason = self._probe.objection(
-                self._path,
-                lambda model: split_the_work(model, self._mesh, plan, sequence_parallel, context_parallel),
-                partial(self._collect, context_parallel=context_parallel),
-            )
+            collect = partial(self._collect, context_parallel=context_parallel)
+            reason = self._probe.objection(self._path, prepare, collect)
             # A fault may show on some ranks only, and all of them have to make the same choice.
             (anyone_objects,) = self._mesh.max(reason is not None)
             self._verdicts[layout] = (reason or "a small copy of the model differs") if anyone_objects else None

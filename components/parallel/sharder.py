@@ -1,6 +1,7 @@
 """What the loop needs from a way of sharding."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -12,18 +13,32 @@ from meshtune.components.parallel import shards
 from meshtune.components.parallel.mesh import Mesh
 
 
+@dataclass(frozen=True)
+class Inventory:
+    """The whole model's tensors, of which a pipeline rank has only some."""
+
+    shapes: dict[str, torch.Size]
+    """Each tensor's shape in the stock model. A TP plan may view a fused weight with one more dimension."""
+    elsewhere: dict[str, Tensor] = field(default_factory=dict)
+    """Those that only other pipeline ranks hold, on the meta device."""
+    holders: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+
 class Sharder:
     """Takes a model on the meta device and gives it memory. Subclasses override `wrap` and the hooks below it."""
 
-    def __init__(self, model: LanguageModel, mesh: Mesh, shapes: dict[str, torch.Size]) -> None:
+    def __init__(self, model: LanguageModel, mesh: Mesh, inventory: Inventory) -> None:
         self.model = model
         self.mesh = mesh
-        self.shapes = shapes
-        """Each tensor's shape in the stock model. A TP plan may view a fused weight with one more dimension."""
+        self.shapes, self._holders = inventory.shapes, inventory.holders
         self.module = self.wrap()
         """Call this, never the model inside it."""
         self.tensors = dict(stored_tensors(model.model))
-        """Master weights and persistent buffers, under their Hugging Face names."""
+        """This rank's master weights and persistent buffers, under their Hugging Face names."""
+        known = inventory.elsewhere | self.tensors
+        self.everything = {name: known[name] for name in self.shapes if name in known}
+        """Those of all pipeline ranks, in the same order on each."""
+        self.trained_names = [name for name, tensor in self.everything.items() if tensor.requires_grad]
         self.trainable = {
             name: nn.Parameter(shards.local(tensor)) for name, tensor in self.tensors.items() if tensor.requires_grad
         }
@@ -31,14 +46,22 @@ class Sharder:
 
         So any optimizer and its fused kernel work on any layout, and its state is split exactly as the weights are.
         """
-        self._counted = [name for name in self.trainable if shards.is_first_replica(self.tensors[name], mesh)]
+        self._counted = [name for name in self.trainable if self.answers_for(name)]
+
+    def answers_for(self, name: str) -> bool:
+        """True on exactly one of the ranks that hold any given element of the tensor."""
+        return self.is_first_holder(name) and shards.is_first_replica(self.tensors[name], self.mesh)
+
+    def is_first_holder(self, name: str) -> bool:
+        """True on the ranks of exactly one pipeline stage."""
+        return self.mesh.pp_rank == self._holders.get(name, (0,))[0]
 
     def wrap(self) -> nn.Module:
         allocate(self.model, self.mesh.device)
         return self.model
 
     def before_micro_batch(self, is_last: bool) -> None:
-        """Called before each forward pass of a training step."""
+        """Called before each backward pass of a training step; without a pipeline, before its forward pass too."""
 
     def after_backward(self) -> None:
         """Called after a step's last backward pass. Leaves the averaged gradients on `trainable`."""
@@ -60,10 +83,12 @@ class Sharder:
             shards.fill(self.tensors[name], whole)
         self.after_update()
 
-    def whole(self, name: str, values: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
-        """A weight, or `values` that are split as it is, such as its gradient. A collective; valid on rank 0."""
-        weight = self.tensors[name]
-        return shards.gather(weight, weight if values is None else values, self.mesh, dtype).view(self.shapes[name])
+    def whole(self, name: str, dtype: torch.dtype | None = None, gradient: bool = False) -> Tensor:
+        """A weight, or its gradient. A collective; valid on rank 0."""
+        weight, values = self.everything[name], None
+        if self.is_first_holder(name):
+            values = self.trainable[name].grad if gradient else weight
+        return shards.gather(weight, values, self.mesh, dtype).view(self.shapes[name])
 
     def gradient_norm(self) -> Tensor:
         """The whole model's, with each element counted once, whatever meshes the weights are on."""

@@ -23,15 +23,16 @@ def box(tensor: Tensor) -> tuple[slice, ...]:
 
 
 def is_first_replica(tensor: Tensor, mesh: Mesh) -> bool:
-    """True on exactly one of the ranks that hold any given element."""
+    """True on exactly one of a pipeline stage's ranks that hold any given element."""
+    first_rank = mesh.pp_rank * mesh.ranks_per_stage
     if not isinstance(tensor, DTensor):
-        return mesh.rank == 0
+        return mesh.rank == first_rank
     coordinate = tensor.device_mesh.get_coordinate() or ()
     is_first_in_mesh = all(
         index == 0 or not placement.is_replicate()
         for index, placement in zip(coordinate, tensor.placements, strict=True)
     )
-    return is_first_in_mesh and 0 in tensor.device_mesh.mesh
+    return is_first_in_mesh and first_rank in tensor.device_mesh.mesh
 
 
 def fill(tensor: Tensor, whole: Tensor) -> None:
@@ -40,10 +41,13 @@ def fill(tensor: Tensor, whole: Tensor) -> None:
         local(tensor).copy_(whole.view(tensor.shape)[box(tensor)])
 
 
-def gather(tensor: Tensor, values: Tensor, mesh: Mesh, dtype: torch.dtype | None = None) -> Tensor:
-    """A whole copy of `values`, which is split as `tensor` is. A collective, whose result is valid on rank 0."""
+def gather(tensor: Tensor, values: Tensor | None, mesh: Mesh, dtype: torch.dtype | None = None) -> Tensor:
+    """A whole copy of `values`, which is split as `tensor` is. A collective, whose result is valid on rank 0.
+
+    A rank that has no values to give passes None.
+    """
     whole = torch.zeros(tensor.shape, dtype=dtype or tensor.dtype, device=mesh.device)
-    if local(values).numel() and is_first_replica(tensor, mesh):
+    if values is not None and local(values).numel() and is_first_replica(tensor, mesh):
         whole[box(tensor)] = local(values)
     if mesh.world_size > 1:
         # One rank has each byte and the others have zeros, so the sum is exact for every dtype and uneven split.

@@ -1,12 +1,14 @@
 """Running one rank's micro-batches of a global batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from meshtune.components.data.micro_batch import MicroBatch
+from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.parallel.sharder import Sharder
 
 
@@ -35,17 +37,23 @@ class PlainStep:
             (loss_sum * scale).backward()
             losses.append(loss_sum.detach())
         self._sharder.after_backward()
-        return self._total(losses)
+        return total_loss(losses, self._sharder.mesh)
 
-    @torch.no_grad()
     def evaluate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
-        self._sharder.module.eval()
-        losses = [self._sharder.module(batch) for batch in micro_batches]
-        self._sharder.after_evaluation()
-        self._sharder.module.train()
-        return self._total(losses)
+        with evaluating(self._sharder):
+            return total_loss([self._sharder.module(batch) for batch in micro_batches], self._sharder.mesh)
 
-    def _total(self, losses: list[Tensor]) -> Tensor:
-        mesh = self._sharder.mesh
-        # The ranks of a tensor-parallel group all hold the same loss.
-        return mesh.sum(torch.stack(losses).double().sum()) / mesh.tp_size
+
+@contextmanager
+def evaluating(sharder: Sharder) -> Iterator[None]:
+    sharder.module.eval()
+    with torch.no_grad():
+        yield
+    sharder.after_evaluation()
+    sharder.module.train()
+
+
+def total_loss(losses: list[Tensor], mesh: Mesh) -> Tensor:
+    own = torch.stack([torch.zeros((), device=mesh.device), *losses]).double().sum()
+    # The ranks of a tensor-parallel group all hold the same loss.
+    return mesh.sum(own) / mesh.tp_size
