@@ -3,7 +3,6 @@
 python benchmarks/speed/against_trl.py DATA_FOLDER [a.b=value ...]
 """
 
-import argparse
 import json
 import sys
 import tempfile
@@ -12,17 +11,17 @@ from statistics import mean, median
 from typing import Any
 
 import torch
+from chart import bar_chart
 from trl_side import find_best_settings, trl_steps
-from turns import matmul_peak, meshtune_steps, worker
-from workloads import FILES, WORKLOADS, workload_config
+from turns import WARM_UP_STEPS, matmul_peak, meshtune_steps, worker
+from workloads import WORKLOADS, argument_parser, workload_config
 
 from meshtune.components.config.schema import Config
 from meshtune.components.data.global_batch import GlobalBatches
 from meshtune.components.model.source import ModelSource
 from meshtune.recipes.data import corpus_of
 
-# The second step is the first with the optimizer's state in memory.
-WARM_UP_STEPS = 2
+SIDES = ("meshtune", "trl")
 LOSS_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
 
 
@@ -72,17 +71,21 @@ def summary(name: str, result: dict[str, Any]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def speeds_of(result: dict[str, Any]) -> tuple[float, float, float]:
+    """The medians of meshtune's tokens per second, of TRL's, and of their ratio."""
+    timed = result["rounds"][WARM_UP_STEPS:]
+    ours, theirs = ([step["meshtune"]["num_tokens"] / step[side]["seconds"] for step in timed] for side in SIDES)
+    return median(ours), median(theirs), median(a / b for a, b in zip(ours, theirs, strict=True))
+
+
 def loss_difference(result: dict[str, Any]) -> float:
     return max(abs(step["meshtune"]["loss"] / step["trl"]["loss"] - 1) for step in result["rounds"])
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help=f"a folder with {FILES}")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all")
-    parser.add_argument("--steps", type=int, default=3, help=f"timed steps, after {WARM_UP_STEPS} to warm up")
+    parser = argument_parser(__doc__)
     parser.add_argument("--json", type=Path, help="write every step's figures here")
+    parser.add_argument("--chart", type=Path, help="draw the speeds in this SVG file")
     arguments, overrides = parser.parse_known_args()
 
     results, agree = {}, True
@@ -104,6 +107,8 @@ def main() -> int:
         *(summary(name, result) for name, result in results.items()),
         sep="\n",
     )
+    if arguments.chart:
+        arguments.chart.write_text(bar_chart({name: speeds_of(result) for name, result in results.items()}))
     if not agree:
         print("The losses differ, so the two did not train the same thing.", file=sys.stderr)
     return 0 if agree else 1

@@ -15,6 +15,9 @@ from meshtune.components.model.source import ModelSource
 from meshtune.components.parallel.mesh import local_device
 from meshtune.recipes.trainer import Trainer
 
+# The second step is the first with the optimizer's state in memory.
+WARM_UP_STEPS = 2
+
 
 class Turn:
     """The worker's end. It is idle from `end` until `wait` returns."""

@@ -1,5 +1,6 @@
 """What the speed benchmarks train on."""
 
+import argparse
 import csv
 import json
 from pathlib import Path
@@ -9,7 +10,15 @@ from meshtune import load_config
 from meshtune.components.config.schema import Config
 
 WORKLOADS = ("banking77", "gsm8k", "xquad", "gsm8k-lora")
-FILES = "gsm8k_train.jsonl, xquad.en.json and banking77_train.csv"
+
+
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False)
+    parser.add_argument("data", type=Path, help="a folder with gsm8k_train.jsonl, xquad.en.json, banking77_train.csv")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after those that warm up")
+    return parser
 
 
 def workload_config(name: str, data: Path, model: str, folder: Path, overrides: list[str]) -> Config:

@@ -57,7 +57,7 @@ def test_models_that_scale_cap_or_mix_their_layers(tmp_path, model):
     Job.create(tmp_path, model, rows=random_rows(7), batch_size=6).check(2, [PP2])
 
 
-def test_lora(tmp_path):
+def test_adapters(tmp_path):
     job = two_steps(tmp_path)
     test_lora.check(job, 4, [f"{PP2} {TP} {SP}", f"{PP2} {INTERLEAVED} {AC}"])
     for layer in (0, 3):  # One stage has nothing to train.
