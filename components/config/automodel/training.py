@@ -113,9 +113,6 @@ def _translate_services(root: Keys) -> None:
         if name not in root:
             continue
         keys = root.section(name)
-        if not keys.take("enable", True):
-            root.skip(name)
-            continue
         keys.values.update({key: None for key, value in keys.values.items() if value == ""})
         if name == "wandb":
             keys.move("save_dir", "dir")
