@@ -61,7 +61,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def optimizer_class(config: OptimizerConfig) -> Any:
-    """Import the target, a class or a function that stands in for one, and check the section's keys against its signature."""
+    """Import the target, which may also be a function, and check the section's keys against its signature."""
     import torch
 
     try:
