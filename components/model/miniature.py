@@ -141,5 +141,9 @@ def roughen(model: nn.Module) -> None:
     """Fresh weights hide faults: attention is nearly uniform, and a gate or bias at zero does nothing."""
     for parameter in model.parameters():
         if parameter.is_floating_point():
-            spread = 0.1 if parameter.ndim < 2 else 0.5 * parameter.shape[-1] ** -0.5
+            if parameter.ndim < 2:
+                # A small scale is one that the model multiplies up. More noise would make it chaotic.
+                spread = 0.1 * min(1, float(parameter.abs().max()) or 1)
+            else:
+                spread = 0.5 * parameter.shape[-1] ** -0.5
             parameter.add_(torch.randn(parameter.shape).to(parameter.device), alpha=spread)
