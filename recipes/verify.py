@@ -15,7 +15,7 @@ from meshtune.components.config.targets import optimizer_class
 from meshtune.components.errors import UserError
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.lora import is_adapter_weight
-from meshtune.components.model.settings import dropout_settings, with_depth, without_dropout
+from meshtune.components.model.settings import dropout_settings, setting, with_depth, without_dropout
 from meshtune.components.model.source import ModelSource
 from meshtune.components.parallel.mesh import local_device
 from meshtune.recipes.reference import Reference
@@ -202,7 +202,10 @@ def _comparable(source: ModelSource, layers: int | None) -> ModelSource:
     if dropout := dropout_settings(source.config):
         logger.info("Dropout is off for this check (%s): its masks depend on the layout.", ", ".join(dropout))
     config = without_dropout(source.config)
-    full_depth = config.get_text_config().num_hidden_layers
+    if not (full_depth := setting(config.get_text_config(), "num_hidden_layers")):
+        if layers:
+            raise UserError("--layers: this model is not one run of layers, so it cannot be cut. Leave the option out.")
+        return replace(source, config=config)
     depth = min(layers or _depth_that_fits(source, full_depth), full_depth)
     if depth < full_depth:
         reason = "" if layers else ", because the reference has to fit one device. --layers chooses another depth"
