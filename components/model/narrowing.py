@@ -105,6 +105,8 @@ def _narrow_attention(config: PreTrainedConfig, level: Level, divisor: int) -> N
             setattr(config, name, _in_proportion(value, head_size, new_head_size))
         elif _is_count(value) and name in ("linear_num_heads", "linear_num_key_heads"):
             setattr(config, name, fewest)
+        elif _is_count(value) and name.startswith("index") and name.endswith("_heads"):
+            setattr(config, name, min(value, 2 * fewest))
         elif _is_count(value) and name == "linear_num_value_heads":
             setattr(config, name, fewest * min(2, value // before["linear_num_key_heads"]))
     config.num_attention_heads = fewest * min(2, heads // key_heads)

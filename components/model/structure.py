@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+_OTHER_MODALITY = re.compile(r"vision|visual|image|audio")
+
 
 class UnsupportedModelError(Exception):
     """The model does something that a fast path cannot reproduce."""
@@ -19,7 +21,9 @@ def blocks(model: nn.Module) -> dict[str, nn.Module]:
         lists = {
             name: module
             for name, module in model.get_submodule(path).named_modules(prefix=path)
-            if isinstance(module, nn.ModuleList) and any(any(layer.children()) for layer in module)
+            if isinstance(module, nn.ModuleList)
+            and any(any(layer.children()) for layer in module)
+            and not _OTHER_MODALITY.search(name)
         }
         if lists or not path:
             break

@@ -1,6 +1,7 @@
 """Which layers tensor parallelism cuts, and how: by the user's plan, the model's own, or ours."""
 
 import logging
+import math
 import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
@@ -138,12 +139,12 @@ def _with_ties(model: PreTrainedModel, plan: Plan) -> Plan:
 
 def _derived_plan(model: PreTrainedModel, objection: Callable[[Plan], str | None]) -> Plan:
     """For each kind of module in a block, the cheapest way to cut it that proves exact."""
-    own = _models_plan(model)
+    own, width = _models_plan(model), setting(model.config.get_text_config(), "hidden_size") or math.inf
     options: dict[tuple[str, ...], list[Plan]] = {("vocabulary",): [_vocabulary_plan(model)]}
     for block_name, block in blocks(model).items():
         for name, module in block.named_modules(prefix=block_name):
             kind = (*_kinds([name]), type(module).__name__)
-            for rank, option in enumerate(_ways_to_cut(name, module, own)):
+            for rank, option in enumerate(_ways_to_cut(name, module, own, width)):
                 ranked = options.setdefault(kind, [])
                 ranked += [{}] * (rank == len(ranked))
                 ranked[rank] = ranked[rank] | option
@@ -156,14 +157,15 @@ def _derived_plan(model: PreTrainedModel, objection: Callable[[Plan], str | None
     return plan
 
 
-def _ways_to_cut(name: str, module: nn.Module, own: Plan) -> list[Plan]:
+def _ways_to_cut(name: str, module: nn.Module, own: Plan, model_width: float) -> list[Plan]:
     """Guesses for one module's own layers, best first. One of them is taken to read what the others produce."""
     if is_experts(module):
         # peft adds an adapter's product to the whole stack of experts, so adapted ones cannot be cut.
         return [] if name.endswith(".base_layer") else [{name: Style.EXPERTS}]
     sizes = {f"{name}.{key}": features(child) for key, child in module.named_children() if is_linear(child)}
     if len(sizes) < 2:
-        return []
+        # A layer without a partner is worth a collective of its own only if it is large, which a router is not.
+        return [{layer: Style.COLWISE_GATHER_OUTPUT} for layer in sizes if min(sizes[layer]) >= model_width]
     ways = []
     planned = {layer: own[layer] for layer in sizes if layer in own}
     if Style.ROWWISE in planned.values():
@@ -178,10 +180,11 @@ def _ways_to_cut(name: str, module: nn.Module, own: Plan) -> list[Plan]:
         if len(readers) == 1 and sizes[readers[0]][1] > sizes[writers[-1]][0]:
             ways.append({readers[0]: Style.PACKED_COLWISE, writers[-1]: Style.ROWWISE})
         ways.append(dict.fromkeys(readers, Style.COLWISE) | {writers[-1]: Style.ROWWISE})
-    return [
-        *ways,
-        {layer: Style.ROWWISE_SPLIT_INPUT if layer in writers[-1:] else Style.COLWISE_GATHER_OUTPUT for layer in sizes},
-    ]
+    alone = {
+        layer: Style.ROWWISE_SPLIT_INPUT if layer in writers[-1:] else Style.COLWISE_GATHER_OUTPUT for layer in sizes
+    }
+    # A state-space layer reads the weights of its inner projections without calling them.
+    return [*ways, alone, {layer: style for layer, style in alone.items() if model_width in sizes[layer]}]
 
 
 def _fitted(model: PreTrainedModel, plan: Plan, size: int) -> Plan:

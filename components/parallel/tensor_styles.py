@@ -102,11 +102,17 @@ def all_cuts(model: nn.Module, plan: dict[str, Style]) -> dict[str, Cut]:
     """How the plan cuts the model's parameters, by their full names."""
     found = {f"{name}.{key}": cut for name in plan for key, cut in cuts(model, name, plan).items()}
     for name in dict.fromkeys(parent_of(layer) for layer, style in plan.items() if style is Style.ROWWISE):
-        if is_delta_net(module := model.get_submodule(name)):
-            # With its projections go its convolution, and the decay rates that it has for each head.
-            by_head = {*module.parameters(recurse=False), *convolution_of(module).parameters()}  # type: ignore[union-attr]
-            found |= {key: Cut(0) for key, parameter in module.named_parameters(name) if parameter in by_head}
+        found |= {f"{name}.{key}": Cut(0) for key in _going_with_the_heads(model.get_submodule(name))}
     return found
+
+
+def _going_with_the_heads(module: nn.Module) -> list[str]:
+    """The parameters outside a module's projections that have an entry for each head, or for each of its channels."""
+    own = [name for name, _ in module.named_parameters(recurse=False)]
+    if not is_delta_net(module):
+        return [name for name in own if "sink" in name]
+    (convolution,) = (name for name, child in module.named_children() if child is convolution_of(module))
+    return own + [name for name, _ in module.get_submodule(convolution).named_parameters(convolution)]
 
 
 def summed_biases(layer: nn.Module, style: Style) -> list[str]:
