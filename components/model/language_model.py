@@ -17,6 +17,7 @@ from meshtune.components.model.attention import FLAT_ATTENTION
 from meshtune.components.model.balance import Balance, also_minimising, coefficient
 from meshtune.components.model.head import DeferredHead
 from meshtune.components.model.layout import TokenLayout, on_device, using_layout
+from meshtune.components.model.settings import has_rope
 from meshtune.components.model.shortcuts import take_shortcuts
 from meshtune.components.model.stages import Stage
 from meshtune.components.model.structure import output_head
@@ -67,7 +68,8 @@ class LanguageModel(nn.Module):
         if len(predicting := np.union1d(batch.labels[:, 0], 0)) < 0.9 * len(batch):
             layout.predicting = on_device(predicting, self.device)
         forward = partial(self.model, input_ids=on_device(batch.input_ids, self.device)[None], use_cache=False)
-        if self.path.flat:
+        # Left to count for itself, RoPE would take a lone sample's padding for part of its length.
+        if self.path.flat or (len(batch.segments) > 1 and has_rope(self.model.config)):
             forward = partial(forward, position_ids=on_device(batch.positions, self.device)[None])
         if stage is not None:
             forward = partial(stage.run, self.model, forward, received)

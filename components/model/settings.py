@@ -75,6 +75,10 @@ def layer_overrides(config: PreTrainedConfig) -> dict[int, dict[str, Any]]:
     return {int(index): values for index, values in config.to_dict()["per_layer_config"].items()}
 
 
+def has_rope(config: PreTrainedConfig) -> bool:
+    return bool(setting(config.get_text_config(), "rope_parameters"))
+
+
 def rope_depends_on_length(config: PreTrainedConfig, longest: int) -> bool:
     """Whether a sample of `longest` tokens would change the rotary frequencies of those that run with it."""
     text_config = config.get_text_config()
@@ -93,7 +97,7 @@ def rope_depends_on_length(config: PreTrainedConfig, longest: int) -> bool:
 def check_positions_fit(config: PreTrainedConfig, longest: int) -> None:
     text_config = config.get_text_config()
     limit = getattr(text_config, "max_position_embeddings", None)
-    if limit and 0 < limit < longest and not setting(text_config, "rope_parameters"):
+    if limit and 0 < limit < longest and not has_rope(config):
         raise UserError(
             f"The model has {limit} positions, but the longest sample has {longest} tokens. {_length_advice(limit)}"
         )
