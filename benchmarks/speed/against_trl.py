@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from chart import bar_chart
-from trl_side import find_best_settings, trl_steps
+from trl_side import Settings, find_best_settings, trl_steps
 from turns import WARM_UP_STEPS, matmul_peak, meshtune_steps, worker
 from workloads import WORKLOADS, argument_parser, workload_config
 
@@ -25,21 +25,15 @@ SIDES = ("meshtune", "trl")
 LOSS_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
 
 
-def compare(config: Config, steps: int, dtype: torch.dtype) -> dict[str, Any]:
+def compare(config: Config, steps: int, dtype: torch.dtype, best: Settings | None) -> dict[str, Any]:
     corpus = corpus_of(config, ModelSource.open(config.model))
     order = GlobalBatches(corpus.train, config.step_scheduler.global_batch_size, config.seed)
     batches = [
         [{"input_ids": sample.input_ids.tolist(), "labels": sample.labels.tolist()} for sample in order[step]]
         for step in range(1, WARM_UP_STEPS + steps + 1)
     ]
-    bf16, trial = dtype == torch.bfloat16, batches[0]
-    while not torch.cuda.is_available() and len(trial) > 4 and sum(len(row["labels"]) for row in trial) > 2500:
-        trial = trial[: len(trial) // 2]
-    with worker(find_best_settings, config, trial, bf16) as search:
-        speeds = search()["speeds"]
-    best = max(speeds, key=speeds.get)
-    print("  TRL's trials, in tokens/s:", "; ".join(f"{key}: {speed:.0f}" for key, speed in speeds.items()), flush=True)
-
+    bf16 = dtype == torch.bfloat16
+    best = best or search(config, batches[0], bf16)
     rounds = []
     with (
         worker(meshtune_steps, config) as ours,
@@ -49,7 +43,16 @@ def compare(config: Config, steps: int, dtype: torch.dtype) -> dict[str, Any]:
         for _ in batches:
             theirs, peak = trl(), matmul_peak(dtype)
             rounds.append({"trl": theirs, "meshtune": ours(), "matmul_peak": mean([peak, matmul_peak(dtype)])})
-    return {"trl_settings": str(best), "rounds": rounds}
+    return {"trl_settings": best, "rounds": rounds}
+
+
+def search(config: Config, trial: list[dict[str, list[int]]], bf16: bool) -> Settings:
+    while not torch.cuda.is_available() and len(trial) > 4 and sum(len(row["labels"]) for row in trial) > 2500:
+        trial = trial[: len(trial) // 2]
+    with worker(find_best_settings, config, trial, bf16) as one_turn:
+        speeds = one_turn()["speeds"]
+    print("  TRL's trials, in tokens/s:", "; ".join(f"{key}: {speed:.0f}" for key, speed in speeds.items()), flush=True)
+    return max(speeds, key=speeds.get)
 
 
 def summary(name: str, result: dict[str, Any]) -> str:
@@ -66,7 +69,7 @@ def summary(name: str, result: dict[str, Any]) -> str:
         f"{median(ours['flops'] / ours['seconds'] / peak for ours, _, peak in timed):.0%}",
         f"{timed[-1][0]['memory']:.2f} / {timed[-1][1]['memory']:.2f}",
         f"{loss_difference(result):.0e}",
-        result["trl_settings"],
+        str(result["trl_settings"]),
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -85,9 +88,12 @@ def loss_difference(result: dict[str, Any]) -> float:
 def main() -> int:
     parser = argument_parser(__doc__)
     parser.add_argument("--json", type=Path, help="write every step's figures here")
+    parser.add_argument("--trl-settings", type=Path, help="an earlier --json file, to spare the search for TRL's best")
     parser.add_argument("--chart", type=Path, help="draw the speeds in this SVG file")
     arguments, overrides = parser.parse_known_args()
 
+    earlier = json.loads(arguments.trl_settings.read_text()) if arguments.trl_settings else {}
+    known = {name: Settings(*result["trl_settings"]) for name, result in earlier.items()}
     results, agree = {}, True
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.workload or WORKLOADS:
@@ -95,7 +101,7 @@ def main() -> int:
             config = workload_config(name, arguments.data, arguments.model, Path(folder), overrides)
             bf16 = config.precision == "bf16" or (config.precision == "auto" and torch.cuda.is_available())
             dtype = torch.bfloat16 if bf16 else torch.float32
-            results[name] = compare(config, arguments.steps, dtype)
+            results[name] = compare(config, arguments.steps, dtype, known.get(name))
             agree &= loss_difference(results[name]) <= LOSS_TOLERANCE[dtype]
             print(" ", summary(name, results[name]), flush=True)
             if arguments.json:

@@ -15,6 +15,7 @@ class PipelineConfig(Section):
 
 class DistributedConfig(Section):
     strategy: Literal["fsdp2", "ddp", "megatron_fsdp"] = "fsdp2"
+    """How weights, gradients and optimizer state are spread over the dp x cp ranks."""
     zero_dp_strategy: int = Field(default=3, ge=0, le=3)
     """What `megatron_fsdp` shards: 0 nothing, 1 the optimizer state, 2 gradients too, 3 weights too."""
     dp_size: PositiveInt | None = None
@@ -22,8 +23,11 @@ class DistributedConfig(Section):
     dp_replicate_size: PositiveInt = 1
     """Above 1, this many replicas each shard the model over their part of `dp_size` (HSDP)."""
     tp_size: PositiveInt = 1
+    """Ranks that each hold a cut of every layer."""
     cp_size: PositiveInt = 1
+    """Ranks that share out the tokens of a micro-batch."""
     pp_size: PositiveInt = 1
+    """Ranks that each hold some of the blocks."""
     sequence_parallel: bool = False
     """Under tensor parallelism, also split the tokens between the sharded layers."""
     use_hf_tp_plan: bool = False

@@ -61,6 +61,16 @@ class TokenLayout:
         return lineage[::-1]
 
     @cached_property
+    def positions(self) -> NDArray[np.int64]:
+        runs = zip(self.depths, self.segments, strict=True)
+        return np.concatenate([depth + np.arange(segment.length) for depth, segment in runs])
+
+    @cached_property
+    def own_tokens(self) -> NDArray[np.int64]:
+        """Those that this rank has queries for, in its order."""
+        return np.concatenate([self.starts[index] + np.arange(start, stop) for index, start, stop in self.spans])
+
+    @cached_property
     def subtree_ends(self) -> NDArray[np.int64]:
         """Segments lie in depth-first order, so the tokens that see a token are one run: from it to this end."""
         ends = self.starts[1:]

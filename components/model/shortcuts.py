@@ -16,13 +16,16 @@ _MLP_NAMES = ("mlp", "feed_forward", "ffn")
 
 
 def take_shortcuts(model: nn.Module, device: torch.device) -> None:
-    if (mlp := last_mlp(model)) is not None:
-        mlp.forward = _on_predicting_tokens(mlp.forward)
+    mlp = last_mlp(model)
     for module in model.modules():
         if _is_plain_lora(module):
             module.forward = partial(_lora_in_one_sum, module)
+        elif device.type == "cpu" and _is_swiglu(module):
+            module.forward = partial(_swiglu_mlp, module, module.forward)
         elif device.type == "cpu" and (eps := _rms_norm_eps(module)) is not None:
             module.forward = _fused_norm(module, eps)
+    if mlp is not None:
+        mlp.forward = _on_predicting_tokens(mlp.forward)
 
 
 def last_mlp(model: nn.Module) -> nn.Module | None:
@@ -64,6 +67,35 @@ def _lora_in_one_sum(layer: Any, x: Tensor) -> Tensor:
     low_rank = layer.lora_A["default"](rows) * layer.scaling["default"]
     output = layer.base_layer(rows).addmm_(low_rank, layer.lora_B["default"].weight.T)
     return output.view(*x.shape[:-1], output.shape[-1])
+
+
+def _is_swiglu(module: nn.Module) -> bool:
+    is_silu = type(module._modules.get("act_fn")).__name__ in ("SiLU", "SiLUActivation")
+    has_parts = module._modules.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"}
+    return is_silu and has_parts and _takes_one_input(module)
+
+
+def _swiglu_mlp(mlp: Any, forward: Callable[[Tensor], Tensor], hidden_states: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return forward(hidden_states)
+    return mlp.down_proj(_SwiGlu.apply(mlp.gate_proj(hidden_states), mlp.up_proj(hidden_states)))
+
+
+class _SwiGlu(torch.autograd.Function):
+    """Works in place where it can, and does not keep the activation, which is cheap to make again."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return nn.functional.silu(gate).mul_(up)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        gate_grad = grad * up
+        torch.ops.aten.silu_backward(gate_grad, gate, grad_input=gate_grad)
+        return gate_grad, nn.functional.silu(gate).mul_(grad)
 
 
 @torch.no_grad()

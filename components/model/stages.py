@@ -34,9 +34,9 @@ class Stage:
     """Under sequence parallelism, what passes between blocks is one of this many shares of the tokens."""
 
     def run(self, model: Any, forward: Callable[[], Any], received: Tensor | None) -> Any:
-        """The last stage returns what `forward` does; the others, their hidden states as one flat tensor.
+        """The last stage returns what `forward` does; the others, their hidden states.
 
-        `received` is that of the stage before, and may have anything after its end.
+        `received` is that of the stage before. It may be flattened, with anything after its end.
         """
         if not self.blocks:
             return received
@@ -56,12 +56,12 @@ class Stage:
             try:
                 forward()
             except _StageEnd as end:
-                return end.hidden.flatten()
+                return end.hidden
         raise UnsupportedModelError(f"the model does not run {names[self.blocks[-1]]}")
 
     def _shaped(self, received: Any, given: Tensor) -> Tensor:
         shape = given.shape if self.token_shards == 1 else (*given.shape[:-2], -1, given.shape[-1])
-        return received[: given.numel() // self.token_shards].view(shape).to(given.dtype)
+        return received.flatten()[: given.numel() // self.token_shards].view(shape).to(given.dtype)
 
 
 def skips_lookup(embedding: nn.Module) -> bool:

@@ -93,8 +93,8 @@ class _StageModule(nn.Module):
         if stage.is_last:
             self._losses.append(output.detach())
         else:
-            assert len(output) <= self._size, "the hidden states are wider than on the model's small copy"
-            output = pad(output.to(self._dtype), (0, self._size - len(output)))
+            assert output.numel() <= self._size, "the hidden states are wider than on the model's small copy"
+            output = pad(output.flatten().to(self._dtype), (0, self._size - output.numel()))
         if torch.is_grad_enabled():
             # A stage whose weights are all frozen is still sent gradients. And since the passes of micro-batches
             # overlap, the sharder is told which one this is when its backward pass starts.

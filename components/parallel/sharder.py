@@ -80,7 +80,8 @@ class Sharder:
 
     def load(self, whole_tensors: Iterable[tuple[str, Tensor]]) -> None:
         for name, whole in whole_tensors:
-            shards.fill(self.tensors[name], whole)
+            if self.mesh.pp_rank in self._holders.get(name, (0,)):
+                shards.fill(self.tensors[name], whole)
         self.after_update()
 
     def whole(self, name: str, dtype: torch.dtype | None = None, gradient: bool = False) -> Tensor:

@@ -1,7 +1,7 @@
 """Causal attention over a flat micro-batch, in which a token sees its own segment and that segment's ancestors.
 
-Three kernels give the same result, and none forms a sequence-by-sequence mask: `block_sparse` is the fast one on a
-GPU, `cascade` on the CPU, and `segments` takes whatever those two do not.
+The kernels give the same result, and none forms a sequence-by-sequence mask. `block_sparse` is the fast one on a GPU.
+On the CPU that is `tiles` for short samples and `cascade` for long ones. `segments` takes whatever those do not.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from meshtune.components.model.attention import block_sparse, cascade, segments
+from meshtune.components.model.attention import block_sparse, cascade, segments, tiles
 from meshtune.components.model.attention.options import Options
 from meshtune.components.model.layout import Span, TokenLayout, current_layout
 from meshtune.components.model.structure import UnsupportedModelError
@@ -50,6 +50,8 @@ def flat_attention(
     key, value = layout.gather(key, value)
     if layout.block_sparse and block_sparse.supports(options):
         return block_sparse.attend(query, key, value, layout, options), None
+    if tiles.supports(query, layout, options):
+        return tiles.attend(query, key, value, layout, options), None
     if cascade.supports(query, value, layout, options):
         return cascade.attend(query, key, value, layout, options), None
     return segments.attend(query, key, value, layout, options), None

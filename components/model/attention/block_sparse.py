@@ -38,10 +38,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, layout: TokenLayout, optio
 
 def block_mask(layout: TokenLayout, window: int | None, device: torch.device) -> BlockMask:
     """Built on the host from each tile's extremes. Only tiles that are partly visible evaluate the rule."""
-    lengths = [segment.length for segment in layout.segments]
-    positions = np.concatenate([depth + np.arange(count) for depth, count in zip(layout.depths, lengths, strict=True)])
-    tokens = np.concatenate([layout.starts[index] + np.arange(start, stop) for index, start, stop in layout.spans])
-
+    tokens, positions = layout.own_tokens, layout.positions
     # Padding queries repeat the last one, and padding keys are seen by none.
     tokens = np.pad(tokens, (0, _padding(len(tokens))), "edge")
     nearest = positions[tokens] + 1 - (window or layout.longest)

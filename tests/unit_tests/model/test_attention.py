@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from meshtune.components.data.micro_batch import Segment
-from meshtune.components.model.attention import block_sparse, cascade, flat_attention
+from meshtune.components.model.attention import block_sparse, cascade, flat_attention, tiles
 from meshtune.components.model.attention.segments import QUERY_TILE
 from meshtune.components.model.layout import Span, TokenLayout, using_layout
 from meshtune.components.model.structure import UnsupportedModelError
@@ -74,14 +74,16 @@ def test_tokens_see_their_ancestors_and_nothing_else(window, extra):
     assert_same_with_gradients(found, expected, inputs + [sinks] * (extra == "sinks"))
 
 
-@pytest.mark.parametrize("kernel", ["cascade", "segments"])
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("kernel", ["tiles", "cascade", "segments"])
+@pytest.mark.parametrize("seed", range(30))
 def test_random_forests_on_any_rank(monkeypatch, kernel, seed):
+    monkeypatch.setattr(tiles, "supports", lambda *_: kernel == "tiles")
     monkeypatch.setattr(cascade, "supports", lambda *_: kernel == "cascade")
+    window = 20 if seed % 2 and kernel != "cascade" else None
     layout, own = random_share(seed)
     query, key, value = inputs = states(layout.starts[-1])
-    expected = dense_attention(layout.segments, *inputs)[:, own]
-    assert_same_with_gradients(attend(layout, query[:, :, own], key, value), expected, inputs)
+    expected = dense_attention(layout.segments, *inputs, window)[:, own]
+    assert_same_with_gradients(attend(layout, query[:, :, own], key, value, sliding_window=window), expected, inputs)
 
 
 @pytest.mark.parametrize("window", [None, 5, 300])

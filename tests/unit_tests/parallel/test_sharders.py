@@ -127,7 +127,7 @@ def test_collectives_keep_their_order_when_ranks_use_different_experts(tmp_path,
     rows = [{"input_ids": list(range(first, 17, 2)), "labels": list(range(first, 17, 2))} for first in (5, 6)]
     job = Job.create(tmp_path, "mixtral", rows=rows, batch_size=2, num_experts_per_tok=1)
     model = reference.load(job.model)
-    model.model.embed_tokens.weight.data[:, 0] = 5 * (-1) ** torch.arange(127)  # Odd tokens go to one expert.
+    model.model.embed_tokens.weight.data[:, 0] = (-1) ** torch.arange(127)  # Odd tokens go to one expert.
     model.save_pretrained(job.model)
     monkeypatch.setattr(modeling_mixtral.MixtralTopKRouter, "forward", route_by_first_feature)
     for found in run_on_ranks(2, train_with_fixed_routing, job, SHARDERS)[0]:

@@ -1,6 +1,7 @@
 """Whatever makes a step faster leaves its result alone. Speed itself is measured in benchmarks/."""
 
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -113,3 +114,8 @@ def test_the_data_command_foretells_the_tokens_that_a_run_computes(job, capsys):
     computed, tokens = (sum(line[key] for line in job.metrics()) for key in ("num_computed_tokens", "num_tokens"))
     assert f"compute {computed} of their {tokens} tokens" in capsys.readouterr().out
     assert all(line["tflops"] > 0 and "mfu" not in line for line in job.metrics())
+
+
+def compiled_traces(job, cases):
+    torch.compile = partial(torch.compile, backend="aot_eager")
+    return job.traces([f"compile.enabled=true {case}" for case in cases])
