@@ -78,6 +78,8 @@ class Trainer:
         )
         probe = Probe(source, device, self.mesh.tp_size, config.peft)
         path = probe.choose_path(self.corpus.longest, self.dtype)
+        if config.compile.enabled:  # The compiler fuses more, and would compile each changed block on its own.
+            path = replace(path, shortcuts=False)
         stock_model = build_empty(source, path.attention)
         self._stock_ties = tied_names(stock_model)
         add_adapters(stock_model, config.peft)

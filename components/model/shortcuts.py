@@ -21,7 +21,7 @@ def take_shortcuts(model: nn.Module, device: torch.device) -> None:
         if _is_plain_lora(module):
             module.forward = partial(_lora_in_one_sum, module)
         elif device.type == "cpu" and _is_swiglu(module):
-            module.forward = partial(_swiglu_mlp, module, module.forward)
+            module.forward = partial(_swiglu_mlp, module)
         elif device.type == "cpu" and (eps := _rms_norm_eps(module)) is not None:
             module.forward = _fused_norm(module, eps)
     if mlp is not None:
@@ -44,7 +44,6 @@ def _takes_one_input(module: nn.Module) -> bool:
 
 
 def _on_predicting_tokens(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    @torch.compiler.disable
     def wrapped(hidden_states: Tensor) -> Tensor:
         tokens = current_layout().predicting
         if tokens is None:
@@ -75,9 +74,7 @@ def _is_swiglu(module: nn.Module) -> bool:
     return is_silu and has_parts and _takes_one_input(module)
 
 
-def _swiglu_mlp(mlp: Any, forward: Callable[[Tensor], Tensor], hidden_states: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():
-        return forward(hidden_states)
+def _swiglu_mlp(mlp: Any, hidden_states: Tensor) -> Tensor:
     return mlp.down_proj(_SwiGlu.apply(mlp.gate_proj(hidden_states), mlp.up_proj(hidden_states)))
 
 
@@ -120,7 +117,7 @@ def _fused_norm(module: nn.Module, eps: float) -> Callable[[Tensor], Tensor]:
     forward = module.forward
 
     def wrapped(hidden_states: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or not hidden_states.dtype == module.weight.dtype == torch.float32:
+        if not hidden_states.dtype == module.weight.dtype == torch.float32:
             return forward(hidden_states)
         return _RmsNorm.apply(hidden_states, module.weight, eps)
 

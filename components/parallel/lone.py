@@ -12,6 +12,8 @@ from meshtune.components.parallel.sharder import Sharder
 class LoneSharder(Sharder):
     def wrap(self) -> nn.Module:
         module = super().wrap()
+        if not self.model.path.shortcuts:
+            return module
         head = self.model.model.get_output_embeddings()
         for name, layer in module.named_modules():
             if type(layer) is nn.Linear and layer.weight.requires_grad and layer is not head and "lora_" not in name:
@@ -24,11 +26,9 @@ class LoneSharder(Sharder):
 
 def _accumulate_in_place(layer: nn.Linear) -> None:
     """Autograd would allocate each micro-batch's gradient, and add it in a pass of its own."""
-    forward, storage = layer.forward, torch.empty_like(layer.weight)
+    storage = torch.empty_like(layer.weight)
 
     def wrapped(input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            return forward(input)
         output = _Linear.apply(input, layer.weight, storage)
         return output if layer.bias is None else output + layer.bias
 

@@ -1,7 +1,6 @@
 """Whatever makes a step faster leaves its result alone. Speed itself is measured in benchmarks/."""
 
 from collections import Counter
-from functools import partial
 
 import numpy as np
 import pytest
@@ -93,18 +92,20 @@ def test_the_peak_is_known_only_for_listed_cards():
     assert [peak_tflops(card) for card in cards] == [989, 756, 312, None, None]
 
 
-def test_compiled_blocks_are_exact_and_compiled_once_for_all_lengths(tmp_path, monkeypatch):
+def test_compiled_blocks_are_exact_and_compiled_once_for_all_lengths_and_layers(tmp_path, monkeypatch):
     # Tracing is what could go wrong on our side. Generating code for the traces would take a minute.
     compile_ = torch.compile
     monkeypatch.setattr(torch, "compile", lambda *args, **options: compile_(*args, **options, backend="aot_eager"))
-    job = Job.create(tmp_path, rows=random_rows(24, longest=70), num_hidden_layers=3)
-    trainer = job.trainer("compile.enabled=true step_scheduler.local_batch_size=3")
+    job = Job.create(tmp_path, rows=random_rows(16, longest=70), num_hidden_layers=6)
+    trainer = job.trainer(
+        "compile.enabled=true step_scheduler.local_batch_size=3 distributed.activation_checkpointing=true"
+    )
     counters.clear()
     trainer.compute_gradients(1)
     trainer.optimizer.zero_grad()
     graphs = counters["stats"]["unique_graphs"]
     reference.assert_same_training(record(trainer), job.expected())
-    assert 0 < graphs == counters["stats"]["unique_graphs"]
+    assert 0 < graphs == counters["stats"]["unique_graphs"] < 6
     torch.compiler.reset()
 
 
@@ -114,8 +115,3 @@ def test_the_data_command_foretells_the_tokens_that_a_run_computes(job, capsys):
     computed, tokens = (sum(line[key] for line in job.metrics()) for key in ("num_computed_tokens", "num_tokens"))
     assert f"compute {computed} of their {tokens} tokens" in capsys.readouterr().out
     assert all(line["tflops"] > 0 and "mfu" not in line for line in job.metrics())
-
-
-def compiled_traces(job, cases):
-    torch.compile = partial(torch.compile, backend="aot_eager")
-    return job.traces([f"compile.enabled=true {case}" for case in cases])
