@@ -1,11 +1,14 @@
 """Gated DeltaNet layers, whose convolution and input projection hold several tensors in one weight."""
 
+from unittest import mock
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from meshtune.cli import main
 from meshtune.components.parallel import shards
+from meshtune.recipes.trainer import Trainer
 from tests import reference
 from tests.harness import Job, held_share
 from tests.ranks import run_on_ranks
@@ -46,12 +49,12 @@ def test_each_rank_holds_half_of_every_tensor_that_goes_by_head(tmp_path, model,
 def test_three_ranks_and_values_three_times_as_wide_as_keys(tmp_path):
     sizes = {"linear_num_key_heads": 3, "linear_num_value_heads": 9, "linear_key_head_dim": 8}
     for (trace,) in short_job(tmp_path, "qwen3_5", **sizes).check(3, ["distributed.tp_size=3"]):
-        assert list(held_shares(trace)) == pytest.approx([1 / 3] * len(held_shares(trace)))
+        assert {round(3 * share, 6) for share in held_shares(trace)} == {1}
 
 
 def test_under_data_parallel_sharding(tmp_path):
     for traces in short_job(tmp_path, "qwen3_5").check(4, [TP, f"{TP} {MEGATRON}"]):
-        assert all(share <= 0.5 for trace in traces for share in held_shares(trace))
+        assert max(share for trace in traces for share in held_shares(trace)) <= 0.5
 
 
 def test_heads_that_do_not_divide_get_gathered_projections(tmp_path):
@@ -66,10 +69,10 @@ def test_lora(tmp_path):
 
 
 def first_step_and_own_shards(job, overrides):
-    """What this rank holds after a step, and where it says that lies. A second run saves that same step."""
-    trainer = job.trainer(overrides)
-    trainer.apply_gradients(1, trainer.compute_gradients(1))
-    run_until(job, overrides, 1)
+    """What this rank holds when the run has saved its first step, and where it says that lies."""
+    with mock.patch.object(Trainer, "apply_gradients", autospec=True, side_effect=Trainer.apply_gradients) as update:
+        run_until(job, overrides, 1)
+    trainer = update.call_args.args[0]
     tensors = {name: tensor for name, tensor in trainer.sharder.tensors.items() if "linear_attn" in name}
     return {name: (shards.box(tensor), shards.local(tensor).clone()) for name, tensor in tensors.items()}
 
