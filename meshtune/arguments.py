@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,13 @@ def command_parser() -> argparse.ArgumentParser:
     data.add_argument("--dump", type=Path, metavar="FILE", help="write each sample's input_ids and labels as JSONL")
 
     add("config", "Check a config, and print it with every default filled in.")
+
+    plan = add("plan", "Estimate a run's memory and rank its layouts, without loading weights.")
+    plan.add_argument("--world-size", "--world_size", type=_count, metavar="N", help="default: what the config implies")
+    plan.add_argument("--memory", type=_gibibytes, metavar="GIB", help="per rank (default: this machine's)")
+    plan.add_argument(
+        "--device", choices=["cpu", "cuda"], help="default: cuda if one is visible, or `slurm` asks for it"
+    )
 
     slurm = add("slurm", "Submit a run as the Slurm job that the config's `slurm` section describes.")
     slurm.add_argument("--dry-run", "--print", action="store_true", help="print the script, and submit nothing")
@@ -122,6 +130,12 @@ def _not_negative(text: str) -> float:
         if 0 <= float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"should be a number from 0, but got '{text}'")
+
+
+def _gibibytes(text: str) -> float:
+    if (match := re.fullmatch(r"(\d*\.?\d+) *(g|gb|gib)?", text, re.IGNORECASE)) and float(match[1]):
+        return float(match[1])
+    raise argparse.ArgumentTypeError(f"should be a number of GiB, such as 80, but got '{text}'")
 
 
 def _count(text: str) -> int:

@@ -122,6 +122,10 @@ def _inspect(arguments: Namespace, config: Config) -> None:
         from meshtune.recipes.data import show_data
 
         show_data(config, arguments.dump)
+    else:
+        from meshtune.recipes.plan import show_plan
+
+        show_plan(config, arguments.world_size, arguments.memory, arguments.device)
 
 
 def _use_results(arguments: Namespace) -> None:

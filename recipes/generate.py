@@ -120,10 +120,8 @@ class TrainedRun:
         scored = same | {"train_on": "last_reply", "weight": None, "validation_share": 0}
         load = partial(load_corpus, tokenizer=self._tokenizer, vocab_size=self._source.vocab_size, seed=config.seed)
         if path:
-            named = config.datasets[0].model_copy(
-                update=scored | {"path": path, "name": None, "split": None, "limit": None}
-            )
-            parts = load([named], [], PackedSequenceConfig()).train
+            file = {"path": path, "arguments": {}} | dict.fromkeys(("target", "name", "split", "limit"))
+            parts = load([config.datasets[0].model_copy(update=scored | file)], [], PackedSequenceConfig()).train
         elif config.validation_datasets or any(dataset.validation_share for dataset in config.datasets):
             train = [dataset.model_copy(update=same) for dataset in config.datasets]
             validation = [dataset.model_copy(update=scored) for dataset in config.validation_datasets]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import shlex
 import signal
 import subprocess
@@ -95,7 +96,8 @@ def _show(runs: Sequence[Run]) -> None:
     table = Table(*runs[0].point.swept, "status", "step", "loss", "val_loss", "", box=None, pad_edge=False)
     results = [_last_metrics(run.config) if run.config else {} for run in runs]
     finished = [result for run, result in zip(runs, results, strict=True) if run.status == "finished"]
-    lowest = min((result for result in finished if "val_loss" in result), key=lambda r: r["val_loss"], default=None)
+    validated = [result for result in finished if math.isfinite(result.get("val_loss", math.nan))]
+    lowest = min(validated, key=lambda result: result["val_loss"], default=None)
     for run, result in zip(runs, results, strict=True):
         losses = [f"{result[key]:.4f}" if key in result else "-" for key in ("loss", "val_loss")]
         mark = "<- lowest" if result is lowest else ""

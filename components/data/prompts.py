@@ -16,6 +16,7 @@ from meshtune.components.data.columns import ColumnTemplate, Record
 from meshtune.components.data.examples import Chat, Document, Example, Message, Tokens
 from meshtune.components.data.formats import Converter, flatten_squad
 from meshtune.components.data.labelling import Labeller
+from meshtune.components.data.own_code import call_target
 from meshtune.components.data.readers import READERS, ending, read_file
 from meshtune.components.data.rows import BrokenRow, DataFile, Reading
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
@@ -46,7 +47,7 @@ class Prompter:
         self._template = ColumnTemplate(dataset.prompt or "{prompt}", "dataset.prompt")
 
         # The rows show what the config does not: the detected format, and a system prompt that they bring along.
-        examples = _first_examples(dataset)
+        examples = _first_examples(dataset, tokenizer)
         chats = [example for example in examples if isinstance(example, Chat)]
         is_text = dataset.format in ("text", "megatron") or dataset.text is not None
         self._continues_text = is_text or any(isinstance(example, Document) for example in examples)
@@ -125,10 +126,11 @@ def before_last_reply(sample: Sample) -> list[int]:
     return sample.input_ids[: starts[-1] if len(starts) else 0].tolist()
 
 
-def _first_examples(dataset: DatasetConfig) -> list[Example]:
+def _first_examples(dataset: DatasetConfig, tokenizer: PreTrainedTokenizerBase) -> list[Example]:
     converter, examples = Converter(dataset, "dataset"), []
     try:
-        source = find_source(dataset, "dataset")
+        first = dataset.model_copy(update={"limit": _ROWS_TO_LEARN_FROM})
+        source = call_target(first, "dataset", tokenizer, seed=0) if dataset.target else find_source(first, "dataset")
         if source.is_megatron:
             return [Document("")]
         rows = flatten_squad(source.rows(Reading(converter.fits, dataset.name)))
@@ -136,5 +138,5 @@ def _first_examples(dataset: DatasetConfig) -> list[Example]:
             with suppress(BrokenRow):
                 examples += [] if isinstance(cells, BrokenRow) else [converter.convert(origin, cells)]
     except UserError:
-        logger.info("%s cannot be read from here, so prompts follow the run's config alone.", dataset.path)
+        logger.info("%s cannot be read from here, so prompts follow the run's config alone.", dataset.origin)
     return examples

@@ -62,8 +62,8 @@ def test_a_sweep_outlives_failed_runs_resumes_and_ends_with_a_table(job, monkeyp
         return [line.split() for line in capsys.readouterr().out.strip().splitlines()[1:]]
 
     monkeypatch.setattr(sweep, "_exit_code", in_this_process)
-    diverged, invalid, slow, fast = run("optimizer.lr=1e30,-1,0,0.001")
-    assert (diverged[:5], invalid[:3]) == (["1e+30", "failed:", "exit", "code", "1"], ["-1", "failed:", "invalid"])
+    diverged, invalid, slow, fast = run("optimizer.lr=1e300,-1,0,0.001")
+    assert (diverged[:5], invalid[:3]) == (["1e+300", "failed:", "exit", "code", "1"], ["-1", "failed:", "invalid"])
     for row in (slow, fast):
         folder = job.output / f"optimizer.lr={row[0]}"
         losses = [f"{job.metrics(key, folder)[-1][key]:.4f}" for key in ("loss", "val_loss")]

@@ -123,6 +123,14 @@ def test_the_held_out_rows_are_evaluated_and_a_prompt_needs_neither_data_nor_bas
     assert "follow the run's config alone" in capsys.readouterr().err
 
 
+def test_a_run_on_the_users_own_rows(tmp_path, capsys):
+    job = text_job(tmp_path, chat_tokenizer())
+    (tmp_path / "own.py").write_text(f"def rows(path): return {ROWS}")
+    job.run(f"{TEMPLATES} dataset._target_={tmp_path}/own.py:rows")
+    assert main(["generate", str(job.output), "--evaluate", str(write_rows(tmp_path / "test.jsonl", ROWS[:2]))]) == 0
+    assert capsys.readouterr().out.count("of 2)") == 2
+
+
 TYPED = "Hello <|eos|> world"
 CHAT = [{"role": role, "content": text} for role, text in [("system", "Hi"), ("user", TYPED), ("assistant", "one")]]
 

@@ -1,0 +1,152 @@
+"""What a run would need on any layout, from its data and its model's shapes. No weight is read and no rank started."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from meshtune.components.config.distributed import DistributedConfig
+from meshtune.components.config.schema import Config
+from meshtune.components.data.global_batch import GlobalBatches
+from meshtune.components.data.split import BatchSplitter
+from meshtune.components.errors import UserError, first_line
+from meshtune.components.loggers.memory import peak_memory_gib
+from meshtune.components.model.activations import measure_activations
+from meshtune.components.model.attention import tiles
+from meshtune.components.model.build import build_empty
+from meshtune.components.model.language_model import LanguageModel
+from meshtune.components.model.lora import add_adapters
+from meshtune.components.model.miniature import quietly
+from meshtune.components.model.probe import Probe
+from meshtune.components.model.settings import check_positions_fit, dropout_settings
+from meshtune.components.model.source import ModelSource
+from meshtune.components.model.stages import BlockOutputs
+from meshtune.components.optim.optimizer import build_optimizer, check_optimizer
+from meshtune.components.parallel import tensor_plan
+from meshtune.components.parallel.footprint import Footprint, Load, Memory, Setting
+from meshtune.components.parallel.layouts import slowdown
+from meshtune.components.parallel.pipeline_plan import Pipeline
+from meshtune.components.parallel.tensor_styles import Style
+from meshtune.recipes.data import corpus_of
+
+_CPU = torch.device("cpu")
+_SAMPLES_TO_SPLIT = 1024
+# A micro-batch takes about this many tokens' time, however small it is.
+_TOKENS_OF_OVERHEAD = {"cpu": 64, "cuda": 512}
+
+
+class Estimate(NamedTuple):
+    config: Config
+    dp_size: int
+    load: Load
+    memory: Memory
+    time: float
+    """In no unit: only its ratio to another layout's means anything."""
+
+
+class Estimator:
+    def __init__(self, config: Config, device: str) -> None:
+        self._device, source = device, ModelSource.open(config.model)
+        use_bf16 = config.precision == "bf16" or (config.precision == "auto" and device == "cuda")
+        self.dtype = torch.bfloat16 if use_bf16 else torch.float32
+        check_optimizer(config.optimizer, _CPU, is_sharded=False)
+
+        self.corpus = corpus_of(config, source)
+        check_positions_fit(source.config, self.corpus.longest)
+        self.batches = GlobalBatches(self.corpus.train, config.step_scheduler.global_batch_size, config.seed)
+        self.total_steps = config.step_scheduler.total_steps(self.batches.steps_per_epoch)
+        steps = min(self.total_steps, max(1, _SAMPLES_TO_SPLIT // max(1, len(self.batches[1]))))
+        self.first_batches = [self.batches[step] for step in range(1, steps + 1)]
+
+        probe = Probe(source, _CPU, peft=config.peft)
+        path = probe.choose_path(self.corpus.longest)
+        stock_model = build_empty(source, path.attention)
+        add_adapters(stock_model, config.peft)
+        self.model = LanguageModel(stock_model, path, _CPU)
+        probe.freeze_unused(self.model)
+        self._shares_prefixes = not (dropout_settings(source.config) or (config.peft and config.peft.dropout))
+        # By now this process holds what a rank does before it loads: the libraries, the tokenizer and the data.
+        runtime = peak_memory_gib(_CPU) * 2**30 if device == "cpu" else 0
+        self._setting = Setting(device, self.dtype.itemsize, _optimizer_bytes(config), runtime)
+        try:
+            with quietly():
+                self.kept = measure_activations(self.model, self.dtype)
+        except Exception as error:  # The model's code may raise anything.
+            raise UserError(f"model: its activations cannot be measured without weights: {first_line(error)}") from None
+        self._footprints: dict[int, tuple[Footprint, bool]] = {}
+        self._stages_by_count: dict[int, list[range]] = {}
+        self._loads: dict[BatchSplitter, tuple[Load, int, int]] = {}
+
+    def estimate(self, config: Config, world_size: int, nodes: int) -> Estimate:
+        """`config` may differ from the first in its layout and micro-batches. Refuses what is known not to run."""
+        layout = config.distributed
+        dp_size = layout.resolve_dp_size(world_size)
+        if layout.cp_size > 1 and not self.model.path.flat:
+            raise UserError("distributed.cp_size: this model runs one whole sample at a time. Use 1.")
+        check_optimizer(config.optimizer, _CPU, layout.shards_weights(world_size))
+        footprint, repeats_work = self.footprint(config)
+        splitter = BatchSplitter.of(config, dp_size, self._device)
+        splitter = replace(splitter, flat=self.model.path.flat, share_prefixes=self._shares_prefixes)
+        load, tokens, rounds = self._load(replace(splitter, whole_samples=bool(self.model.balance)))
+        work = (tokens / layout.cp_size / layout.tp_size + rounds * _TOKENS_OF_OVERHEAD[self._device]) / layout.pp_size
+        time = work * slowdown(layout, world_size, nodes, load.micro_batches, repeats_work)
+        return Estimate(config, dp_size, load, footprint.memory(layout, dp_size, load, self._stages(layout)), time)
+
+    def _stages(self, layout: DistributedConfig) -> list[range]:
+        if layout.pp_size == 1:
+            return [range(len(self.kept))]
+        if layout.pipeline_stages not in self._stages_by_count:
+            # Where the model is cut does not depend on what its blocks return.
+            stages = Pipeline.of(self.model.model, layout, BlockOutputs((), streams=1)).stages
+            self._stages_by_count[layout.pipeline_stages] = [stage.blocks for stage in stages]
+        return self._stages_by_count[layout.pipeline_stages]
+
+    def footprint(self, config: Config) -> tuple[Footprint, bool]:
+        """With it, whether the ranks of a tensor-parallel group have to repeat some work."""
+        size = config.distributed.tp_size
+        if size not in self._footprints:
+            with _silenced(tensor_plan.logger):
+                plan = tensor_plan.choose_plan(self.model.model, config.distributed, lambda _: None) if size > 1 else {}
+            repeats_work = Style.ROWWISE_SPLIT_INPUT in plan.values()
+            self._footprints[size] = Footprint(self.model, self.kept, plan, size, self._setting), repeats_work
+        return self._footprints[size]
+
+    def _load(self, splitter: BatchSplitter) -> tuple[Load, int, int]:
+        """With it, the tokens and the micro-batches of the busiest rank in the first steps."""
+        if splitter not in self._loads:
+            steps = [splitter.split(samples) for samples in self.first_batches]
+            everyones = [batch for by_rank in steps for of_rank in by_rank for batch in of_rank]
+            tokens = max(map(len, everyones), default=0)
+            labels = max((len(batch.labels) for batch in everyones), default=0)
+            if len(steps) < self.total_steps:  # A later step may hold the longest sample.
+                tokens = max(tokens, self.corpus.longest)
+                labels = max(labels, *(int(part.store.label_counts.max()) for part in self.corpus.train))
+            longest = [int(batch.positions.max()) + 1 for batch in everyones]
+            tiled = max((length for length in longest if length <= tiles.LONGEST), default=0)
+            busiest = [batch for by_rank in steps for batch in by_rank[0]]
+            load = Load(tokens, labels, max(1, *(len(by_rank[0]) for by_rank in steps)), self.corpus.longest, tiled)
+            self._loads[splitter] = load, sum(map(len, busiest)), len(busiest)
+        return self._loads[splitter]
+
+
+def _optimizer_bytes(config: Config) -> float:
+    """The state per element, as a step on a toy matrix leaves it."""
+    weight = nn.Parameter(torch.ones(256, 256))
+    weight.grad = torch.ones_like(weight)
+    optimizer = build_optimizer(config.optimizer, [weight])
+    optimizer.step()
+    state = optimizer.state.get(weight, {}).values()
+    return round(sum(value.nbytes for value in state if isinstance(value, Tensor)) / weight.numel(), 2)
+
+
+@contextmanager
+def _silenced(logger: logging.Logger) -> Iterator[None]:
+    logger.disabled = True
+    try:
+        yield
+    finally:
+        logger.disabled = False
