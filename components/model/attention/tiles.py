@@ -1,0 +1,114 @@
+"""The CPU kernel for short samples: plain matmuls, a few queries at a time, that keep their probabilities.
+
+At these lengths the flash kernel's blocks are too coarse to skip the masked half, and the probabilities that it would
+compute a second time take less memory than the block's other activations.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from meshtune.components.model.attention.options import Options
+from meshtune.components.model.layout import TokenLayout
+
+LONGEST = 448
+_TILE = 96
+
+
+class _Tile(NamedTuple):
+    rows: slice
+    mask: Tensor
+    """[rows, keys]. The keys are the first ones of the context."""
+
+
+class _Run(NamedTuple):
+    """Consecutive queries, and the keys that any of them sees."""
+
+    context: Tensor
+    tiles: list[_Tile]
+
+
+def supports(query: Tensor, layout: TokenLayout, options: Options) -> bool:
+    is_plain = not options.dropout and options.cap is None and options.sinks is None
+    return query.is_cpu and query.dtype == torch.float32 and is_plain and layout.longest <= LONGEST
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, layout: TokenLayout, options: Options) -> Tensor:
+    runs = layout.once(_runs, query.shape[1] // key.shape[1], options.window)
+    return _Tiled.apply(query.squeeze(0), key.squeeze(0), value.squeeze(0), runs, options.scale)[None]
+
+
+def _runs(layout: TokenLayout, group: int, window: int | None) -> list[_Run]:
+    # A run goes on into a child segment, and takes in any segment while it is short.
+    bounds, previous = [0], None
+    done = 0
+    for segment, start, stop in layout.spans:
+        goes_on = start == 0 and previous is not None and layout.segments[segment].parent == previous
+        if done and not goes_on and done + stop - start - bounds[-1] > _TILE:
+            bounds.append(done)
+        done, previous = done + stop - start, segment
+
+    runs, keys, ends, positions = [], np.arange(layout.starts[-1]), layout.subtree_ends, layout.positions
+    for first, last in zip(bounds, [*bounds[1:], done], strict=True):
+        tokens = layout.own_tokens[first:last, None]
+        context = np.flatnonzero((keys <= tokens.max()) & (tokens.min() < ends))
+        visible = (context <= tokens) & (tokens < ends[context])
+        if window is not None:
+            visible &= positions[tokens] - positions[context] < window
+        is_seen = visible.any(0)
+        mask = torch.from_numpy(np.where(visible[:, is_seen], np.float32(0), np.float32(-np.inf)))
+        tiles = []
+        for rows in np.array_split(np.arange(last - first), -(-(last - first) // _TILE)):
+            reach = np.searchsorted(context[is_seen], tokens[rows].max(), "right")
+            span = slice(group * (first + rows[0]), group * (first + rows[-1] + 1))
+            tiles.append(_Tile(span, mask[rows.repeat(group), :reach]))
+        runs.append(_Run(torch.from_numpy(context[is_seen]), tiles))
+    return runs
+
+
+class _Tiled(torch.autograd.Function):
+    """Works on [key heads, tokens x query heads per key head, size], so that a tile is one batched matmul."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: list[_Run], scale: float) -> Tensor:
+        tokens, key_heads = query.shape[1], len(key)
+        query = query.unflatten(0, (key_heads, -1)).transpose(1, 2).flatten(1, 2)
+        probabilities, outputs = [], []
+        for context, tiles in runs:
+            keys, values = key.index_select(1, context).mT, value.index_select(1, context)
+            for rows, mask in tiles:
+                reach = mask.shape[1]
+                probabilities.append(torch.baddbmm(mask, query[:, rows], keys[:, :, :reach], alpha=scale).softmax(-1))
+                outputs.append(torch.bmm(probabilities[-1], values[:, :reach]))
+        ctx.save_for_backward(query, key, value, *probabilities)
+        ctx.runs, ctx.scale = runs, scale
+        return _by_token(outputs, query.shape[1] // tokens)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, *saved = ctx.saved_tensors
+        group, probabilities = grad.shape[1] // len(key), iter(saved)
+        grad = grad.unflatten(1, (len(key), group)).transpose(0, 1).flatten(1, 2)
+        query_grads, key_grad, value_grad = [], torch.zeros_like(key), torch.zeros_like(value)
+        for context, tiles in ctx.runs:
+            keys, values = key.index_select(1, context), value.index_select(1, context)
+            keys_grad, values_grad = torch.zeros_like(keys), torch.zeros_like(values)
+            for (rows, mask), weights in zip(tiles, probabilities, strict=False):
+                reach, of_rows = mask.shape[1], grad[:, rows]
+                values_grad[:, :reach].add_(torch.bmm(weights.mT, of_rows))
+                weights_grad = torch.bmm(of_rows, values[:, :reach].mT)
+                scores_grad = torch._softmax_backward_data(weights_grad, weights, -1, weights.dtype)
+                query_grads.append(torch.bmm(scores_grad, keys[:, :reach]))
+                keys_grad[:, :reach].add_(torch.bmm(scores_grad.mT, query[:, rows]))
+            key_grad.index_add_(1, context, keys_grad, alpha=ctx.scale)
+            value_grad.index_add_(1, context, values_grad)
+        return _by_token(query_grads, group).mul_(ctx.scale).transpose(0, 1), key_grad, value_grad, None, None
+
+
+def _by_token(tiles: list[Tensor], group: int) -> Tensor:
+    """[tokens, query heads, size]"""
+    return torch.cat([tile.unflatten(1, (-1, group)).transpose(0, 1) for tile in tiles]).flatten(1, 2)
