@@ -27,7 +27,7 @@ def main() -> None:
         )
         for label, first, last in zip(("default", "variant"), steps[0], steps[-1], strict=True):
             print(
-                f"  {label}: first step {first['seconds']:.0f} s, last loss {last['loss']:.6f}, {last['memory']:.2f} GiB"
+                f"  {label}: step 1 {first['seconds']:.0f} s, last loss {last['loss']:.6f}, {last['memory']:.2f} GiB"
             )
 
 

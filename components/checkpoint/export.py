@@ -21,6 +21,7 @@ from meshtune.components.checkpoint.model_card import write_model_card
 from meshtune.components.config.schema import PeftConfig
 from meshtune.components.errors import RunError, root_cause
 from meshtune.components.model import lora
+from meshtune.components.model.balance import for_inference
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.weights import by_layer, with_checkpoint_keys
 from meshtune.components.parallel.sharder import Sharder
@@ -59,7 +60,7 @@ class Assets:
         tokenizer = copy.copy(source.tokenizer)
         if tokenizer is not None and chat_template is not None:
             tokenizer.chat_template = chat_template
-        return cls(model, source.config, generation, tokenizer)
+        return cls(model, for_inference(source.config), generation, tokenizer)
 
     def save(self, folder: Path, with_config: bool = True) -> None:
         folder.mkdir(exist_ok=True)

@@ -62,12 +62,12 @@ def restore(sharder: Sharder, optimizer: Optimizer, reader: Reader, values: dict
     """The state is built from what is stored. The usual way, a dummy step, would count as a real one."""
     tensors = {weight_key(name): _pieces(sharder, name, sharder.tensors[name]) for name in stored_names(sharder)}
     state: dict[str, dict[str, Any]] = {name: {} for name in sharder.trainable}
-    group = optimizer.state_dict()["param_groups"][0]
+    groups = optimizer.state_dict()["param_groups"]
     for key, stored in (reader.described() | values).items():
         kind, _, path = key.partition("/")
         name, _, slot = path.rpartition("/")
         if kind == "group":
-            group[slot] = stored
+            groups = [group | {slot: stored} for group in groups]
         if kind != "optimizer" or name not in state:
             continue
         if not isinstance(stored, Tensor):
@@ -79,8 +79,11 @@ def restore(sharder: Sharder, optimizer: Optimizer, reader: Reader, values: dict
             state[name][slot] = torch.zeros_like(stored, device="cpu")
             tensors[key] = Pieces.whole(state[name][slot])
     reader.load(tensors)
-    numbered = {index: slots for index, slots in enumerate(state.values()) if slots}
-    optimizer.load_state_dict({"state": numbered, "param_groups": [group]})
+    # A user's optimizer may have put the weights in several groups, and in any order.
+    by_weight = {sharder.trainable[name]: slots for name, slots in state.items() if slots}
+    in_order = [weight for group in optimizer.param_groups for weight in group["params"]]
+    numbered = {index: by_weight[weight] for index, weight in enumerate(in_order) if weight in by_weight}
+    optimizer.load_state_dict({"state": numbered, "param_groups": groups})
     sharder.after_update()
 
 

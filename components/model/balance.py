@@ -4,6 +4,7 @@ With f the share of routing choices that an expert gets, and p its mean probabil
 the E experts. f has no gradient. So once a first pass has counted it, the loss is a sum over tokens like any other.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -25,6 +26,14 @@ def coefficient(config: Any) -> float:
     if not setting(config, "output_router_logits"):
         return 0.0
     return setting(config, "router_aux_loss_coef") or setting(config, "aux_loss_coef") or 0.0
+
+
+def for_inference(config: Any) -> Any:
+    """Without the balance loss, which transformers would go on computing while it generates, and fail at."""
+    config = copy.deepcopy(config)
+    if setting(config.get_text_config(), "output_router_logits"):
+        config.get_text_config().output_router_logits = False
+    return config
 
 
 def balance_loss(choices: Tensor, probabilities: Tensor) -> Tensor:
@@ -108,7 +117,7 @@ def own_probabilities(output: Any, config: Any) -> Tensor:
 
 def _routers(model: nn.Module) -> dict[nn.Module, int]:
     """The modules that transformers records router logits from, and the place of those in their outputs."""
-    found = {}
+    found: dict[Any, int] = {}
     for owner in model.modules():
         recorders = (getattr(type(owner), "_can_record_outputs", None) or {}).get("router_logits", [])
         for recorder in recorders if isinstance(recorders, list) else [recorders]:

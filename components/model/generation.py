@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from meshtune.components.errors import UserError, first_line, import_extra
+from meshtune.components.model.balance import for_inference
 from meshtune.components.model.source import ModelSource
 
 _TOKENS_PER_BATCH = 4096
@@ -18,7 +19,7 @@ class Generator:
         try:
             model = AutoModelForCausalLM.from_pretrained(
                 source.weights,
-                config=source.config,
+                config=for_inference(source.config),
                 dtype="auto" if self._device == "cuda" else torch.float32,
                 trust_remote_code=source.trust_remote_code,
             )

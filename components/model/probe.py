@@ -15,7 +15,7 @@ from meshtune.components.model.attention import FLAT_ATTENTION, block_sparse
 from meshtune.components.model.balance import WAY_OUT, coefficient
 from meshtune.components.model.language_model import ForwardPath, LanguageModel
 from meshtune.components.model.miniature import Miniature, quietly
-from meshtune.components.model.settings import rope_depends_on_length, setting
+from meshtune.components.model.settings import layer_overrides, rope_depends_on_length, setting
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.stages import BlockOutputs
 from meshtune.components.model.structure import UnsupportedModelError, blocks
@@ -69,8 +69,10 @@ class Probe:
         if self._device.type != "cuda":
             return path
         reason: str | None = "it is only used in bf16"
-        if dtype == torch.bfloat16:
-            config = self._source.config.get_text_config()
+        config = self._source.config.get_text_config()
+        if any("head" in name for values in layer_overrides(config).values() for name in values):
+            reason = "the model's layers have heads of different shapes"
+        elif dtype == torch.bfloat16:
             heads = setting(config, "num_attention_heads") or 1
             group = max(1, heads // (setting(config, "num_key_value_heads") or heads))
             size = setting(config, "qk_head_dim") or setting(config, "head_dim") or config.hidden_size // heads

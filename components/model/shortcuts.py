@@ -1,5 +1,6 @@
 """Cheaper ways to the same result inside a stock model. The start-up probe checks them with everything else."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -69,9 +70,16 @@ def _lora_in_one_sum(layer: Any, x: Tensor) -> Tensor:
 
 
 def _is_swiglu(module: nn.Module) -> bool:
-    is_silu = type(module._modules.get("act_fn")).__name__ in ("SiLU", "SiLUActivation")
-    has_parts = module._modules.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"}
-    return is_silu and has_parts and _takes_one_input(module)
+    """Tried without its projections, on values large enough for a clamp to show, which on a miniature it would not."""
+    projections = dict.fromkeys(("gate_proj", "up_proj", "down_proj"), nn.Identity())
+    if module._modules.keys() != {*projections, "act_fn"} or not _takes_one_input(module):
+        return False
+    bare, given = copy.copy(module), torch.linspace(-200, 200, 4001).view(1, 1, -1)
+    bare._modules = module._modules | projections
+    try:
+        return torch.equal(type(module).forward(bare, given), nn.functional.silu(given) * given)
+    except (RuntimeError, AttributeError):  # It has weights of its own, or looks into the projections.
+        return False
 
 
 def _swiglu_mlp(mlp: Any, hidden_states: Tensor) -> Tensor:
@@ -98,7 +106,7 @@ class _SwiGlu(torch.autograd.Function):
 @torch.no_grad()
 def _rms_norm_eps(module: nn.Module) -> float | None:
     """The epsilon, if the module computes `weight * x / sqrt(mean(x^2) + eps)`. Many that are called so do not."""
-    eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+    eps: Any = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     shapes = {name: tensor.shape for name, tensor in module.state_dict().items()} if isinstance(eps, float) else {}
     if not type(module).__name__.endswith("RMSNorm") or list(shapes) != ["weight"] or not _takes_one_input(module):
         return None

@@ -74,7 +74,8 @@ def _without_lookup(embedding: Any, like: Tensor) -> Iterator[None]:
     """The model still needs something of the embeddings' shape, to work out its positions and masks."""
     forward = embedding.forward
     if skips_lookup(embedding):
-        embedding.forward = lambda ids: like.new_zeros(*ids.shape, unwrapped(embedding).embedding_dim)
+        table: Any = unwrapped(embedding)
+        embedding.forward = lambda ids: like.new_zeros(*ids.shape, table.embedding_dim)
     try:
         yield
     finally:

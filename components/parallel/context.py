@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from meshtune.components.data.micro_batch import MicroBatch
-from meshtune.components.model.attention import Span, TokenLayout
+from meshtune.components.model.layout import Span, TokenLayout
 from meshtune.components.parallel import collectives
 
 # A document shorter than this per piece is not worth cutting: its attention is cheap, and each piece is a call.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,8 @@ from meshtune.components.model.stages import Stage
 from meshtune.components.parallel.pipeline_plan import Pipeline
 from meshtune.components.parallel.sharder import Sharder
 from meshtune.components.parallel.step import evaluating, total_loss
+
+_SCHEDULES: dict[str, Any] = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe, "interleaved1f1b": ScheduleInterleaved1F1B}
 
 
 class PipelinedStep:
@@ -61,11 +64,8 @@ class PipelinedStep:
             )
             for stage in own
         ]
-        options = {"loss_fn": None if scale is None else lambda loss_sum, _: loss_sum * scale, "scale_grads": False}
-        if self._schedule == "interleaved1f1b":
-            schedule = ScheduleInterleaved1F1B(stages, count, **options)
-        else:
-            schedule = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}[self._schedule](stages[0], count, **options)
+        scaled = None if scale is None else lambda loss_sum, _: loss_sum * scale
+        schedule = _SCHEDULES[self._schedule](stages if len(own) > 1 else stages[0], count, scaled, scale_grads=False)
         inputs = [nothing] if mesh.pp_rank == 0 else []
         schedule.step(*inputs, target=nothing, number=torch.arange(count), return_outputs=False)
         return total_loss(losses, mesh)

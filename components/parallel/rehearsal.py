@@ -1,6 +1,7 @@
 """Trying a layout on a small copy of the model, on the real ranks, so that one that is not exact never trains."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from meshtune.components.data.micro_batch import MicroBatch
 from meshtune.components.errors import UserError
 from meshtune.components.model.language_model import ForwardPath, LanguageModel
 from meshtune.components.model.probe import Gradients, Probe, local_gradients
+from meshtune.components.model.settings import dropout_settings
 from meshtune.components.model.stages import Stage
 from meshtune.components.model.structure import UnsupportedModelError
 from meshtune.components.parallel.mesh import Mesh
@@ -26,7 +28,12 @@ def rehearse(model: LanguageModel, config: DistributedConfig, mesh: Mesh, probe:
     """Choose the tensor-parallel plan and the stages, and refuse the layout unless each of its axes proves exact."""
     if mesh.tp_size == 1 and (config.sequence_parallel or config.use_hf_tp_plan or config.tp_plan):
         logger.info("With distributed.tp_size=1, sequence parallelism and the tensor-parallel plan have no effect.")
-    trials = _Trials(probe, model.path, mesh)
+    skipping = [name for name in dropout_settings(model.model.config) if "layerdrop" in name]
+    if skipping and mesh.world_size > mesh.tp_size:
+        key = f"model.overrides.{skipping[0].partition('=')[0]}"
+        raise UserError(f"With {skipping[0]}, ranks would skip different blocks. Set {key}=0.0.")
+    path = replace(model.path, block_sparse=False)  # That kernel is checked apart, at the model's real sizes.
+    trials = _Trials(probe, path, mesh)
     plan = choose_plan(model.model, config, trials.objection) if mesh.tp_size > 1 else {}
     if config.splits_sequence and (reason := trials.objection(plan, sequence_parallel=True)):
         raise UserError(f"Sequence parallelism would not be exact: {reason}. Use distributed.sequence_parallel=false.")
@@ -39,7 +46,7 @@ def rehearse(model: LanguageModel, config: DistributedConfig, mesh: Mesh, probe:
     if mesh.pp_size == 1:
         return plan, None
     try:
-        pipeline = Pipeline.of(model.model, config, probe.block_outputs(model.path))
+        pipeline = Pipeline.of(model.model, config, probe.block_outputs(path))
         reason = trials.objection(plan, config.splits_sequence, mesh.cp_size > 1, pipeline.stages)
     except UnsupportedModelError as error:
         reason = str(error)

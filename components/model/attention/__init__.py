@@ -12,10 +12,8 @@ from transformers import AttentionInterface
 
 from meshtune.components.model.attention import block_sparse, cascade, segments, tiles
 from meshtune.components.model.attention.options import Options
-from meshtune.components.model.layout import Span, TokenLayout, current_layout
+from meshtune.components.model.layout import current_layout
 from meshtune.components.model.structure import UnsupportedModelError
-
-__all__ = ["FLAT_ATTENTION", "Span", "TokenLayout", "flat_attention"]
 
 FLAT_ATTENTION = "meshtune_flat"
 # Arguments that models pass to every attention function, and that do not change its result.

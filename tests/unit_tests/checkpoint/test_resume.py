@@ -45,6 +45,11 @@ def stored(folder):
     return tensors
 
 
+def decaying_only_matrices(params, lr):
+    groups = [{"params": [w for w in params if w.ndim == ndim], "weight_decay": ndim - 1} for ndim in (1, 2)]
+    return torch.optim.AdamW(groups, lr)
+
+
 def unbroken_and_interrupted(job, overrides):
     job.run(f"{overrides} output_dir={job.folder}/unbroken")
     # In mid-epoch, at an epoch's end, and in a later epoch.
@@ -75,6 +80,7 @@ def test_resuming_on_the_same_layout_is_bitwise_equal(job, world_size, overrides
         "{_target_:torch.optim.SGD,lr:0.1,momentum:0.9}",
         "{_target_:torch.optim.Adafactor}",
         "{_target_:torch.optim.NAdam}",
+        "{_target_:tests.unit_tests.checkpoint.test_resume.decaying_only_matrices}",
     ],
 )
 def test_other_optimizers_resume_bitwise(job, optimizer):

@@ -1,5 +1,6 @@
 import pytest
-from transformers import AutoConfig
+import torch
+from transformers import AutoModelForCausalLM
 from transformers.models.mixtral import modeling_mixtral
 
 from meshtune import UserError, load_config
@@ -51,7 +52,10 @@ def test_the_user_turns_it_on_and_it_is_logged_apart(tmp_path):
     assert with_it.keys() - without.keys() == {"balance_loss", "max_expert_load"}
     assert with_it["loss"] == pytest.approx(without["loss"], rel=1e-6)
     assert with_it["grad_norm"] != pytest.approx(without["grad_norm"], rel=1e-4)
-    assert AutoConfig.from_pretrained(job.output / "final").output_router_logits
+    prompts = torch.tensor([[5, 6, 7], [8, 9, 10]])
+    exported = AutoModelForCausalLM.from_pretrained(job.output / "final")
+    mask = torch.tensor([[1, 1, 1], [0, 1, 1]])
+    assert exported.generate(prompts, attention_mask=mask, min_new_tokens=2, max_new_tokens=2).shape == (2, 5)
 
 
 def test_verify_covers_it(tmp_path, monkeypatch, capsys):

@@ -180,6 +180,11 @@ def test_a_model_that_cannot_be_cut_is_refused(job):
     assert re.match(r"Pipeline parallelism would not be exact.*pp_size=1", message)
 
 
+def test_skipping_blocks_at_random_is_refused(tmp_path):
+    for message in run_on_ranks(2, Job.create(tmp_path, "opt", layerdrop=0.1).refusals, [PP2, ""])[0]:
+        assert "model.overrides.layerdrop=0.0" in message
+
+
 def test_megatron_fsdp_is_refused_naming_what_works(job):
     with pytest.raises(UserError, match="strategy: fsdp2"):
         load_config(job.yaml, [PP2, "distributed.strategy=megatron_fsdp"])

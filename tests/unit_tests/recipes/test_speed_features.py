@@ -11,12 +11,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama
 
 from meshtune import load_config
+from meshtune.components.model import shortcuts
 from meshtune.components.model.flops import peak_tflops
 from meshtune.components.model.language_model import ForwardPath
 from meshtune.recipes.data import show_data
 from tests import reference
 from tests.harness import Job, record
-from tests.tiny_models import random_rows
+from tests.tiny_models import random_rows, tiny_config
 
 
 def random_tree(generator, count):
@@ -52,6 +53,17 @@ def test_a_shortcut_that_would_be_wrong_is_left_out(monkeypatch, tmp_path):
     trainer = job.trainer()
     assert trainer.sharder.model.path == ForwardPath(shortcuts=False)
     reference.assert_same_training(record(trainer), job.expected())
+
+
+def test_an_mlp_with_a_clamp_that_a_miniature_never_reaches_keeps_it(monkeypatch):
+    mlp = modeling_llama.LlamaMLP(tiny_config("llama"))
+    assert shortcuts._is_swiglu(mlp)
+
+    def clamped(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=10)) * self.up_proj(x))
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", clamped)
+    assert not shortcuts._is_swiglu(mlp)
 
 
 class Operations(TorchDispatchMode):
