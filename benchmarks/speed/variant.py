@@ -26,9 +26,7 @@ def main() -> None:
             f"{name}: {median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f}) times the default's tokens per second"
         )
         for label, first, last in zip(("default", "variant"), steps[0], steps[-1], strict=True):
-            print(
-                f"  {label}: step 1 {first['seconds']:.0f} s, last loss {last['loss']:.6f}, {last['memory']:.2f} GiB"
-            )
+            print(f"  {label}: step 1 {first['seconds']:.0f} s, last loss {last['loss']:.6f}, {last['memory']:.2f} GiB")
 
 
 if __name__ == "__main__":

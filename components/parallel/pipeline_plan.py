@@ -66,7 +66,9 @@ def balanced(costs: Sequence[int], count: int) -> list[range]:
 def _holders(model: Any, stages: Sequence[Stage], ranks: int) -> dict[str, tuple[int, ...]]:
     """A weight outside the blocks, the embedding and the head may be used anywhere, so all ranks keep it."""
     in_order = list(blocks(model).values())
-    places: list[tuple[Any, int]] = [(in_order[index], stage.index % ranks) for stage in stages for index in stage.blocks]
+    places: list[tuple[Any, int]] = [
+        (in_order[index], stage.index % ranks) for stage in stages for index in stage.blocks
+    ]
     places.append((output_head(model), ranks - 1))
     if skips_lookup(model.get_input_embeddings()):
         places.append((model.get_input_embeddings(), 0))
