@@ -1,4 +1,4 @@
-"""python -m benchmarks.census: run the cells that have no result yet, and write the table once all have one."""
+"""python -m benchmarks.census: run the cells that have no result yet, and count the outcomes."""
 
 import argparse
 import math
@@ -30,6 +30,7 @@ def main() -> int:
         help="first drop these results of the chosen types and layouts",
     )
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no more cells after this long")
+    parser.add_argument("--write", action="store_true", help="put all stored results in docs/models.md")
     options = parser.parse_args()
     folder, deadline = options.folder.resolve(), time.monotonic() + options.seconds
 
@@ -50,9 +51,7 @@ def main() -> int:
     stored = {name: {layout: stored_cell(folder, name, layout) for layout in LAYOUTS} for name in MODEL_TYPES}
     rows = {name: {layout: cell for layout, cell in row.items() if cell} for name, row in stored.items()}
     print(summary(rows))
-    if missing := sum(len(LAYOUTS) - len(row) for row in rows.values()):
-        print(f"{missing} cells have no result yet, so {PAGE.name} stays as it is.")
-    else:
+    if options.write:
         write_page(PAGE, rows)
     return int(any(cell.outcome is Outcome.FAULT for row in rows.values() for cell in row.values()))
 

@@ -20,11 +20,13 @@ def write_page(page: Path, rows: Rows) -> None:
     reasons = Counter(_kind(cell) for row in rows.values() for cell in row.values() if cell.reason)
     numbers = {reason: number for number, (reason, _) in enumerate(reasons.most_common(), start=1)}
 
-    def text(cell: Cell) -> str:
+    def text(cell: Cell | None) -> str:
+        if cell is None:
+            return "not run"
         share = "" if cell.sharded is None else f" {cell.sharded:.0%}"
         return f"{cell.outcome}{share}" + (f" ({numbers[_kind(cell)]})" if cell.reason else "")
 
-    types = [[f"`{name}`", *map(text, row.values())] for name, row in rows.items()]
+    types = [[f"`{name}`", *(text(row.get(layout)) for layout in LAYOUTS)] for name, row in rows.items()]
     notes = [[str(number), str(reasons[reason]), reason] for reason, number in numbers.items()]
     parts = [
         page.read_text().partition(_MARKER)[0] + _MARKER,
@@ -41,6 +43,8 @@ def summary(rows: Rows) -> str:
     lines = [["**exact**", *(f"**{sum(cell.counts for cell in column)}**" for column in columns)]]
     for outcome in Outcome:
         lines.append([outcome, *(str(sum(cell.outcome is outcome for cell in column)) for column in columns)])
+    if any(len(column) < len(rows) for column in columns):
+        lines.append(["not run", *(str(len(rows) - len(column)) for column in columns)])
     return _table(["", *LAYOUTS], lines)
 
 

@@ -88,7 +88,7 @@ def cuts(model: nn.Module, name: str, plan: dict[str, Style]) -> dict[str, Cut]:
     elif style is Style.EMBEDDING_ROWWISE:
         found = {"weight": Cut(0)}
     elif style is Style.EXPERTS:
-        inner, outer = (2, 1) if getattr(layer, "is_transposed", False) else (1, 2)
+        inner, outer = (2, 1) if _is_transposed(layer) else (1, 2)
         parts = 2 if getattr(layer, "is_concatenated", True) else 1
         found = {"gate_up_proj": Cut(inner, parts), "gate_up_proj_bias": Cut(1, parts), "down_proj": Cut(outer)}
         found |= {"up_proj": Cut(inner), "up_proj_bias": Cut(1)}
@@ -96,6 +96,13 @@ def cuts(model: nn.Module, name: str, plan: dict[str, Style]) -> dict[str, Cut]:
     return {
         key: found[stock] for key, _ in layer.named_parameters() if (stock := key.removeprefix("base_layer.")) in found
     }
+
+
+def _is_transposed(experts: nn.Module) -> bool:
+    """Whether each expert's matrices are stored as [input, output]. Not every model says."""
+    shapes = {name: parameter.shape for name, parameter in experts.named_parameters()}
+    looks_so = "gate_up_proj" in shapes and shapes["gate_up_proj"][2] == 2 * shapes["down_proj"][1]
+    return getattr(experts, "is_transposed", looks_so)
 
 
 def all_cuts(model: nn.Module, plan: dict[str, Style]) -> dict[str, Cut]:
