@@ -95,7 +95,9 @@ def test_the_flops_are_those_of_the_matmuls_that_ran(tmp_path, overrides):
         result = trainer.compute_gradients(1)
     counts = counter.get_flop_counts()["Global"]
     attention = 8 * 12 * 64 * (29 * 30 // 2)
-    matmuls = sum(count for operation, count in counts.items() if "mm" in str(operation))
+    matmuls = sum(
+        count for operation, count in counts.items() if "mm" in str(operation) and "bmm" not in str(operation)
+    )
     assert result.flops - attention == pytest.approx(matmuls, rel=0.03)
 
 
