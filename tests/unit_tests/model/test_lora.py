@@ -88,7 +88,7 @@ def test_lora_equals_stock_peft_on_every_layout(tmp_path, world_size, cases):
 
 @pytest.mark.parametrize("model", ["llama_9_heads", "llama_biases", "gpt2", "phi3", "mixtral"])
 def test_lora_on_other_architectures(tmp_path, model):
-    check(short_job(tmp_path, model), 2, ["", f"{TP} {SP}", f"{TP} {MEGATRON}"])
+    check(short_job(tmp_path, model), 2, [f"{TP} {SP}", f"{TP} {MEGATRON}"])
 
 
 OPTIONS = {

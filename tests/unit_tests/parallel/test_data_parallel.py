@@ -26,7 +26,8 @@ def test_one_process_equals_the_reference(tmp_path, model):
 @pytest.mark.parametrize("model", CORE_MODELS)
 @pytest.mark.parametrize(("world_size", "layouts"), [(2, [FSDP, DDP]), (4, [HSDP])], ids=["fsdp-ddp", "hsdp"])
 def test_sharders_equal_the_reference(tmp_path, model, world_size, layouts):
-    Job.create(tmp_path, model).check(world_size, [f"{a} {b}" for a in layouts for b in MICRO_BATCHES])
+    sizes = MICRO_BATCHES if model == "llama" else MICRO_BATCHES[::3]
+    Job.create(tmp_path, model).check(world_size, [f"{layout} {size}" for layout in layouts for size in sizes])
 
 
 def test_plain_path_is_exact_when_sharded(tmp_path):

@@ -31,6 +31,9 @@ def two_steps(folder, model):
 @pytest.mark.parametrize(("world_size", "axes"), [(2, TP), (4, f"{TP} {CP}")], ids=["tp2", "tp2-cp2"])
 def test_tensor_parallel(tmp_path, model, world_size, axes):
     matrix = cases([f"{axes} {PAIRS}"], [FSDP, MEGATRON], ["", HF_PLAN], ["", SP], ["", AC])
+    if model != "qwen3":
+        # The other two models share the cases. Either half still has every combination of any three switches.
+        matrix = [case for index, case in enumerate(matrix) if index.bit_count() % 2 == (model == "llama")]
     by_rank = two_steps(tmp_path, model).check(world_size, matrix)
     for case, traces in zip(matrix, zip(*by_rank, strict=True), strict=True):
         # Mixtral's own plan leaves the experts whole, and a model's own plan need not cover the embedding.
