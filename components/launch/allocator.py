@@ -1,11 +1,19 @@
-"""Keeping freed memory for the next micro-batch, as torch does on a GPU."""
+"""Keeping freed memory for the next micro-batch, as torch does on a GPU, without letting the heap creep."""
 
 import ctypes
 import functools
+import math
+import mmap
 import os
 import platform
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_LARGE_BYTES = 32 * 2**20
 
 
 @functools.cache
@@ -19,3 +27,19 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def large_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty` for a block that is far larger than those around it, and made anew for each micro-batch.
+
+    Small allocations split the gap that it leaves, so the heap would grow by its size again and again. It gets a
+    mapping of its own instead, in huge pages, which are cheap to fault in.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < _LARGE_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # A kernel without huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    # Not a view, which autograd would copy instead of adding to.
+    return torch.empty(0, dtype=dtype).set_(torch.frombuffer(memory, dtype=dtype).untyped_storage(), 0, shape)

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
-from torch.nn import functional
 
+from meshtune.components.launch.allocator import large_empty
 from meshtune.components.loss.objective import LazyLogits, LogitTransform
 
 # Enough rows for the matmuls to run at full speed, at a cost in memory that does not grow with the batch.
@@ -52,15 +52,20 @@ class _HeadCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         hidden_grad = torch.empty_like(hidden) if training else None
         weight_grad, bias_grad = (
-            torch.empty_like(tensor, dtype=torch.float32) if training and tensor is not None and needed else None
+            large_empty(tensor.shape, torch.float32, tensor.device)
+            if training and tensor is not None and needed
+            else None
             for tensor, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
         )
         loss = weights.new_zeros(())
         count = max(1, len(hidden))
         chunk_rows = math.ceil(count / math.ceil(count / CHUNK_ROWS[hidden.device.type]))
+        scratch = large_empty((chunk_rows, len(weight)), weight.dtype, weight.device)
         for start in range(0, count, chunk_rows):
             rows = slice(start, start + chunk_rows)
-            logits = functional.linear(hidden[rows], weight, bias).float()
+            logits = torch.mm(hidden[rows], weight.T, out=scratch[: len(hidden[rows])]).float()
+            if bias is not None:
+                logits += bias
             loss += _loss_leaving_gradient(logits, targets[rows, None], weights[rows, None], transform, group)
             if hidden_grad is None:
                 continue
@@ -74,7 +79,6 @@ class _HeadCrossEntropy(torch.autograd.Function):
                 accumulate(weight_grad, logits_grad.T @ hidden[rows])
             if bias_grad is not None:
                 accumulate(bias_grad, logits.sum(0))
-            del logits, logits_grad  # So that the next chunk can have their memory.
         if hidden_grad is not None and group is not None:
             dist.all_reduce(hidden_grad, group=group)
         ctx.gradients = hidden_grad, weight_grad, bias_grad

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from meshtune.components.launch import allocator
 from meshtune.components.loss.cross_entropy import CHUNK_ROWS, cross_entropy_sum
 from meshtune.components.loss.objective import LazyLogits, LogitTransform
 
@@ -50,3 +51,13 @@ def test_a_confident_prediction_over_a_large_vocabulary_keeps_its_digits(fused):
     given = LazyLogits(torch.ones(1, 1), logits.T, None, LogitTransform()) if fused else logits
     expected = torch.nn.functional.cross_entropy(logits.double(), target).item()
     assert cross_entropy_sum(given, target, weight).item() == pytest.approx(expected, abs=1e-6)
+
+
+def test_buffers_with_a_mapping_of_their_own_give_the_same_result(monkeypatch):
+    leaves, targets, weights = inputs(CHUNK_ROWS["cpu"] + 3)
+    results = []
+    for threshold in (2**40, 1):
+        monkeypatch.setattr(allocator, "_LARGE_BYTES", threshold)
+        loss = cross_entropy_sum(LazyLogits(*leaves, LogitTransform()), targets, weights)
+        results.append([loss, *torch.autograd.grad(loss, leaves)])
+    torch.testing.assert_close(*results)
