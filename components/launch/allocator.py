@@ -42,4 +42,4 @@ def large_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
     with suppress(OSError):  # A kernel without huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)
     # Not a view, which autograd would copy instead of adding to.
-    return torch.empty(0, dtype=dtype).set_(torch.frombuffer(memory, dtype=dtype).untyped_storage(), 0, shape)
+    return torch.empty(0, dtype=dtype).set_(torch.frombuffer(memory, dtype=dtype).untyped_storage()).resize_(shape)
