@@ -13,7 +13,7 @@ from meshtune.components.data.prefix_tree import common_prefix, flatten, needed_
 from meshtune.components.data.sample import Sample
 
 # Tokens per micro-batch, and how many more it may have of a shared prefix.
-_TOKEN_BUDGET = {"cpu": (768, 512), "cuda": (4096, 0)}
+_TOKEN_BUDGET = {"cpu": (768, 384), "cuda": (4096, 0)}
 
 
 @dataclass(frozen=True)
