@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import platform
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _LARGE_BYTES = 32 * 2**20
+_spare_mappings: list[mmap.mmap] = []
 
 
 @functools.cache
@@ -33,13 +35,24 @@ def large_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
     """`torch.empty` for a block that is far larger than those around it, and made anew for each micro-batch.
 
     Small allocations split the gap that it leaves, so the heap would grow by its size again and again. It gets a
-    mapping of its own instead, in huge pages, which are cheap to fault in.
+    mapping of its own instead, in huge pages, which the next such block takes over.
     """
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cpu" or size < _LARGE_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(shape, dtype=dtype, device=device)
+    memory = _mapping(size)
+    lease = memoryview(memory)[:size]
+    weakref.finalize(lease, _spare_mappings.append, memory)
+    # Not a view, which autograd would copy instead of adding to.
+    return torch.empty(0, dtype=dtype).set_(torch.frombuffer(lease, dtype=dtype).untyped_storage()).resize_(shape)
+
+
+def _mapping(size: int) -> mmap.mmap:
+    if fitting := [memory for memory in _spare_mappings if len(memory) >= size]:
+        _spare_mappings.remove(memory := min(fitting, key=len))
+        return memory
+    _spare_mappings.clear()
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with suppress(OSError):  # A kernel without huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)
-    # Not a view, which autograd would copy instead of adding to.
-    return torch.empty(0, dtype=dtype).set_(torch.frombuffer(memory, dtype=dtype).untyped_storage()).resize_(shape)
+    return memory

@@ -1,6 +1,7 @@
 """Next-token cross-entropy, fused with the output head so that the full logits never exist."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,13 @@ from meshtune.components.loss.objective import LazyLogits, LogitTransform
 CHUNK_ROWS = {"cpu": 512, "cuda": 2048}
 
 
-def cross_entropy_sum(logits: Tensor | LazyLogits, targets: Tensor, weights: Tensor) -> Tensor:
+AddProduct = Callable[[Tensor, Tensor], None]
+
+
+def cross_entropy_sum(
+    logits: Tensor | LazyLogits, targets: Tensor, weights: Tensor, to_head_gradient: AddProduct | None = None
+) -> Tensor:
+    """`to_head_gradient` takes the head's gradient from autograd: it is given the two factors of each term."""
     if isinstance(logits, Tensor):
         # Spelt out, because the CPU kernel of `cross_entropy` loses the many small terms of a large vocabulary's sum.
         shifted = logits.float() - logits.detach().amax(1, keepdim=True)
@@ -27,9 +34,8 @@ def cross_entropy_sum(logits: Tensor | LazyLogits, targets: Tensor, weights: Ten
         group = mesh.get_group()
         targets = targets - mesh.get_local_rank() * -(-len(weight) // mesh.size())
         weight, bias = weight.to_local(), bias.to_local() if isinstance(bias, DTensor) else None
-    return _HeadCrossEntropy.apply(
-        logits.hidden, weight, bias, targets, weights.float(), logits.transform, group, torch.is_grad_enabled()
-    )
+    settings = logits.transform, group, torch.is_grad_enabled(), to_head_gradient
+    return _HeadCrossEntropy.apply(logits.hidden, weight, bias, targets, weights.float(), *settings)
 
 
 class _HeadCrossEntropy(torch.autograd.Function):
@@ -49,14 +55,14 @@ class _HeadCrossEntropy(torch.autograd.Function):
         transform: LogitTransform,
         group: dist.ProcessGroup | None,
         training: bool,
+        to_head_gradient: AddProduct | None,
     ) -> Tensor:
         hidden_grad = torch.empty_like(hidden) if training else None
-        weight_grad, bias_grad = (
-            large_empty(tensor.shape, torch.float32, tensor.device)
-            if training and tensor is not None and needed
-            else None
-            for tensor, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
-        )
+        weight_grad = bias_grad = None
+        if training and ctx.needs_input_grad[1] and to_head_gradient is None:
+            weight_grad = large_empty(weight.shape, torch.float32, weight.device)
+        if training and ctx.needs_input_grad[2]:
+            bias_grad = weights.new_empty(len(weight))
         loss = weights.new_zeros(())
         count = max(1, len(hidden))
         chunk_rows = math.ceil(count / math.ceil(count / CHUNK_ROWS[hidden.device.type]))
@@ -73,7 +79,9 @@ class _HeadCrossEntropy(torch.autograd.Function):
             torch.mm(logits_grad, weight, out=hidden_grad[rows])
             # The first chunk overwrites, which spares a pass of zeros over the model's largest tensor.
             accumulate = Tensor.add_ if start else Tensor.copy_
-            if weight_grad is not None and weight.dtype == torch.float32:
+            if to_head_gradient is not None:
+                to_head_gradient(logits_grad.T, hidden[rows])
+            elif weight_grad is not None and weight.dtype == torch.float32:
                 weight_grad.addmm_(logits_grad.T, hidden[rows], beta=1 if start else 0)
             elif weight_grad is not None:
                 accumulate(weight_grad, logits_grad.T @ hidden[rows])
@@ -89,7 +97,7 @@ class _HeadCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
         # Letting go of them allows autograd to keep each as `.grad` without a copy.
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if grad is None else grad.mul_(loss_grad) for grad in gradients), None, None, None, None, None
+        return *(None if grad is None else grad.mul_(loss_grad) for grad in gradients), *[None] * 6
 
 
 def _loss_leaving_gradient(

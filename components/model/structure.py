@@ -1,5 +1,6 @@
 """Where a Hugging Face model keeps its parts. Found by structure, so that no model has to be named."""
 
+import inspect
 import re
 from collections.abc import Iterator
 
@@ -47,6 +48,10 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 def is_attention(module: nn.Module) -> bool:
     return any(word in type(module).__name__.lower() for word in ("attention", "attn"))
+
+
+def takes_one_input(module: nn.Module) -> bool:
+    return len(inspect.signature(module.forward).parameters) == 1
 
 
 def stored_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:

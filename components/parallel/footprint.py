@@ -143,7 +143,8 @@ class Footprint:
             at_head = gathered + head_gradient
             at_end = gathered + compute * root.trained + _FP32 * (root.trained + block.trained) * (stage >= 2)
         elif is_lone:
-            at_head = at_end = head_gradient * (load.micro_batches > 1)
+            is_summed_in_place = self._path.shortcuts and self._path.fused_head
+            at_head = at_end = head_gradient * (load.micro_batches > 1 and not is_summed_in_place)
         else:
             # FSDP2 gathers all that is outside the blocks for the whole pass, and a block ahead of the running one.
             gathered = compute * (root.total + 2 * block.total)

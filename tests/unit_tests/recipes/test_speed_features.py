@@ -11,13 +11,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama import modeling_llama
 
 from meshtune import load_config
-from meshtune.components.model import shortcuts
+from meshtune.components.loss import cross_entropy
 from meshtune.components.model.flops import peak_tflops
 from meshtune.components.model.language_model import ForwardPath
 from meshtune.recipes.data import show_data
 from tests import reference
 from tests.harness import Job, record
-from tests.tiny_models import random_rows, tiny_config
+from tests.tiny_models import random_rows
 
 
 def random_tree(generator, count):
@@ -55,15 +55,11 @@ def test_a_shortcut_that_would_be_wrong_is_left_out(monkeypatch, tmp_path):
     reference.assert_same_training(record(trainer), job.expected())
 
 
-def test_an_mlp_with_a_clamp_that_a_miniature_never_reaches_keeps_it(monkeypatch):
-    mlp = modeling_llama.LlamaMLP(tiny_config("llama"))
-    assert shortcuts._is_swiglu(mlp)
-
-    def clamped(self, x):
-        return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=10)) * self.up_proj(x))
-
-    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", clamped)
-    assert not shortcuts._is_swiglu(mlp)
+@pytest.mark.parametrize("model", ["llama", "gemma2", "qwen2"])
+def test_a_lone_process_sums_the_heads_gradient_over_chunks_and_micro_batches(monkeypatch, tmp_path, model):
+    monkeypatch.setitem(cross_entropy.CHUNK_ROWS, "cpu", 5)
+    job = Job.create(tmp_path, model)
+    reference.assert_same_training(job.trace("step_scheduler.local_batch_size=3"), job.expected())
 
 
 class Operations(TorchDispatchMode):
