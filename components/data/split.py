@@ -13,7 +13,7 @@ from meshtune.components.data.prefix_tree import common_prefix, flatten, needed_
 from meshtune.components.data.sample import Sample
 
 # Tokens per micro-batch, and how many more it may have of a shared prefix.
-_TOKEN_BUDGET = {"cpu": (768, 384), "cuda": (4096, 0)}
+_TOKEN_BUDGET = {"cpu": (1024, 128), "cuda": (4096, 0)}
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,8 @@ class BatchSplitter:
             for index in range(1, len(samples)):
                 added = lengths[index] - shared[index]
                 filled += added
-                if (added and filled - min(shared[index], self.prefix_allowance) > capacity) or index - found[
-                    -1
-                ] >= self.max_samples:
+                overflows = added and filled - min(shared[index], self.prefix_allowance) > capacity
+                if overflows or index - found[-1] >= self.max_samples:
                     found.append(index)
                     filled = lengths[index]
             return found
