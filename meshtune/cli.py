@@ -3,7 +3,7 @@
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from meshtune.arguments import command_parser, script_parser
@@ -26,8 +26,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             ranks = f"--nproc-per-node={arguments.nproc_per_node}"
             _sweep(arguments, overrides, [sys.executable, "-m", "meshtune", "train", ranks])
         elif arguments.command in ("train", "verify"):
-            config = _load(arguments, overrides)
-            if _should_launch(arguments, config):
+            should_launch = arguments.nproc_per_node * arguments.nnodes > 1 and not process.under_launcher()
+            with process.silenced() if should_launch else nullcontext():  # Rank 0 will say the same.
+                config = _load(arguments, overrides)
+            _check_ranks(arguments, config, should_launch)
+            if should_launch:
                 from meshtune.components.launch.torchrun import Nodes, launch
 
                 nodes = Nodes(arguments.nnodes, arguments.node_rank, arguments.master_addr, arguments.master_port)
@@ -61,21 +64,19 @@ def _load(arguments: Namespace, overrides: list[str]) -> Config:
     return load_config(arguments.config, [*overrides, "overwrite=true"] if arguments.overwrite else overrides)
 
 
-def _should_launch(arguments: Namespace, config: Config) -> bool:
-    """Whether this process starts ranks, instead of being one. Either way, the axes have to fit their number."""
+def _check_ranks(arguments: Namespace, config: Config, should_launch: bool) -> None:
+    """Whether this process starts ranks or is one, the axes have to fit their number."""
     ranks, nodes = arguments.nproc_per_node, arguments.nnodes
     if nodes > 1 and (arguments.node_rank not in range(nodes) or not arguments.master_addr):
         raise UserError(f"--nnodes {nodes} needs --master-addr, and a --node-rank from 0 to {nodes - 1}.")
     if nodes == 1 and arguments.node_rank:
         raise UserError("--node-rank needs --nnodes.")
-    should_launch = ranks * nodes > 1 and not process.under_launcher()
     if not should_launch and ranks not in (1, process.local_world_size()):
         raise UserError(
             "--nproc-per-node: RANK and WORLD_SIZE are set, so this process is a rank already. "
             "Unset them, or start several nodes with torchrun."
         )
     config.distributed.resolve_dp_size(ranks * nodes if should_launch else process.world_size())
-    return should_launch
 
 
 def _run_as_rank(arguments: Namespace, config: Config) -> None:

@@ -3,7 +3,6 @@
 import io
 import json
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,23 +15,16 @@ from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.config.schema import Config
 from meshtune.components.data import overview
-from meshtune.components.data.corpus import Corpus, load_corpus
+from meshtune.components.data.corpus import Corpus
 from meshtune.components.data.global_batch import GlobalBatches, Mix
 from meshtune.components.data.sample import Sample
-from meshtune.components.data.split import BatchSplitter
 from meshtune.components.errors import UserError
-from meshtune.components.model.balance import coefficient
-from meshtune.components.model.settings import dropout_settings
 from meshtune.components.model.source import ModelSource
+from meshtune.recipes.choices import corpus_of, dropouts, splitter_of
 
 _SAMPLES_SHOWN = 3
 _STEPS_SAMPLED = 50
 _HISTOGRAM_BARS, _HISTOGRAM_WIDTH = 10, 40
-
-
-def corpus_of(config: Config, model: ModelSource) -> Corpus:
-    sections = config.datasets, config.validation_datasets, config.packed_sequence
-    return load_corpus(*sections, tokenizer=model.tokenizer, vocab_size=model.vocab_size, seed=config.seed)
 
 
 def show_data(config: Config, dump: Path | None) -> None:
@@ -68,11 +60,10 @@ def show_data(config: Config, dump: Path | None) -> None:
 
 
 def _saving(config: Config, model: ModelSource, batches: GlobalBatches) -> str:
-    if dropout_settings(model.config) or (config.peft and config.peft.dropout):
+    if dropouts(config, model):
         return "Shared prefixes save nothing, because dropout is on."
     device_type = "cuda" if torch.cuda.is_available() else "cpu"
-    splitter = BatchSplitter.of(config, config.distributed.dp_size or 1, device_type)
-    splitter = replace(splitter, whole_samples=bool(coefficient(model.config)))
+    splitter = splitter_of(config, model, config.distributed.dp_size or 1, device_type, flat=True)
     steps = [batches[step] for step in range(1, min(batches.steps_per_epoch, _STEPS_SAMPLED) + 1)]
     tokens = sum(len(sample) for samples in steps for sample in samples)
     computed = sum(len(batch) for samples in steps for of_rank in splitter.split(samples) for batch in of_rank)
@@ -90,10 +81,8 @@ def _write_dump(data: Mix, path: Path) -> None:
             for part in data:
                 for index in np.sort(part.samples).tolist():
                     sample = part.store[index]
-                    print(
-                        json.dumps({"input_ids": sample.input_ids.tolist(), "labels": sample.labels.tolist()}),
-                        file=file,
-                    )
+                    row = {"input_ids": sample.input_ids.tolist(), "labels": sample.labels.tolist()}
+                    print(json.dumps(row), file=file)
     except OSError as error:
         raise UserError(f"--dump {path} cannot be written: {error.strerror}.") from None
 

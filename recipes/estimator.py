@@ -1,9 +1,5 @@
 """What a run would need on any layout, from its data and its model's shapes. No weight is read and no rank started."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,6 +10,7 @@ from meshtune.components.config.schema import Config
 from meshtune.components.data.global_batch import GlobalBatches
 from meshtune.components.data.split import BatchSplitter
 from meshtune.components.errors import UserError, first_line
+from meshtune.components.launch.process import silenced
 from meshtune.components.loggers.memory import peak_memory_gib
 from meshtune.components.model.activations import measure_activations
 from meshtune.components.model.attention import tiles
@@ -22,7 +19,7 @@ from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.lora import add_adapters
 from meshtune.components.model.miniature import quietly
 from meshtune.components.model.probe import Probe
-from meshtune.components.model.settings import check_positions_fit, dropout_settings
+from meshtune.components.model.settings import check_positions_fit
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.stages import BlockOutputs
 from meshtune.components.optim.optimizer import build_optimizer, check_optimizer
@@ -31,7 +28,7 @@ from meshtune.components.parallel.footprint import Footprint, Load, Memory, Sett
 from meshtune.components.parallel.layouts import slowdown
 from meshtune.components.parallel.pipeline_plan import Pipeline
 from meshtune.components.parallel.tensor_styles import Style
-from meshtune.recipes.data import corpus_of
+from meshtune.recipes.choices import compute_dtype, corpus_of, splitter_of
 
 _CPU = torch.device("cpu")
 _SAMPLES_TO_SPLIT = 1024
@@ -50,9 +47,8 @@ class Estimate(NamedTuple):
 
 class Estimator:
     def __init__(self, config: Config, device: str) -> None:
-        self._device, source = device, ModelSource.open(config.model)
-        use_bf16 = config.precision == "bf16" or (config.precision == "auto" and device == "cuda")
-        self.dtype = torch.bfloat16 if use_bf16 else torch.float32
+        self._source = source = ModelSource.open(config.model)
+        self._device, self.dtype = device, compute_dtype(config, device)
         check_optimizer(config.optimizer, _CPU, is_sharded=False)
 
         self.corpus = corpus_of(config, source)
@@ -68,7 +64,6 @@ class Estimator:
         add_adapters(stock_model, config.peft)
         self.model = LanguageModel(stock_model, path, _CPU)
         probe.freeze_unused(self.model)
-        self._shares_prefixes = not (dropout_settings(source.config) or (config.peft and config.peft.dropout))
         # By now this process holds what a rank does before it loads: the libraries, the tokenizer and the data.
         runtime = peak_memory_gib(_CPU) * 2**30 if device == "cpu" else 0
         self._setting = Setting(device, self.dtype.itemsize, _optimizer_bytes(config), runtime)
@@ -89,9 +84,8 @@ class Estimator:
             raise UserError("distributed.cp_size: this model runs one whole sample at a time. Use 1.")
         check_optimizer(config.optimizer, _CPU, layout.shards_weights(world_size))
         footprint, repeats_work = self.footprint(config)
-        splitter = BatchSplitter.of(config, dp_size, self._device)
-        splitter = replace(splitter, flat=self.model.path.flat, share_prefixes=self._shares_prefixes)
-        load, tokens, rounds = self._load(replace(splitter, whole_samples=bool(self.model.balance)))
+        splitter = splitter_of(config, self._source, dp_size, self._device, self.model.path.flat)
+        load, tokens, rounds = self._load(splitter)
         work = (tokens / layout.cp_size / layout.tp_size + rounds * _TOKENS_OF_OVERHEAD[self._device]) / layout.pp_size
         time = work * slowdown(layout, world_size, nodes, load.micro_batches, repeats_work)
         return Estimate(config, dp_size, load, footprint.memory(layout, dp_size, load, self._stages(layout)), time)
@@ -109,7 +103,7 @@ class Estimator:
         """With it, whether the ranks of a tensor-parallel group have to repeat some work."""
         size = config.distributed.tp_size
         if size not in self._footprints:
-            with _silenced(tensor_plan.logger):
+            with silenced():
                 plan = tensor_plan.choose_plan(self.model.model, config.distributed, lambda _: None) if size > 1 else {}
             repeats_work = Style.ROWWISE_SPLIT_INPUT in plan.values()
             self._footprints[size] = Footprint(self.model, self.kept, plan, size, self._setting), repeats_work
@@ -141,12 +135,3 @@ def _optimizer_bytes(config: Config) -> float:
     optimizer.step()
     state = optimizer.state.get(weight, {}).values()
     return round(sum(value.nbytes for value in state if isinstance(value, Tensor)) / weight.numel(), 2)
-
-
-@contextmanager
-def _silenced(logger: logging.Logger) -> Iterator[None]:
-    logger.disabled = True
-    try:
-        yield
-    finally:
-        logger.disabled = False

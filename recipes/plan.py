@@ -12,6 +12,7 @@ from rich.table import Table
 
 from meshtune.components.config.schema import Config
 from meshtune.components.config.validation import validate
+from meshtune.components.data.split import TOKEN_BUDGET
 from meshtune.components.errors import UserError
 from meshtune.components.parallel.layouts import layouts
 from meshtune.recipes.estimator import Estimate, Estimator
@@ -108,7 +109,7 @@ def _shrinking(config: Config, layout: dict[str, Any], device: str) -> Iterator[
     keys = config.model_dump(mode="json")
     keys["distributed"] |= layout
     yield validate(keys)
-    budget = config.step_scheduler.token_budget or {"cpu": 1024, "cuda": 4096}[device]
+    budget = config.step_scheduler.token_budget or TOKEN_BUDGET[device][0]
     while (budget := budget // 2) >= _SMALLEST_BUDGET:
         keys["step_scheduler"] |= {"local_batch_size": "auto", "token_budget": budget}
         yield validate(keys)

@@ -57,13 +57,13 @@ class RunReport:
 
 
 def _facts_of(trainer: Trainer) -> Facts:
-    part, sharder = trainer.corpus.train[0], trainer.sharder
+    part = trainer.corpus.train[0]
     sample = part.store[int(part.samples.min())]
     return Facts(
         outcome="running",
         total_steps=trainer.total_steps,
-        layout=f"{trainer.mesh}, in {str(trainer.dtype).removeprefix('torch.')}",
-        trained_parameters=sum(sharder.shapes[name].numel() for name in sharder.trained_names),
+        layout=trainer.layout,
+        trained_parameters=trainer.trained_parameters,
         data=list(overview.counts(trainer.corpus)),
         sample_origin=sample.origin,
         sample=list(overview.passages(sample, trainer.source.tokenizer)),

@@ -13,7 +13,6 @@ from meshtune.components.config.schema import Config
 from meshtune.components.data.global_batch import GlobalBatches
 from meshtune.components.data.micro_batch import MicroBatch
 from meshtune.components.data.sample import Sample
-from meshtune.components.data.split import BatchSplitter
 from meshtune.components.errors import RunError
 from meshtune.components.launch import process
 from meshtune.components.launch.allocator import keep_freed_memory
@@ -23,7 +22,7 @@ from meshtune.components.model.flops import FlopCounter
 from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.lora import add_adapters, with_adapter_weights
 from meshtune.components.model.probe import Probe
-from meshtune.components.model.settings import check_positions_fit, dropout_settings
+from meshtune.components.model.settings import check_positions_fit
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import blocks, tied_names
 from meshtune.components.model.weights import initial_weights
@@ -32,7 +31,7 @@ from meshtune.components.optim.schedule import learning_rate
 from meshtune.components.parallel.mesh import build_mesh, local_device
 from meshtune.components.parallel.parallelize import needs_process_group, parallelize
 from meshtune.components.parallel.rehearsal import rehearse
-from meshtune.recipes.data import corpus_of
+from meshtune.recipes.choices import compute_dtype, corpus_of, dropouts, splitter_of
 
 logger = logging.getLogger(__name__)
 
@@ -63,8 +62,7 @@ class Trainer:
     def __init__(self, config: Config, source: ModelSource) -> None:
         self.config, self.source = config, source
         device = local_device()
-        use_bf16 = config.precision == "bf16" or (config.precision == "auto" and device.type == "cuda")
-        self.dtype = torch.bfloat16 if use_bf16 else torch.float32
+        self.dtype = compute_dtype(config, device.type)
         check_optimizer(config.optimizer, device, config.distributed.shards_weights(process.world_size()))
 
         # Data comes before the process group, so that ranks waiting for its cache cannot time out.
@@ -94,23 +92,25 @@ class Trainer:
         if model.balance:
             logger.info("Balance loss with weight %g, over the whole global batch.", coefficient(source.config))
 
-        dropout = dropout_settings(source.config)
-        if config.peft and config.peft.dropout:
-            dropout.append(f"peft.dropout={config.peft.dropout}")
-        if dropout:
+        if dropout := dropouts(config, source):
             logger.warning(
                 "Dropout is on (%s): its masks, and so the results, differ between layouts and micro-batch sizes, "
                 "and shared prefixes are computed for each sample. model.overrides can set the model's to 0.",
                 ", ".join(dropout),
             )
-        splitter = BatchSplitter.of(config, self.mesh.dp_size, device.type)
-        self.splitter = replace(splitter, flat=path.flat, share_prefixes=not dropout, whole_samples=bool(model.balance))
+        self.splitter = splitter_of(config, source, self.mesh.dp_size, device.type, path.flat)
         self._upcoming: _Work | None = None
 
+    @property
+    def trained_parameters(self) -> int:
+        return sum(self.sharder.shapes[name].numel() for name in self.sharder.trained_names)
+
+    @property
+    def layout(self) -> str:
+        return f"{self.mesh}, in {str(self.dtype).removeprefix('torch.')}"
+
     def __str__(self) -> str:
-        count = sum(self.sharder.shapes[name].numel() for name in self.sharder.trained_names)
-        dtype = str(self.dtype).removeprefix("torch.")
-        return f"{count:,} parameters for {self.total_steps} steps: {self.mesh}, in {dtype}"
+        return f"{self.trained_parameters:,} parameters for {self.total_steps} steps: {self.layout}"
 
     def load_initial_weights(self) -> None:
         sharder, seed = self.sharder, self.config.seed

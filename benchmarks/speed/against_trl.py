@@ -19,7 +19,7 @@ from workloads import WORKLOADS, argument_parser, workload_config
 from meshtune.components.config.schema import Config
 from meshtune.components.data.global_batch import GlobalBatches
 from meshtune.components.model.source import ModelSource
-from meshtune.recipes.data import corpus_of
+from meshtune.recipes.choices import corpus_of
 
 SIDES = ("meshtune", "trl")
 LOSS_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}

@@ -1,12 +1,12 @@
 """Deciding where a run starts: afresh, from its newest whole checkpoint, or from one that the user names."""
 
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshtune.components.checkpoint.manifest import DamagedCheckpointError, Manifest
 from meshtune.components.checkpoint.run_folder import RunFolder
+from meshtune.components.config.display import leaves
 from meshtune.components.config.validation import validate
 from meshtune.components.errors import UserError
 from meshtune.components.parallel.mesh import Mesh
@@ -116,18 +116,10 @@ def _check_same_run(start: Checkpoint, current: Manifest) -> None:
 
 def _changes(before: dict[str, Any], now: dict[str, Any], sections: tuple[str, ...]) -> list[str]:
     # Through the schema, a config that an earlier release saved gets the defaults of the keys added since.
-    old, new = dict(_leaves(validate(before).model_dump(mode="json"))), dict(_leaves(now))
+    configs = validate(before).model_dump(mode="json"), now
+    old, new = ({key: value for key, value in leaves(config) if value != {}} for config in configs)
     return [
         f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
         for key in old | new
         if any(f"{key}.".startswith(f"{section}.") for section in sections) and old.get(key) != new.get(key)
     ]
-
-
-def _leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    is_list_of_sections = isinstance(node, list) and all(isinstance(item, dict) for item in node) and node
-    if isinstance(node, dict) or is_list_of_sections:
-        for key, value in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _leaves(value, f"{path}.{key}" if path else str(key))
-    else:
-        yield path, node

@@ -1,4 +1,4 @@
-"""A config as dotted keys, to show in a report or send to a tracker."""
+"""A config as dotted keys, to compare, show in a report or send to a tracker."""
 
 import json
 import re
@@ -8,7 +8,10 @@ from typing import Any
 
 def flattened(config: dict[str, Any]) -> dict[str, str]:
     """Values as one would type them in an override."""
-    return dict(_leaves(without_passwords(config), ""))
+    return {
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        for key, value in leaves(without_passwords(config))
+    }
 
 
 def without_passwords(node: Any) -> Any:
@@ -20,10 +23,10 @@ def without_passwords(node: Any) -> Any:
     return re.sub(r"(?<=://)[^/\s]+@", "***@", node) if isinstance(node, str) else node
 
 
-def _leaves(node: Any, path: str) -> Iterator[tuple[str, str]]:
+def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     is_list_of_sections = isinstance(node, list) and all(isinstance(item, dict) for item in node)
     if node and (isinstance(node, dict) or is_list_of_sections):
         for key, value in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _leaves(value, f"{path}.{key}" if path else str(key))
+            yield from leaves(value, f"{path}.{key}" if path else str(key))
     else:
-        yield path, node if isinstance(node, str) else json.dumps(node, ensure_ascii=False, default=str)
+        yield path, node

@@ -15,7 +15,9 @@ class SlurmConfig(Section):
     job_name: str | None = None
     """Default: the last part of `output_dir`."""
     nodes: PositiveInt = 1
+    """Each runs one torchrun agent."""
     gpus_per_node: PositiveInt | None = None
+    """Default: the job asks for none."""
     ntasks_per_node: PositiveInt | None = None
     """Ranks on each node. Default: `gpus_per_node`, or 1."""
     cpus_per_node: PositiveInt | None = None
@@ -27,7 +29,9 @@ class SlurmConfig(Section):
     requeue: bool = True
     """Whether a job that has saved at its time limit goes back into the queue."""
     account: str | None = None
+    """What the job is charged to. Default: the user's."""
     partition: str | None = None
+    """Default: the cluster's."""
     sbatch_options: dict[str, bool | int | str] = Field(default_factory=dict)
     """Other long options of sbatch, such as `{qos: high, mem: 200G}`. `true` is an option without a value."""
     container_image: str | None = None

@@ -11,13 +11,17 @@ class WandbConfig(Section):
     enable: bool = True
     """`false` is as if the section were absent."""
     project: str = "meshtune"
+    """It is created if it does not exist."""
     entity: str | None = None
     """A user or a team. Default: that of the login."""
     name: str | None = None
     """Default: the client makes one up."""
     group: str | None = None
+    """Runs with the same group are shown together."""
     tags: tuple[str, ...] = ()
+    """Labels to filter runs by."""
     notes: str | None = None
+    """Shown on the run's page."""
     mode: Literal["online", "offline", "disabled"] | None = None
     """Default: the client's own, which reads WANDB_MODE."""
     dir: str | None = None
@@ -48,6 +52,8 @@ class MlflowConfig(Section):
     artifact_location: str | None = None
     """For the experiment, if this run creates it."""
     tags: dict[str, str] | None = None
+    """Names and values to filter runs by."""
     description: str | None = None
+    """Shown on the run's page."""
     resume: bool = True
     """`false` gives a resumed run a new MLflow run."""

@@ -13,7 +13,7 @@ from meshtune.components.data.prefix_tree import common_prefix, flatten, needed_
 from meshtune.components.data.sample import Sample
 
 # Tokens per micro-batch, and how many more it may have of a shared prefix.
-_TOKEN_BUDGET = {"cpu": (1024, 128), "cuda": (4096, 0)}
+TOKEN_BUDGET = {"cpu": (1024, 128), "cuda": (4096, 0)}
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class BatchSplitter:
         scheduler, pack_size = config.step_scheduler, config.packed_sequence.packed_sequence_size
         splitter = cls(dp_size, pp_size=config.distributed.pp_size)
         if scheduler.local_batch_size == "auto":
-            budget = (scheduler.token_budget, 0) if scheduler.token_budget else _TOKEN_BUDGET[device_type]
+            budget = (scheduler.token_budget, 0) if scheduler.token_budget else TOKEN_BUDGET[device_type]
             max_tokens, allowance = (tokens * config.distributed.cp_size for tokens in budget)
             return replace(splitter, max_tokens=max_tokens, prefix_allowance=allowance)
         if pack_size:

@@ -53,6 +53,18 @@ def log_to_console() -> None:
 
 
 @contextmanager
+def silenced() -> Iterator[None]:
+    """Holds back the package's messages. Its errors are exceptions, and pass."""
+    logger = logging.getLogger("meshtune")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextmanager
 def reporting_errors() -> Iterator[None]:
     """Turn a failure into a message and an exit code. The launcher sees that exit and ends the other ranks."""
     log_to_console()

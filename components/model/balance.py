@@ -31,9 +31,13 @@ def coefficient(config: Any) -> float:
 def for_inference(config: Any) -> Any:
     """Without the balance loss, which transformers would go on computing while it generates, and fail at."""
     config = copy.deepcopy(config)
+    turn_off_own_loss(config)
+    return config
+
+
+def turn_off_own_loss(config: Any) -> None:
     if setting(config.get_text_config(), "output_router_logits"):
         config.get_text_config().output_router_logits = False
-    return config
 
 
 def balance_loss(choices: Tensor, probabilities: Tensor) -> Tensor:
@@ -50,7 +54,6 @@ class Balance:
         self.prices = torch.zeros(self.experts, device=device)
         """What the loss rises by with one token's probability of each expert."""
         self._totals: Tensor | None = None
-        self._device = device
         routers = _routers(model)
         if not routers or not self._top_k or not self.experts:
             raise UserError(f"model: the routers of this model's balance loss cannot be found. {WAY_OUT}")
@@ -60,7 +63,7 @@ class Balance:
 
     def count(self, forward_passes: Callable[[], object]) -> Tensor:
         """[layers, 2, experts]: how often each expert is chosen on this rank, and its summed probability."""
-        self._totals = totals = torch.zeros(self._layers, 2, self.experts, dtype=torch.float64, device=self._device)
+        self._totals = totals = self.prices.new_zeros(self._layers, 2, self.experts, dtype=torch.float64)
         try:
             forward_passes()
         finally:
@@ -79,7 +82,7 @@ class Balance:
         logits, layout = output if isinstance(output, Tensor) else output[position], current_layout()
         probabilities = logits.float().flatten(0, -2).softmax(-1)
         if self._totals is not None:
-            chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(self._top_k).indices, 1)
+            chosen = _chosen(probabilities, self._top_k)
             self._totals[layer] += layout.occurrences.double() @ torch.stack([chosen, probabilities]).double()
         elif torch.is_grad_enabled():
             # Activation checkpointing wants the same operations when it runs a block again, but not their result.
@@ -109,10 +112,14 @@ def own_probabilities(output: Any, config: Any) -> Tensor:
     top_k = setting(config.get_text_config(), "num_experts_per_tok")
     if getattr(output, "router_logits", None) and getattr(output, "aux_loss", None) is not None and top_k:
         probabilities = torch.cat([logits.flatten(0, -2) for logits in output.router_logits]).softmax(-1)
-        chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(top_k).indices, 1)
-        if torch.allclose(balance_loss(chosen.mean(0), probabilities.mean(0)), output.aux_loss, rtol=1e-4):
+        ours = balance_loss(_chosen(probabilities, top_k).mean(0), probabilities.mean(0))
+        if torch.allclose(ours, output.aux_loss, rtol=1e-4):
             return probabilities
     raise UserError(f"model: this model defines its balance loss in a way that cannot be made exact. {WAY_OUT}")
+
+
+def _chosen(probabilities: Tensor, top_k: int) -> Tensor:
+    return torch.zeros_like(probabilities).scatter_(1, probabilities.topk(top_k).indices, 1)
 
 
 def _routers(model: nn.Module) -> dict[nn.Module, int]:

@@ -14,7 +14,7 @@ from meshtune.components.data.micro_batch import MicroBatch
 from meshtune.components.loss.cross_entropy import cross_entropy_sum
 from meshtune.components.loss.objective import Objective
 from meshtune.components.model.attention import FLAT_ATTENTION
-from meshtune.components.model.balance import Balance, also_minimising, coefficient
+from meshtune.components.model.balance import Balance, also_minimising, coefficient, turn_off_own_loss
 from meshtune.components.model.head import DeferredHead
 from meshtune.components.model.layout import TokenLayout, on_device, using_layout
 from meshtune.components.model.settings import has_rope
@@ -53,8 +53,7 @@ class LanguageModel(nn.Module):
         self.objective = objective
         self.deferred_head = DeferredHead(output_head(model)) if path.fused_head else None
         self.balance = Balance(model, device) if coefficient(model.config) else None
-        if getattr(config := model.config.get_text_config(), "output_router_logits", False):
-            config.output_router_logits = False  # It would compute a balance loss of its own, for this micro-batch.
+        turn_off_own_loss(model.config)  # That one would balance each micro-batch by itself.
         if path.shortcuts:
             take_shortcuts(model, device)
         self.local_share: Callable[[MicroBatch], tuple[MicroBatch, TokenLayout]] = whole_batch

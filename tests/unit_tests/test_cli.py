@@ -35,10 +35,11 @@ def test_a_mistake_exits_with_2_and_one_line(job, words, message):
 
 
 def test_launched_ranks_train_as_one_process_does_and_an_error_on_one_ends_all(job):
-    first = meshtune("train", "--config", job.yaml, "--nproc-per-node", 2)
+    job.yaml.write_text(job.yaml.read_text() + "recipe: TrainFinetuneRecipeForNextTokenPrediction\n")
+    first = meshtune("train", "--config", job.yaml, "--nproc-per-node", 2, "step_scheduler.num_epochs=1")
     assert first.returncode == 0, first.stderr
     assert "dp 2 on cpu" in first.stderr
-    assert first.stderr.count("step 3/3  loss") == 1
+    assert first.stderr.count("is a NeMo Automodel config") == first.stderr.count("step 3/3  loss") == 1
     assert [line["loss"] for line in job.metrics()] == pytest.approx(job.expected().losses, rel=1e-5)
 
     # Only rank 0 finds that it cannot write there, while rank 1 goes on to wait for it.
@@ -46,6 +47,13 @@ def test_launched_ranks_train_as_one_process_does_and_an_error_on_one_ends_all(j
     assert second.returncode == 2
     assert second.stderr.count("cannot write to") == 1
     assert "Traceback" not in second.stderr
+
+
+def test_report_overlays_the_runs_that_it_is_given(job, tmp_path):
+    job.run("step_scheduler.max_steps=1")
+    job.run(f"step_scheduler.max_steps=1 seed=987654 output_dir={tmp_path / 'other'}")
+    assert main(["report", str(job.output), str(tmp_path / "other"), "--output", str(tmp_path / "both.html")]) == 0
+    assert "987654" in (tmp_path / "both.html").read_text()
 
 
 def test_a_terminal_gets_a_progress_bar(job):

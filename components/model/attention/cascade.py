@@ -27,9 +27,8 @@ class _Block(NamedTuple):
 
 
 def supports(query: Tensor, value: Tensor, layout: TokenLayout, options: Options) -> bool:
-    is_plain = not options.dropout and options.cap is None and options.sinks is None
     reaches_all = options.window is None or options.window >= layout.longest
-    return query.is_cpu and is_plain and reaches_all and query.shape[-1] == value.shape[-1]
+    return query.is_cpu and options.is_plain_softmax and reaches_all and query.shape[-1] == value.shape[-1]
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, layout: TokenLayout, options: Options) -> Tensor:

@@ -12,3 +12,7 @@ class Options(NamedTuple):
     cap: float | None = None
     sinks: Tensor | None = None
     """For each head, the score of one more key, whose value is zero."""
+
+    @property
+    def is_plain_softmax(self) -> bool:
+        return not self.dropout and self.cap is None and self.sinks is None

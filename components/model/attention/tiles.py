@@ -32,8 +32,7 @@ class _Run(NamedTuple):
 
 
 def supports(query: Tensor, layout: TokenLayout, options: Options) -> bool:
-    is_plain = not options.dropout and options.cap is None and options.sinks is None
-    return query.is_cpu and query.dtype == torch.float32 and is_plain and layout.longest <= LONGEST
+    return query.is_cpu and query.dtype == torch.float32 and options.is_plain_softmax and layout.longest <= LONGEST
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, layout: TokenLayout, options: Options) -> Tensor:

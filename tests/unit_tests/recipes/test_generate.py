@@ -11,7 +11,7 @@ from meshtune.cli import main
 from meshtune.components.data.prompts import Prompter, before_last_reply
 from meshtune.components.model.generation import Generator
 from meshtune.components.model.source import ModelSource
-from meshtune.recipes.data import corpus_of
+from meshtune.recipes.choices import corpus_of
 from tests.harness import Job
 from tests.tiny_models import write_rows
 from tests.tokenizers import chat_tokenizer, plain_tokenizer

@@ -1,0 +1,36 @@
+"""What follows from a config and its model. `train`, `plan` and `data` have to agree on it."""
+
+from dataclasses import replace
+
+import torch
+
+from meshtune.components.config.schema import Config
+from meshtune.components.data.corpus import Corpus, load_corpus
+from meshtune.components.data.split import BatchSplitter
+from meshtune.components.model.balance import coefficient
+from meshtune.components.model.settings import dropout_settings
+from meshtune.components.model.source import ModelSource
+
+
+def corpus_of(config: Config, source: ModelSource) -> Corpus:
+    sections = config.datasets, config.validation_datasets, config.packed_sequence
+    return load_corpus(*sections, tokenizer=source.tokenizer, vocab_size=source.vocab_size, seed=config.seed)
+
+
+def compute_dtype(config: Config, device_type: str) -> torch.dtype:
+    use_bf16 = config.precision == "bf16" or (config.precision == "auto" and device_type == "cuda")
+    return torch.bfloat16 if use_bf16 else torch.float32
+
+
+def dropouts(config: Config, source: ModelSource) -> list[str]:
+    of_adapters = [f"peft.dropout={config.peft.dropout}"] if config.peft and config.peft.dropout else []
+    return dropout_settings(source.config) + of_adapters
+
+
+def splitter_of(config: Config, source: ModelSource, dp_size: int, device_type: str, flat: bool) -> BatchSplitter:
+    return replace(
+        BatchSplitter.of(config, dp_size, device_type),
+        flat=flat,
+        share_prefixes=not dropouts(config, source),
+        whole_samples=bool(coefficient(source.config)),
+    )
