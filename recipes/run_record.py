@@ -170,6 +170,7 @@ class RunRecord:
             raise UserError("checkpoint.keep_best needs a validation_dataset, or dataset.validation_share.")
         if base_model and Path(base_model).is_relative_to(folder.final.resolve()):
             raise UserError(f"output_dir: this run would replace {base_model}, which it starts from. Choose another.")
+        self._trainer.mesh.barrier()  # Rank 0 has made the folder by now.
         if config.checkpoint.enabled and not all(self._trainer.mesh.share(folder.path.is_dir())):
             raise UserError(f"output_dir: checkpoints need {folder.path} on a file system that all nodes share.")
         if config.peft and any("drop" not in key for key in config.model.overrides):
