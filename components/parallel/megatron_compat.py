@@ -33,6 +33,8 @@ def library(device_type: str) -> ModuleType:
     if device_type == "cpu":
         for name in ("megatron_fsdp", "param_and_grad_buffer", "uneven_dtensor"):
             _inner(name).torch = _TorchWithoutCuda()
+        buffers._coalescing_manager = lambda *_, **__: contextlib.nullcontext(_Stream())
+        buffers.AllGatherPipeline.async_bucket_gather = _uncoalesced(buffers.AllGatherPipeline.async_bucket_gather)
         logging.getLogger("megatron_fsdp").setLevel(logging.ERROR)  # It would warn that the device is no GPU.
     return package
 
@@ -85,6 +87,20 @@ def _without_cache(update_main_grads: Callable[[Any], None]) -> Callable[[Any], 
         update_main_grads(buffer)
 
     return fixed
+
+
+def _uncoalesced(gather: Callable[..., None]) -> Callable[..., None]:
+    """Coalesced collectives corrupt the heap now and then: when two of gloo's threads finish together, both free the
+    name of the last operation, unless it is short enough to be stored inline. With no manager, each gather is awaited.
+    """
+
+    @functools.wraps(gather)
+    def awaited(pipeline: Any, *args: Any, **kwargs: Any) -> None:
+        gather(pipeline, *args, **kwargs)
+        for work, _ in pipeline.param_gather_event_map.values():
+            work.wait()
+
+    return awaited
 
 
 class _Stream:

@@ -16,6 +16,7 @@ from meshtune.components.model.probe import Gradients, Probe, local_gradients
 from meshtune.components.model.settings import dropout_settings
 from meshtune.components.model.stages import Stage
 from meshtune.components.model.structure import UnsupportedModelError
+from meshtune.components.parallel import shards
 from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.parallel.parallelize import split_the_work
 from meshtune.components.parallel.pipeline_plan import Pipeline
@@ -69,6 +70,16 @@ def _chain(model: LanguageModel, stages: tuple[Stage, ...]) -> None:
     model.forward = chained  # type: ignore[method-assign, assignment]
 
 
+def _whole(tensor: Tensor) -> Tensor:
+    """`full_tensor` would take a coalesced collective, which is not safe on gloo (see megatron_compat.py)."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    whole = shards.local(tensor).new_zeros(tensor.shape)
+    whole[shards.box(tensor)] = shards.local(tensor)
+    dist.all_reduce(whole, group=tensor.device_mesh.get_group())
+    return whole
+
+
 class _Trials:
     def __init__(self, probe: Probe, path: ForwardPath, mesh: Mesh) -> None:
         self._probe, self._path, self._mesh = probe, path, mesh
@@ -96,10 +107,7 @@ class _Trials:
         return self._verdicts[layout]
 
     def _collect(self, model: LanguageModel, loss: Tensor, context_parallel: bool) -> tuple[Tensor, Gradients]:
-        gradients = {
-            name: gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
-            for name, gradient in local_gradients(model).items()
-        }
+        gradients = {name: _whole(gradient) for name, gradient in local_gradients(model).items()}
         for tensor in (loss, *gradients.values()) if context_parallel else ():
             dist.all_reduce(tensor, group=self._mesh.cp_group)
         return loss, gradients

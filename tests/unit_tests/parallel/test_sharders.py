@@ -160,3 +160,17 @@ def wait_for_an_absent_peer():
 
 def test_every_group_has_the_configured_timeout():
     run_on_ranks(4, wait_for_an_absent_peer, timeout=120)
+
+
+def collectives_used(job, cases):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for case in cases:
+            job.trainer(case).compute_gradients(1)
+    return {name for event in profile.profiler.kineto_results.events() if "c10d" in (name := event.name())}
+
+
+def test_no_collective_on_the_cpu_is_coalesced(job):
+    """With those, gloo's threads free one string twice, now and then, on a busy machine."""
+    (used, _) = run_on_ranks(2, collectives_used, job, [MEGATRON, f"{FSDP} distributed.tp_size=2"])
+    assert any("allgather" in name for name in used)
+    assert not [name for name in used if "coalesced" in name or "functional" in name]
