@@ -64,7 +64,7 @@ class StepSchedulerConfig(Section):
     local_batch_size: PositiveInt | Literal["auto"] = "auto"
     """Samples per micro-batch. `auto` fills `token_budget`."""
     token_budget: PositiveInt | None = None
-    """Tokens that one rank computes per micro-batch under `auto`. Default: 4096 on CUDA; 1024 on CPU, and up to 32
+    """Tokens that one rank computes per micro-batch under `auto`. Default: 4096 on CUDA; 1024 on CPU, and up to 128
     more of a shared prefix."""
     num_epochs: PositiveInt | None = None
     """Default: 1, or as many as `max_steps` takes."""

@@ -13,7 +13,7 @@ from meshtune.components.data.prefix_tree import common_prefix, flatten, needed_
 from meshtune.components.data.sample import Sample
 
 # Tokens per micro-batch, and how many more it may have of a shared prefix.
-TOKEN_BUDGET = {"cpu": (1024, 32), "cuda": (4096, 0)}
+TOKEN_BUDGET = {"cpu": (1024, 128), "cuda": (4096, 0)}
 
 
 @dataclass(frozen=True)
