@@ -19,7 +19,7 @@ from workloads import WORKLOADS, argument_parser, workload_config
 from meshtune.components.config.schema import Config
 from meshtune.components.data.global_batch import GlobalBatches
 from meshtune.components.model.source import ModelSource
-from meshtune.recipes.choices import corpus_of
+from meshtune.recipes.choices import compute_dtype, corpus_of
 
 SIDES = ("meshtune", "trl")
 LOSS_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}
@@ -99,8 +99,7 @@ def main() -> int:
         for name in arguments.workload or WORKLOADS:
             print(name, flush=True)
             config = workload_config(name, arguments.data, arguments.model, Path(folder), overrides)
-            bf16 = config.precision == "bf16" or (config.precision == "auto" and torch.cuda.is_available())
-            dtype = torch.bfloat16 if bf16 else torch.float32
+            dtype = compute_dtype(config, "cuda" if torch.cuda.is_available() else "cpu")
             results[name] = compare(config, arguments.steps, dtype, known.get(name))
             agree &= loss_difference(results[name]) <= LOSS_TOLERANCE[dtype]
             print(" ", summary(name, results[name]), flush=True)
