@@ -37,6 +37,8 @@ class PlainStep:
             loss_sum = self._sharder.module(batch)
             (loss_sum * scale).backward()
             losses.append(loss_sum.detach())
+            # The spent graph's nodes lie all over the heap, and would cut it too small for the next activations.
+            del loss_sum
         self._sharder.after_backward()
         return total_loss(losses, self._sharder.mesh)
 

@@ -1,5 +1,6 @@
 """Whatever makes a step faster leaves its result alone. Speed itself is measured in benchmarks/."""
 
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -60,6 +61,16 @@ def test_a_lone_process_sums_the_heads_gradient_over_chunks_and_micro_batches(mo
     monkeypatch.setitem(cross_entropy.CHUNK_ROWS, "cpu", 5)
     job = Job.create(tmp_path, model)
     reference.assert_same_training(job.trace("step_scheduler.local_batch_size=3"), job.expected())
+
+
+def test_a_micro_batch_is_freed_before_the_next_one_starts(tmp_path):
+    trainer = Job.create(tmp_path).trainer("step_scheduler.local_batch_size=2")
+    losses, alive = [], []
+    trainer.sharder.module.register_forward_hook(lambda _, __, loss: losses.append(weakref.ref(loss)))
+    trainer.sharder.module.register_forward_pre_hook(lambda *_: alive.extend(loss() is not None for loss in losses))
+    trainer.compute_gradients(1)
+    assert alive
+    assert not any(alive)
 
 
 class Operations(TorchDispatchMode):
