@@ -15,7 +15,7 @@ from meshtune.components.data.micro_batch import MicroBatch
 from meshtune.components.data.sample import Sample
 from meshtune.components.errors import RunError
 from meshtune.components.launch import process
-from meshtune.components.launch.allocator import keep_freed_memory
+from meshtune.components.launch.allocator import keep_freed_memory, limit_kernel_caches
 from meshtune.components.model.balance import coefficient
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.flops import FlopCounter
@@ -63,6 +63,8 @@ class Trainer:
         self.config, self.source = config, source
         device = local_device()
         self.dtype = compute_dtype(config, device.type)
+        if device.type == "cpu" and self.dtype == torch.bfloat16:
+            limit_kernel_caches()
         check_optimizer(config.optimizer, device, config.distributed.shards_weights(process.world_size()))
 
         # Data comes before the process group, so that ranks waiting for its cache cannot time out.

@@ -1,5 +1,6 @@
 """Whatever makes a step faster leaves its result alone. Speed itself is measured in benchmarks/."""
 
+import os
 import weakref
 from collections import Counter
 
@@ -71,6 +72,13 @@ def test_a_micro_batch_is_freed_before_the_next_one_starts(tmp_path):
     trainer.compute_gradients(1)
     assert alive
     assert not any(alive)
+
+
+def test_bf16_on_the_cpu_limits_the_kernel_caches_that_the_user_has_not(monkeypatch, tmp_path):
+    monkeypatch.setenv("LRU_CACHE_CAPACITY", "7")
+    monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
+    Job.create(tmp_path).trainer("precision=bf16")
+    assert (os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPACITY"]) == ("64", "7")
 
 
 class Operations(TorchDispatchMode):
