@@ -25,6 +25,8 @@ from meshtune.components.config.trackers import MlflowConfig, TensorBoardConfig,
 class ModelConfig(Section):
     pretrained_model_name_or_path: str | None = None
     """A hub id or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit of the hub model. A resumed run keeps the commit that it started from."""
     config: dict[str, Any] | str | None = None
     """For random weights instead: `model_type` and its settings, or a hub id or path that has a config.json."""
     overrides: dict[str, Any] = Field(default_factory=dict)
@@ -184,7 +186,8 @@ class Config(Section):
     seed: int = Field(42, ge=0, lt=2**32)
     """For the data's order, random weights and dropout."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """`bf16` computes in bf16 and keeps weights, optimizer state and reductions in fp32. `auto`: bf16 on CUDA."""
+    """`bf16` computes in bf16 and keeps weights, optimizer state and reductions in fp32. `auto`: bf16 on a GPU
+    that has it."""
     model: ModelConfig
     dataset: DatasetConfig | Annotated[tuple[DatasetConfig, ...], Field(min_length=1)]
     """A list of datasets is a mix."""
