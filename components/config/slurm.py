@@ -21,7 +21,7 @@ class SlurmConfig(Section):
     ntasks_per_node: PositiveInt | None = None
     """Ranks on each node. Default: `gpus_per_node`, or 1."""
     cpus_per_node: PositiveInt | None = None
-    """Default: whole nodes, shared with no other job."""
+    """Default: whole nodes with all their memory, shared with no other job."""
     time: str | None = None
     """The time limit: `04:00:00`, `2-00:00:00`, `90m`, `4h` or `2d`. Default: the partition's."""
     signal_seconds: int | None = Field(default=None, ge=1, le=65535)

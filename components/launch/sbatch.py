@@ -100,6 +100,9 @@ def _directives(slurm: SlurmConfig, output: Path, job_dir: Path) -> list[str]:
         if (name := key.replace("_", "-")) in options:
             raise UserError(f"slurm.sbatch_options.{key}: the other keys of `slurm` decide --{name}. Remove it.")
         options[name] = value
+    # --exclusive grants a node's CPUs, but only the cluster's default share of its memory.
+    if options["exclusive"] and not options.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"}:
+        options["mem"] = 0
     lines = []
     for name, setting in options.items():
         # sbatch reads these lines itself. It takes quotes as a shell does, but not backslashes and line breaks.

@@ -26,6 +26,6 @@ lr_scheduler:
   lr_decay_style: wsd
   lr_warmup_steps: auto
 slurm:
-  nodes: 4
+  nodes: 4 # whole ones, with all their CPUs and memory
   gpus_per_node: 8
   time: "04:00:00"

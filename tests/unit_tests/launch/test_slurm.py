@@ -50,6 +50,27 @@ def test_the_section_becomes_directives_and_a_dry_run_writes_nothing(slurm, tmp_
 
 
 @pytest.mark.parametrize(
+    ("section", "memory"),
+    [
+        ("{}", ["--mem=0"]),
+        ("{sbatch_options: {mem: 200G}}", ["--mem=200G"]),
+        ("{sbatch_options: {mem_per_gpu: 80G}}", ["--mem-per-gpu=80G"]),
+        ("{sbatch_options: {mem: false}}", []),
+        ("{cpus_per_node: 4}", []),
+    ],
+)
+def test_whole_nodes_come_with_all_their_memory(slurm, section, memory):
+    script = slurm("--dry-run", lines=f"slurm: {section}")[1]
+    assert [option for option in directives(script) if option.startswith("--mem")] == memory
+
+
+def test_the_shipped_example_asks_for_all_memory(capsys):
+    example = Path(__file__).parents[3] / "examples/llm_finetune/continued_pretraining_slurm.yaml"
+    assert main(["slurm", "--config", str(example), "--dry-run", "dataset.path=corpus"]) == 0
+    assert {"--exclusive", "--mem=0"} <= set(directives(capsys.readouterr().out))
+
+
+@pytest.mark.parametrize(
     ("time", "limit", "signal"),
     [("00:05:00", "00:05:00", 75), ("4:00:00", "04:00:00", 300), ("90m", "01:30:00", 300), ("36h", "1-12:00:00", 300)],
 )
