@@ -1,4 +1,4 @@
-"""Everything that depends on the inside of megatron-fsdp 0.6.1: fixes for tensor parallelism, and a CPU adapter.
+"""Everything that depends on the inside of megatron-fsdp 0.6.1: fixes, and a CPU adapter.
 
 Only names inside that library are rebound; torch is left alone.
 """
@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshtune.components.errors import import_extra
+from meshtune.components.parallel import shards
 
 
 @functools.cache
@@ -27,6 +28,8 @@ def library(device_type: str) -> ModuleType:
         package = import_extra("megatron_fsdp", extra="megatron", needed_for="distributed.strategy=megatron_fsdp")
     # The library calls collectives that torch has since renamed, which is nothing that a user can act on.
     warnings.filterwarnings("ignore", r"`torch.distributed.\w+_tensor` is deprecated", FutureWarning)
+    # It prefetches blocks for a backward pass that may not reach them, and then waits for those itself.
+    warnings.filterwarnings("ignore", "There are still pending all-gather tasks")
     buffers = _inner("param_and_grad_buffer")
     buffers.make_fsdp_dtensor = _with_local_shapes(buffers.make_fsdp_dtensor)
     buffers.ParamAndGradBuffer.update_main_grads = _without_cache(buffers.ParamAndGradBuffer.update_main_grads)
@@ -46,6 +49,21 @@ def adapt(wrapper: Any) -> None:
     # Its shards are uneven, so where one lies does not follow from the placement. This notes it on the DTensor.
     for parameter in wrapper.parameters():
         _inner("uneven_dtensor").update_uneven_dtensor_chunk_metadata(parameter)
+    _gather_root_weights_first(wrapper)
+
+
+def _gather_root_weights_first(wrapper: Any) -> None:
+    """The library gathers a weight outside the blocks when the module that holds it is called, and some never are:
+    peft's `ParameterDict`s, or a layer whose weight a fused kernel reads. Such a weight would be one update old.
+
+    Its prefetching hides that only in part: nothing waits for it, and stage 3 starts it later from the second pass on.
+    These weights stay gathered for the whole step anyway, so gathering them at its start costs no memory.
+    """
+    groups = wrapper.param_and_grad_buffer.parameter_groups
+    weights = [weight for group in groups if group.fsdp_unit_id is None for weight in group.params]
+    wrapper.module.register_forward_pre_hook(
+        lambda *_: wrapper.all_gather_and_wait_parameters_ready(weights, prefetch=False), prepend=True
+    )
 
 
 def _inner(name: str) -> Any:
@@ -72,7 +90,8 @@ def _with_local_shapes(make_fsdp_dtensor: Callable[..., DTensor]) -> Callable[..
         mesh, placements = _inner("param_and_grad_buffer")._get_fsdp_tensor_spec(
             param, dist_index, options["is_sharded_param"], options["is_expert_param"]
         )
-        shard = local_tensor.view(-1, *param._local_tensor.shape[1:])
+        # At stage 0 a frozen weight has no buffer, and the library hands over the weight itself.
+        shard = shards.local(local_tensor).view(-1, *param._local_tensor.shape[1:])
         return DTensor.from_local(shard, mesh, placements, shape=param.shape, stride=param.stride())
 
     return fixed
