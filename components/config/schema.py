@@ -170,7 +170,13 @@ class PeftConfig(Section):
     @field_validator("target_modules")
     @classmethod
     def _one_name_is_a_list(cls, modules: str | tuple[str, ...]) -> str | tuple[str, ...]:
-        return tuple(modules.split(",")) if isinstance(modules, str) and re.fullmatch(r"[\w,]+", modules) else modules
+        if not isinstance(modules, str):
+            return modules
+        try:
+            re.compile(modules)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"is no regular expression ({error}). Write .*_proj, or [q_proj, v_proj]") from None
+        return tuple(modules.split(",")) if re.fullmatch(r"[\w,]+", modules) else modules
 
 
 class CompileConfig(Section):

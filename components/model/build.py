@@ -25,8 +25,11 @@ def build_empty(source: ModelSource, attention: str = "eager") -> PreTrainedMode
             model = AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, attn_implementation=attention, trust_remote_code=source.trust_remote_code
             )
-        except (ValueError, ImportError) as error:
-            raise UserError(f"model: transformers cannot build this model: {first_line(error)}") from None
+        except Exception as error:  # A constructor fails in any way on a setting that it cannot use.
+            raise UserError(
+                f"model: transformers cannot build this model ({type(error).__name__}: {first_line(error)}). "
+                "Check its config, and model.overrides."
+            ) from None
     return model.train()
 
 
