@@ -13,10 +13,12 @@ from hydra.core.override_parser.types import QuotedString
 from hydra.errors import HydraException
 
 from meshtune.components.config.overrides import split_overrides
+from meshtune.components.config.validation import takes_only_text
 from meshtune.components.errors import UserError
 
 _MOST_RUNS = 1000
 _LONGEST_NAME = 120
+_BARE_WORD = re.compile(r"""'[^']*'|"[^"]*"|(?:^|(?<=[,(]))\s*([\w.+-]+)\s*(?=[,)]|$)""")
 _HOW = "Write a,b or range(1,4), and put text with commas, braces or brackets in quotes: \"key='x, y','{z}'\"."
 
 
@@ -51,8 +53,10 @@ def expand(words: Sequence[str]) -> list[Point]:
 
 
 def _choices(key: str, text: str) -> tuple[bool, list[str]]:
+    # To Hydra, the text 1.10 would be a number, and the same run as 1.1.
+    spelled = _BARE_WORD.sub(_quoted, text) if takes_only_text(key) and "range(" not in text else text
     try:
-        override = OverridesParser.create().parse_override(f"key={text}")
+        override = OverridesParser.create().parse_override(f"key={spelled}")
     except HydraException:
         if "," in text:
             raise UserError(f"{key}: cannot read '{text}' as a sweep. {_HOW}") from None
@@ -66,6 +70,10 @@ def _choices(key: str, text: str) -> tuple[bool, list[str]]:
     if not values:
         raise UserError(f"{key}: '{text}' gives no list of values. {_HOW}")
     return True, list(dict.fromkeys(values))
+
+
+def _quoted(match: re.Match[str]) -> str:
+    return f"'{match[1]}'" if match[1] else match[0]
 
 
 def _spelled(value: Any) -> str:
