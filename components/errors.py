@@ -1,9 +1,18 @@
 """Failures that end a run with a message instead of a traceback."""
 
 import difflib
+import errno
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+_PERMISSIONS = "Change its permissions or those of its folder, or use another place."
+_PATH_ADVICE = {
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), _PERMISSIONS),
+    **dict.fromkeys((errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ELOOP), "Check the path."),
+    errno.ENAMETOOLONG: "Use a shorter one.",
+}
 
 
 class RunError(Exception):
@@ -23,6 +32,24 @@ class Stopped(BaseException):
 
     def __init__(self, signal_number: int) -> None:
         self.exit_code = 128 + signal_number
+
+
+@contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    """Any file call can find a wrong path, a missing permission or a full disk, and none of these is a bug."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        # Before Python 3.13, pathlib reports a loop of links as a RuntimeError.
+        cause = error.__context__ if str(error).startswith("Symlink loop") else error
+        if not isinstance(cause, OSError):
+            raise
+        message = f"{cause.filename!s:.300}: {cause.strerror}." if cause.filename else f"{first_line(cause)}."
+        if cause.errno in _PATH_ADVICE:
+            raise UserError(f"{message} {_PATH_ADVICE[cause.errno]}") from None
+        if cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise RunError(message) from None
+        raise
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from meshtune.components.config.paths import path_problem
+
 # Without allow_abbrev=False, an override could be taken for the start of an option's name.
 _TAKES_OVERRIDES: dict[str, Any] = {
     "allow_abbrev": False,
@@ -45,7 +47,7 @@ def command_parser() -> argparse.ArgumentParser:
     )
 
     data = add("data", "Show the tokens and labels that would be trained.")
-    data.add_argument("--dump", type=Path, metavar="FILE", help="write each sample's input_ids and labels as JSONL")
+    data.add_argument("--dump", type=_path, metavar="FILE", help="write each sample's input_ids and labels as JSONL")
 
     add("config", "Check a config, and print it with every default filled in.")
 
@@ -61,8 +63,8 @@ def command_parser() -> argparse.ArgumentParser:
     _add_multirun_option(slurm)
 
     export = add("export", "Turn a checkpoint into a Hugging Face folder.", takes_config=False)
-    export.add_argument("checkpoint", type=Path, help="a checkpoints/step_N folder, or a run's folder for its newest")
-    export.add_argument("--output", "-o", type=Path, required=True, help="a new folder")
+    export.add_argument("checkpoint", type=_path, help="a checkpoints/step_N folder, or a run's folder for its newest")
+    export.add_argument("--output", "-o", type=_path, required=True, help="a new folder")
     export.add_argument("--merge", action="store_true", help="fold a LoRA adapter into the base weights")
     export.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the source model's")
     _add_base_model_options(export)
@@ -70,8 +72,8 @@ def command_parser() -> argparse.ArgumentParser:
     _add_generate_options(add("generate", "Get answers from a run's model. With no option, chat.", takes_config=False))
 
     report = add("report", "Overlay runs in one page, and list the config keys that differ.", takes_config=False)
-    report.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="a run's output_dir")
-    report.add_argument("--output", "-o", type=Path, metavar="FILE", help="the HTML file to write")
+    report.add_argument("runs", type=_path, nargs="+", metavar="RUN", help="a run's output_dir")
+    report.add_argument("--output", "-o", type=_path, metavar="FILE", help="the HTML file to write")
     return parser
 
 
@@ -97,23 +99,26 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     add("nnodes", type=_count, default=1, metavar="N", help="machines, each of which runs this command")
     add("node-rank", type=int, metavar="I", help="this machine's number, from 0")
     add("master-addr", metavar="HOST", help="the address of machine 0")
-    add("master-port", type=_count, default=29500, metavar="PORT", help="a free port there (default: 29500)")
+    add("master-port", type=_port, default=29500, metavar="PORT", help="a free port there (default: 29500)")
 
 
 def _add_generate_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run's output_dir")
+    parser.add_argument("run", type=_path, metavar="RUN", help="a run's output_dir")
     task = parser.add_mutually_exclusive_group()
     task.add_argument("--prompt", "-p", metavar="TEXT", help="answer this")
-    task.add_argument("--prompts", type=Path, metavar="FILE", help="answer each line of a text, or each row of a table")
+    task.add_argument(
+        "--prompts", type=_path, metavar="FILE", help="answer each line of a text, or each row of a table"
+    )
     task.add_argument(
         "--evaluate",
         nargs="?",
         const="",
+        type=_path_or_name,
         metavar="FILE",
         help="exact match of the tuned and the base model on FILE (default: the run's validation data)",
     )
     parser.add_argument("--limit", type=_count, metavar="N", help="evaluate N evenly spread rows")
-    parser.add_argument("--output", "-o", type=Path, metavar="FILE", help="a new JSONL file for the answers")
+    parser.add_argument("--output", "-o", type=_path, metavar="FILE", help="a new JSONL file for the answers")
     parser.add_argument("--system", metavar="TEXT", help="default: the run's system prompt")
     parser.add_argument("--max-new-tokens", type=_count, metavar="N", help="default: 256")
     parser.add_argument("--temperature", type=_not_negative, default=0, metavar="X", help="sample (default: greedy)")
@@ -121,8 +126,26 @@ def _add_generate_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_base_model_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--base-model", metavar="PATH", help="where the source model is, if it has moved")
+    parser.add_argument(
+        "--base-model", type=_path_or_name, metavar="PATH", help="where the source model is, if it has moved"
+    )
     parser.add_argument("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
+
+
+def _path(text: str) -> Path:
+    return Path(_path_or_name(text))
+
+
+def _path_or_name(text: str) -> str:
+    if problem := path_problem(text):
+        raise argparse.ArgumentTypeError(problem)
+    return text
+
+
+def _port(text: str) -> int:
+    if _count(text) > 65535:
+        raise argparse.ArgumentTypeError(f"should be a port from 1 to 65535, but got '{text}'")
+    return int(text)
 
 
 def _not_negative(text: str) -> float:
@@ -139,8 +162,8 @@ def _gibibytes(text: str) -> float:
 
 
 def _count(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"should be a whole number from 1, but got '{text}'")
+    if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"should be a whole number from 1 to 999999999, but got '{text}'")
     return int(text)
 
 

@@ -7,9 +7,10 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from meshtune.arguments import command_parser, script_parser
+from meshtune.components.config.blame import blaming_model_settings
 from meshtune.components.config.loader import load_config, to_yaml
 from meshtune.components.config.schema import Config
-from meshtune.components.errors import RunError, UserError
+from meshtune.components.errors import RunError, UserError, explaining_os_errors
 from meshtune.components.launch import process
 from meshtune.components.launch.out_of_memory import explaining_out_of_memory
 
@@ -17,7 +18,7 @@ from meshtune.components.launch.out_of_memory import explaining_out_of_memory
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     arguments, overrides = command_parser().parse_known_args(words)
-    with process.reporting_errors():
+    with process.reporting_errors(), explaining_os_errors():
         if "config" not in arguments:
             _use_results(command_parser().parse_args(words))  # These take no overrides.
         elif arguments.command == "slurm":
@@ -35,10 +36,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
                 nodes = Nodes(arguments.nnodes, arguments.node_rank, arguments.master_addr, arguments.master_port)
                 return launch(arguments.nproc_per_node, nodes, words, config)
-            with explaining_out_of_memory(config):
+            with blaming_model_settings(config.model), explaining_out_of_memory(config):
                 _run_as_rank(arguments, config)
         else:
-            _inspect(arguments, _load(arguments, overrides))
+            config = _load(arguments, overrides)
+            with blaming_model_settings(config.model):
+                _inspect(arguments, config)
     return 0
 
 
@@ -49,14 +52,14 @@ def command_line() -> Iterator[Config]:
     With `--multirun`, the script is started again for each run, and this process exits without entering the block.
     """
     arguments, overrides = script_parser().parse_known_args()
-    with process.reporting_errors():
+    with process.reporting_errors(), explaining_os_errors():
         if arguments.multirun:
             interpreter_and_script = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
             _sweep(arguments, overrides, [sys.executable, *interpreter_and_script])
             sys.exit(0)
         config = _load(arguments, overrides)
         config.distributed.resolve_dp_size(process.world_size())
-        with explaining_out_of_memory(config):
+        with blaming_model_settings(config.model), explaining_out_of_memory(config):
             yield config
 
 

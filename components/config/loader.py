@@ -1,54 +1,52 @@
 """A YAML file and overrides to a `Config`, and back."""
 
+import glob
+import logging
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import yaml
-from hydra import compose, initialize_config_dir
+from hydra import compose, initialize
 from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
 from meshtune.components.config.automodel import dialect
 from meshtune.components.config.automodel.translate import translate
+from meshtune.components.config.expansion import SCHEME, expanding
+from meshtune.components.config.limits import Budget
 from meshtune.components.config.overrides import parse_value, split_overrides
+from meshtune.components.config.parsing import RepeatedKeyError, read, settled
 from meshtune.components.config.schema import Config
 from meshtune.components.config.targets import check_library_keys
-from meshtune.components.config.validation import validate
-from meshtune.components.errors import UserError, first_line, suggest
+from meshtune.components.config.validation import check_values, keeps_spelling, validate
+from meshtune.components.errors import UserError, explaining_os_errors, first_line, suggest
+
+logger = logging.getLogger(__name__)
 
 SHIPPED = Path(str(resources.files("meshtune.configs")))
 _PRIMARY = "_meshtune_primary_"
 
 
+@explaining_os_errors()
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Read a YAML file, or a config shipped under that name, and apply command-line overrides to it."""
-    path = _find(Path(name).expanduser())
-    default_output_dir = f"runs/{path.stem}"
-    try:
-        written = _read(path)
-        is_automodel = dialect.is_automodel(written)
-        pairs = split_overrides(overrides, allow_flags=is_automodel)
-        groups = {key: value for key, value in pairs if _selects_group(key, value, path.parent)}
-        keys = _compose(path, dialect.respell(written) if is_automodel else written, groups)
-        for key, text in pairs:
-            if key not in groups:
-                _set(keys, key, parse_value(key, text))
-        if not is_automodel:
-            keys.setdefault("output_dir", default_output_dir)
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(keys), resolve=True, throw_on_missing=True)
-    except (InterpolationResolutionError, GrammarParseError) as error:
-        raise UserError(f"{error.full_key}: {first_line(error)}. For a literal ${{, write \\${{.") from None
-    except OmegaConfBaseException as error:
-        raise UserError(f"{path}: {error.full_key}: {first_line(error)}") from None
+    path = _find(Path(os.path.expanduser(name)))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    written = _read(path)
+    is_automodel = dialect.is_automodel(written)
+    pairs = split_overrides(overrides, allow_flags=is_automodel)
+    defaults = {"output_dir": f"runs/{path.stem}"}
     if is_automodel:
-        overridden = [key for key, _ in pairs]
-        resolved = {"output_dir": default_output_dir} | translate(resolved, written, overridden, path.name)
-    config = validate(resolved)
+        keys = _expand(path, dialect.respell(written), pairs, {}, dialect.keeps_spelling)
+        keys = defaults | translate(keys, written, [key for key, _ in pairs], path.name)
+    else:
+        keys = _expand(path, written, pairs, defaults, keeps_spelling)
+    check_values(keys)
+    config = validate(keys)
     check_library_keys(config)
     return config
 
@@ -66,23 +64,55 @@ def _find(path: Path) -> Path:
     raise UserError(f"--config {path}: no such file. These names are shipped: {shipped}.")
 
 
-def _selects_group(key: str, value: str, folder: Path) -> bool:
-    is_group = any(any((root / key).glob("*.yaml")) for root in (folder, SHIPPED))
-    return is_group and re.fullmatch(r"[\w.-]+", value) is not None and value not in ("null", "none", "None")
-
-
 def _read(path: Path) -> dict[Any, Any]:
     try:
-        # Given bytes, the YAML parser detects UTF-16 and byte-order marks.
-        with path.open("rb") as file:
-            keys = OmegaConf.to_container(OmegaConf.load(file))
-    except (yaml.YAMLError, OSError) as error:
-        problem = " ".join(str(error).split())
-        if "duplicate key" not in problem or (keys := dialect.read_with_repeated_keys(path)) is None:
-            raise UserError(f"{path} is not a readable YAML config: {problem}") from None
+        keys = read(path)
+    except RepeatedKeyError:
+        keys = read(path, allow_repeats=True)
+        if not isinstance(keys, dict) or not dialect.is_automodel(keys):
+            raise
+        logger.warning("%s has a key twice. As in Automodel, the last one counts.", path.name)
     if not isinstance(keys, dict):
         raise UserError(f"{path} should hold keys such as `model:` and `dataset:`, not a list.")
     return keys
+
+
+def _expand(
+    path: Path,
+    written: dict[Any, Any],
+    pairs: list[tuple[str, str]],
+    defaults: dict[str, Any],
+    is_text: Callable[[str, Any], bool],
+) -> dict[str, Any]:
+    """The file with its `defaults:` and the overrides merged in, and every `${..}` replaced."""
+    groups = {key: value for key, value in pairs if _selects_group(key, value, path.parent)}
+    try:
+        with expanding(str(path)) as expansion:
+            keys = _compose(path, expansion.counted_file(written), groups)
+            for key, text in pairs:
+                if key not in groups:
+                    _set(keys, key, expansion.counted(parse_value(key, text)))
+            Budget(f"{path}, with its overrides,").count_all(keys)
+            keys = expansion.counted(_escape_interpolations(defaults)) | settled(keys, is_text)
+            resolved: Any = OmegaConf.to_container(OmegaConf.create(keys), resolve=True, throw_on_missing=True)
+    except (OmegaConfBaseException, RecursionError) as error:
+        raise UserError(_describe(error, path)) from None
+    Budget(str(path)).count_all(resolved)
+    return resolved
+
+
+def _describe(error: OmegaConfBaseException | RecursionError, path: Path) -> str:
+    if isinstance(error, RecursionError) or "recursion depth" in str(error):
+        return f"{path}: a ${{..}} names a section that holds it, or is nested too deeply."
+    if not isinstance(error, InterpolationResolutionError | GrammarParseError):
+        return f"{path}: {error.full_key}: {first_line(error)}"
+    problem = first_line(error).rpartition("raised while resolving interpolation: ")[2].rstrip(".")
+    return f"{error.full_key}: {problem:.200}. For a literal ${{, write \\${{."
+
+
+def _selects_group(key: str, value: str, folder: Path) -> bool:
+    is_option = re.fullmatch(r"[\w.-]+", value) is not None and value not in ("null", "none", "None")
+    return is_option and any(glob.glob("*.yaml", root_dir=root / key) for root in (folder, SHIPPED))  # noqa: PTH207
 
 
 def _compose(path: Path, keys: dict[str, Any], groups: dict[str, str]) -> dict[str, Any]:
@@ -96,19 +126,23 @@ def _compose(path: Path, keys: dict[str, Any], groups: dict[str, str]) -> dict[s
         return keys
     listed = {group for entry in defaults if isinstance(entry, dict) for group in entry}
     keys["defaults"] = defaults if "_self_" in defaults else [*defaults, "_self_"]
-    keys["hydra"] = {"searchpath": [f"file://{SHIPPED}"]}
+    folders = path.parent.resolve(), SHIPPED
+    keys["hydra"] = {"searchpath": _escape_interpolations([f"{SCHEME}://{root}" for root in folders])}
     # Through the store, the file may have any name; from a folder Hydra reads only *.yaml.
     ConfigStore.instance().store(_PRIMARY, keys)
     choices = [f"{'' if group in listed else '+'}{group}='{option}'" for group, option in groups.items()]
     try:
-        with initialize_config_dir(str(path.parent.resolve()), version_base="1.3"):
+        with initialize(config_path=None, version_base="1.3"):
             composed: DictConfig = compose(_PRIMARY, choices)
     except MissingConfigException as error:
         missing = error.missing_cfg_file or ""
         options = error.options or [file.stem for file in SHIPPED.glob("*.yaml")]
         raise UserError(f"{path}: there is no config '{missing}'. {suggest(Path(missing).name, options)}") from None
-    except (HydraException, yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{path}: defaults: {' '.join(str(error).replace(_PRIMARY, path.name).split())}") from None
+    except (UserError, OSError):
+        raise
+    except Exception as error:  # Hydra checks the shape of a `defaults:` entry with asserts.
+        problem = " ".join(str(error).replace(_PRIMARY, path.name).split())
+        raise UserError(f"{path}: defaults: {problem or 'an entry should be a name, or `group: name`.'}") from None
     merged: Any = OmegaConf.to_container(composed)
     return merged
 
@@ -130,8 +164,8 @@ def _slot(node: Any, part: str, key: str) -> int | str:
     if isinstance(node, dict):
         return part
     if not isinstance(node, list):
-        raise UserError(f"{key}: cannot set '{part}' inside the value {node!r}.")
-    if not part.isdigit() or int(part) >= len(node):
+        raise UserError(f"{key}: cannot set '{part}' inside a single value. Set that whole key instead.")
+    if part not in map(str, range(len(node))):
         raise UserError(f"{key}: this is a list, so '{part}' should be an index from 0 to {len(node) - 1}.")
     return int(part)
 

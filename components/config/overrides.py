@@ -4,12 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
+from meshtune.components.config.parsing import parse
 from meshtune.components.config.validation import takes_only_text
-from meshtune.components.errors import UserError, first_line
+from meshtune.components.errors import UserError
 
 _KEY = re.compile(r"[A-Za-z_][\w.*?\[\]-]*")
 
@@ -40,8 +37,4 @@ def parse_value(key: str, text: str) -> Any:
     # To YAML, a pattern such as *_proj would be a reference to an anchor.
     if (as_text and text != "null" and not is_quoted) or text.startswith("*"):
         return text
-    try:
-        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(f"{key}: cannot read the value '{text}': {first_line(error)}") from None
-    return parsed["value"]
+    return parse(text, f"{key}={text:.60}")

@@ -90,6 +90,12 @@ def check_model_keys(config_class: Any, settings: Mapping[str, Any], section: st
     """transformers stores any setting it is given, so a misspelt one would leave the default in place."""
     known = {*inspect.signature(config_class).parameters, *config_class.attribute_map, *_OLDER_MODEL_KEYS, *also}
     known |= {"model_type", "tie_word_embeddings"}
-    for key in settings:
+    for key, value in settings.items():
         if key not in known:
-            raise UserError(f"{section}.{key}: {config_class.__name__} has no such setting. {suggest(key, known)}")
+            raise UserError(f"{section}.{key}: {config_class.__name__} has no such setting. {suggest(str(key), known)}")
+        if (
+            key.endswith(("dropout", "pdrop", "dropout_prob"))
+            and isinstance(value, int | float)
+            and not 0 <= value <= 1
+        ):
+            raise UserError(f"{section}.{key}: is a probability, from 0 to 1, but got {value}.")

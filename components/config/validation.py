@@ -1,12 +1,14 @@
 """Plain keys to a `Config`, with pydantic's findings reworded to name the key and the fix."""
 
 import difflib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from meshtune.components.config.paths import PATH_KEYS, path_problem
 from meshtune.components.config.schema import Config
 from meshtune.components.config.section import Section, alternatives
 from meshtune.components.errors import UserError, suggest
@@ -30,10 +32,44 @@ def validate(keys: dict[str, Any]) -> Config:
         raise UserError("\n".join(messages)) from None
 
 
+def check_values(value: Any, key: str = "") -> None:
+    """What no key can hold: the system, a tokenizer or an array would fail on it, far from the config."""
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            check_values(name, f"A key of {key or 'the config'}")
+            check_values(item, f"{key}.{name}" if key else str(name))
+    elif isinstance(value, int) and abs(value) >= 2**63 and not takes_only_text(key):
+        raise UserError(f"{key}: this number is too large. The limit is {2**63 - 1:,}.")
+    elif isinstance(value, str):
+        if found := re.search("[\0\ud800-\udfff]", value):
+            raise UserError(f"{key}: has {found[0]!a}, which is not a character of any text. Remove it.")
+        is_path = key.rpartition(".")[2] in PATH_KEYS and str in _kinds(key)
+        if is_path and (problem := path_problem(value)):
+            raise UserError(f"{key}: {problem}.")
+
+
 def takes_only_text(key: str) -> bool:
-    path = [int(part) if part.isdigit() else part for part in key.split(".")]
-    found, kinds = _locate(path)
-    return len(found) == len(path) and set(kinds) - {type(None)} == {str}
+    return set(_kinds(key)) - {type(None)} == {str}
+
+
+def keeps_spelling(key: str, reading: Any) -> bool:
+    """Whether a value that YAML reads as a number or a switch is meant as the text that was typed."""
+    if isinstance(reading, bool):
+        return key.startswith("slurm.env_vars.")  # For any other text, `no` may well mean "none", and is refused.
+    return str in _kinds(key) and key != "slurm.time"  # That one reads YAML's base-60 numbers itself.
+
+
+def _kinds(key: str) -> list[Any]:
+    """The types that a dotted key admits. None for a key that the schema does not have."""
+    path = [int(part) if re.fullmatch(r"[0-9]{1,9}", part) else part for part in key.split(".")]
+    kinds: list[Any] = [Config]
+    for length in range(1, len(path) + 1):
+        if tables := [kind for kind in kinds if get_origin(kind) is dict]:
+            return alternatives(get_args(tables[0])[1])  # The rest is the table's own key, which may have dots.
+        found, kinds = _locate(path[:length])
+        if len(found) < length:
+            return []
+    return kinds
 
 
 def _locate(location: Sequence[int | str]) -> tuple[list[str], list[Any]]:
@@ -78,11 +114,11 @@ def _describe(key: str, findings: list[ErrorDetails]) -> str:
     if all(finding["type"] in _WRONG_SHAPE for finding in findings):
         section = _section_among(_locate(first["loc"])[1])
         wanted = f"a section with keys such as {next(_all_keys(section))}" if section else "a list, such as [a, b]"
-        return f"{key}: should be {wanted}, but got {first['input']!r}."
+        return f"{key}: should be {wanted}, but got {first['input']!r:.200}."
     wanted = ", or ".join(finding["msg"].removeprefix("Input should be ").split(", unable")[0] for finding in findings)
     is_bare_template = first["type"] == "string_type" and isinstance(first["input"], dict)
     hint = " Put text that starts with a brace in quotes." if is_bare_template else ""
-    return f"{key}: should be {wanted}, but got {first['input']!r}.{hint}"
+    return f"{key}: should be {wanted}, but got {first['input']!r:.200}.{hint}"
 
 
 def _nearest_key(key: str, location: Sequence[int | str]) -> str:

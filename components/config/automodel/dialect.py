@@ -1,16 +1,10 @@
 """Telling an Automodel file from one of ours, and reading values as Automodel spells them."""
 
 import ast
-import logging
 import re
-from pathlib import Path
 from typing import Any
 
-import yaml
-
-from meshtune.components.config.validation import takes_only_text
-
-logger = logging.getLogger(__name__)
+from meshtune.components.config import validation
 
 PACKAGE = "nemo_automodel."
 # We have no `_target_` in these, so it cannot be one of our configs that has.
@@ -20,6 +14,10 @@ _WORDS = {"none": None, "None": None, "true": True, "false": False}
 _TEMPLATES = ("chat_template", "system", "prompt", "completion", "text")
 # Automodel's fine-tuning recipe does not read these either.
 _UNREAD = ("ci", "skypilot", "nemo_run", "benchmark", "longalign", "tokenizer")
+# Keys that only Automodel has, and that are translated to text keys of ours.
+_OWN_TEXT_KEYS = re.compile(
+    r".*\.(column_mapping\..*|dataset_name|path_or_dataset(_id)?(\.\d+)?|pretrained_model_name_or_path|\w+_dir)"
+)
 SECRETS = ("hf_token", "wandb_key")
 
 
@@ -33,16 +31,13 @@ def is_automodel(keys: dict[Any, Any]) -> bool:
     )
 
 
-def read_with_repeated_keys(path: Path) -> dict[Any, Any] | None:
-    """Automodel lets the last of two equal keys win. None if the file is not Automodel's."""
-    try:
-        keys = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError:
-        return None
-    if not isinstance(keys, dict) or not is_automodel(keys):
-        return None
-    logger.warning("%s has a key twice. As in Automodel, the last one counts.", path.name)
-    return keys
+def keeps_spelling(key: str, reading: Any) -> bool:
+    is_own_text = _OWN_TEXT_KEYS.fullmatch(key) is not None and not isinstance(reading, bool)
+    return is_own_text or validation.keeps_spelling(_as_ours(key), reading)
+
+
+def _as_ours(key: str) -> str:
+    return re.sub(r"^validation_dataset\w+", "validation_dataset", key)
 
 
 def is_unread(section: Any) -> bool:
@@ -81,7 +76,7 @@ def read_literals(value: Any, key: str = "") -> Any:
         return [read_literals(item, f"{key}.{index}") for index, item in enumerate(value)]
     if not isinstance(value, str) or key.rpartition(".")[2] in _TEMPLATES:
         return value
-    if takes_only_text(key) or ".column_mapping." in key:
+    if _OWN_TEXT_KEYS.fullmatch(key) or validation.takes_only_text(_as_ours(key)) or key.startswith("slurm.env_vars."):
         return None if value in ("none", "None") else value
     try:
         literal = _WORDS[value] if value in _WORDS else ast.literal_eval(value)

@@ -1,0 +1,114 @@
+"""What OmegaConf and Hydra add to a config, `${..}` and `defaults:`, with each addition counted against the limits."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+
+from meshtune.components.config.limits import LONGEST_CHAIN, Budget
+from meshtune.components.config.parsing import read, settled
+from meshtune.components.errors import UserError
+
+SCHEME = "meshtune"
+"""Hydra reads the folders of its search path that start with this through `_Source`."""
+_REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{")
+_LONG_TEXT = 1000
+
+
+class Expansion:
+    """OmegaConf works a reference out anew at each use, and has no hook for counting. So each text that could cost
+    something is replaced by a call of our own resolver, which counts and then has OmegaConf read the text in its place.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.budget = Budget(name)
+        self.refusal: UserError | None = None
+        self._texts: list[str] = []
+        self._chain = 0
+
+    def counted_file(self, contents: Any) -> Any:
+        """Its `defaults:` are names, and Hydra resolves those by rules of its own."""
+        if isinstance(contents, dict) and "defaults" in contents:
+            return self.counted(contents) | {"defaults": settled(contents["defaults"], lambda *_: True)}
+        return self.counted(contents)
+
+    def counted(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self.counted(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.counted(item) for item in value]
+        if not isinstance(value, str) or ("${" not in value and len(value) < _LONG_TEXT):
+            return value
+        self._texts.append(value)
+        return f"${{{SCHEME}:{len(self._texts) - 1}}}"
+
+    def resolve(self, index: int, parent: Any, node: Any) -> Any:
+        text, key, call = self._texts[index], node._key(), node._value()
+        self._chain += 1
+        try:
+            if self._chain > LONGEST_CHAIN:
+                raise UserError(f"{self.budget.name}: a ${{..}} leads through more than {LONGEST_CHAIN} others.")
+            self.budget.spend("references", len(_REFERENCE.findall(text)))
+            parent[key] = text
+            value = parent[key]
+            self.budget.count_all(OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value)
+        except UserError as refusal:
+            self.refusal = refusal
+            raise
+        finally:
+            self._chain -= 1
+            parent[key] = call
+        return value
+
+
+_current: ContextVar[Expansion] = ContextVar("expansion")
+
+
+@contextmanager
+def expanding(name: str) -> Iterator[Expansion]:
+    # Each time, because a program's tests may have cleared these registries.
+    OmegaConf.register_new_resolver(SCHEME, _resolve, replace=True)
+    Plugins.instance().register(_Source)
+    token = _current.set(expansion := Expansion(name))
+    try:
+        yield expansion
+    finally:
+        _current.reset(token)
+        if expansion.refusal:  # OmegaConf has wrapped it in an error of its own, or dropped it.
+            raise expansion.refusal from None
+
+
+def _resolve(index: int, *, _parent_: Any, _node_: Any) -> Any:
+    return _current.get().resolve(index, _parent_, _node_)
+
+
+class _Source(FileConfigSource):
+    @staticmethod
+    def scheme() -> str:
+        return SCHEME
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        contents = read(path)
+        header = self._get_header_dict(path.read_text("utf-8-sig", errors="replace")[:512])
+        included = _Included(self.provider, str(path), OmegaConf.create(_current.get().counted_file(contents)), header)
+        included.contents = contents
+        return included
+
+
+class _Included(ConfigResult):
+    contents: Any
+
+    def __getattribute__(self, name: str) -> Any:
+        # Hydra loads a file once, and then asks for its own defaults each time that it is included.
+        if name == "defaults_list":
+            _current.get().budget.spend("included files")
+            _current.get().budget.count_all(self.contents)
+        return super().__getattribute__(name)
