@@ -45,7 +45,8 @@ class _Loader(_Scalars):
         self._open_anchors: list[str | None] = []
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event, depth = self.peek_event(), len(self._open_anchors)
+        event: Any = self.peek_event()
+        depth = len(self._open_anchors)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor in self._open_anchors:
                 raise yaml.MarkedYAMLError(problem=f"*{event.anchor} holds itself", problem_mark=event.start_mark)
@@ -94,7 +95,7 @@ class _Loader(_Scalars):
 for _kind in ("int", "float", "bool"):
     _Loader.add_constructor(_TAG + _kind, _Loader.construct_spelling)
 for _kind in ("binary", "timestamp", "set", "omap", "pairs"):
-    _Loader.add_constructor(_TAG + _kind, _Loader.construct_undefined)
+    _Loader.add_constructor(_TAG + _kind, _Loader.yaml_constructors[None])
 for _kind in ("Path", "PosixPath"):  # What `yaml.dump` makes of a path.
     _Loader.add_constructor(
         f"{_TAG}python/object/apply:pathlib.{_kind}",
