@@ -17,6 +17,8 @@ from meshtune.components.errors import UserError, first_line, suggest
 
 # Spellings that transformers converts on the way in, so that they are not attributes afterwards.
 _OLDER_MODEL_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "torch_dtype", "head_dim", "use_cache")
+_DTYPES = ("float32", "bfloat16", "float16", "float64", "float", "half", "double")
+_MOST_LAYERS = 10_000
 
 
 def check_library_keys(config: Config) -> None:
@@ -93,9 +95,17 @@ def check_model_keys(config_class: Any, settings: Mapping[str, Any], section: st
     for key, value in settings.items():
         if key not in known:
             raise UserError(f"{section}.{key}: {config_class.__name__} has no such setting. {suggest(str(key), known)}")
-        if (
-            key.endswith(("dropout", "pdrop", "dropout_prob"))
-            and isinstance(value, int | float)
-            and not 0 <= value <= 1
-        ):
-            raise UserError(f"{section}.{key}: is a probability, from 0 to 1, but got {value}.")
+        if wanted := _wanted_instead(key, value):
+            raise UserError(f"{section}.{key}: should be {wanted}, but got {value!r:.200}.")
+
+
+def _wanted_instead(key: str, value: Any) -> str | None:
+    """Wrong values that transformers takes, and that would fail only in the middle of a run, or never end."""
+    is_number = isinstance(value, int | float)
+    if key.endswith(("dropout", "pdrop", "dropout_prob")) and is_number and not 0 <= value <= 1:
+        return "a probability, from 0 to 1"
+    if key.endswith(("_layers", "n_layer")) and is_number and value > _MOST_LAYERS:
+        return f"at most {_MOST_LAYERS:,}"
+    if key in ("dtype", "torch_dtype") and value is not None and value not in _DTYPES:
+        return f"one of {', '.join(_DTYPES)}"
+    return None

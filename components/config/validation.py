@@ -43,8 +43,8 @@ def check_values(value: Any, key: str = "") -> None:
     elif isinstance(value, str):
         if found := re.search("[\0\ud800-\udfff]", value):
             raise UserError(f"{key}: has {found[0]!a}, which is not a character of any text. Remove it.")
-        is_path = key.rpartition(".")[2] in PATH_KEYS and str in _kinds(key)
-        if is_path and (problem := path_problem(value)):
+        is_path = key.rpartition(".")[2] in PATH_KEYS and str in _kinds(key) and "://" not in value
+        if (is_path or key == "wandb.save_dir") and (problem := path_problem(value)):
             raise UserError(f"{key}: {problem}.")
 
 

@@ -179,7 +179,9 @@ def test_random_values_are_trained_with_or_refused(job, capsys):
         ),
         ("seed=!!int abc", "cannot read 'abc' as int"),
         ("model.overrides.hidden_act=gelu2", "'gelu2'"),
-        ("model.overrides.attention_dropout=2", "attention_dropout: is a probability"),
+        ("model.overrides.attention_dropout=2", "attention_dropout: should be a probability"),
+        ("model.overrides.dtype=int8", "dtype: should be one of float32"),
+        ("model.overrides.num_hidden_layers=1000000000", "should be at most 10,000"),
         ("model.overrides.rope_parameters.rope_theta=a", "model.overrides"),
     ],
 )
