@@ -22,7 +22,7 @@ def test_loss_does_not_diverge_with_cp_and_micro_batches_above_one(tmp_path):
 
 @pytest.mark.parametrize("model", ["mistral", "gemma2", "granite", "gpt2", "llama_9_heads"])
 def test_documents_windows_scales_and_caps_survive(tmp_path, model):
-    Job.create(tmp_path, model, rows=rows_of(32, 9) + random_rows(6)).check(2, [CP])
+    Job.create(tmp_path, model, rows=rows_of(32, 9) + random_rows(7)).check(2, [CP])
 
 
 @pytest.mark.parametrize(("model", "size"), [("llama", 4), ("gemma2", 3)])
@@ -31,7 +31,7 @@ def test_long_documents_that_are_cut_in_pieces(tmp_path, model, size):
     rows.append(
         {"input_ids": [*rows[0]["input_ids"][:-5], 1, 2, 3], "labels": [-100] * (len(rows[0]["labels"]) - 4) + [2, 3]}
     )
-    Job.create(tmp_path, model, rows=rows).check(size, [f"distributed.cp_size={size}"])
+    Job.create(tmp_path, model, rows=[*rows, rows[1]], batch_size=3).check(size, [f"distributed.cp_size={size}"])
 
 
 def test_packs(tmp_path):

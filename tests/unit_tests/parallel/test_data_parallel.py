@@ -41,7 +41,7 @@ def test_each_strategy_has_the_same_gradient_scale_and_holds_its_share_of_the_we
 
 def test_loss_is_a_mean_over_tokens_not_over_micro_batches(tmp_path):
     rows = [{"input_ids": ids, "labels": ids} for ids in (list(range(11)), list(range(120, 19, -1)))]
-    job = Job.create(tmp_path, rows=rows, batch_size=2)
+    job = Job.create(tmp_path, rows=rows * 2, batch_size=2)
     model = reference.load(job.model)
     mean_of_means = sum(reference.mean_loss(model, [row]).item() for row in rows) / 2
     assert job.expected().losses[0] != pytest.approx(mean_of_means, rel=1e-3)
@@ -49,7 +49,7 @@ def test_loss_is_a_mean_over_tokens_not_over_micro_batches(tmp_path):
     job.check(2, [FSDP])
 
 
-@pytest.mark.parametrize("count", [1, 5, 10])
+@pytest.mark.parametrize("count", [1, 10, 13])
 def test_a_short_last_batch_is_trained_exactly_even_with_idle_ranks(tmp_path, count):
     Job.create(tmp_path, rows=random_rows(count)).check(4, MICRO_BATCHES[:1])
 
@@ -57,7 +57,7 @@ def test_a_short_last_batch_is_trained_exactly_even_with_idle_ranks(tmp_path, co
 def test_a_rank_without_labels_takes_part(tmp_path):
     rows = random_rows(2)
     rows[0]["labels"] = [-100] * len(rows[0]["labels"])
-    Job.create(tmp_path, rows=rows, batch_size=2).check(2, [FSDP, DDP])
+    Job.create(tmp_path, rows=rows + rows[::-1], batch_size=2).check(2, [FSDP, DDP])
 
 
 @pytest.mark.parametrize(("world_size", "count"), [(1, 7), (2, 7), (4, 7), (4, 1)])

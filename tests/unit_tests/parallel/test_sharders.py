@@ -125,7 +125,7 @@ def train_with_fixed_routing(job, cases):
 
 def test_collectives_keep_their_order_when_ranks_use_different_experts(tmp_path, monkeypatch):
     rows = [{"input_ids": list(range(first, 17, 2)), "labels": list(range(first, 17, 2))} for first in (5, 6)]
-    job = Job.create(tmp_path, "mixtral", rows=rows, batch_size=2, num_experts_per_tok=1)
+    job = Job.create(tmp_path, "mixtral", rows=rows + rows[::-1], batch_size=2, num_experts_per_tok=1)
     model = reference.load(job.model)
     model.model.embed_tokens.weight.data[:, 0] = (-1) ** torch.arange(127)  # Odd tokens go to one expert.
     model.save_pretrained(job.model)
