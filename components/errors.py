@@ -40,6 +40,8 @@ def explaining_os_errors() -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError) as error:
+        if str(error).startswith("Could not determine home"):
+            raise UserError("A path starts with ~ and the name of no user. For your own home, write ~/.") from None
         # Before Python 3.13, pathlib reports a loop of links as a RuntimeError.
         cause = error.__context__ if str(error).startswith("Symlink loop") else error
         if not isinstance(cause, OSError):

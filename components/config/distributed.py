@@ -1,11 +1,13 @@
 """The `distributed` and `dist_env` sections, and how the axes divide the ranks."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from meshtune.components.config.section import Section
 from meshtune.components.errors import UserError
+
+_Ranks = Annotated[PositiveInt, Field(le=2**20)]
 
 
 class PipelineConfig(Section):
@@ -18,15 +20,15 @@ class DistributedConfig(Section):
     """How weights, gradients and optimizer state are spread over the dp x cp ranks."""
     zero_dp_strategy: int = Field(default=3, ge=0, le=3)
     """What `megatron_fsdp` shards: 0 nothing, 1 the optimizer state, 2 gradients too, 3 weights too."""
-    dp_size: PositiveInt | None = None
+    dp_size: _Ranks | None = None
     """Ranks that get different samples. Default: what the other axes leave of the world size."""
-    dp_replicate_size: PositiveInt = 1
+    dp_replicate_size: _Ranks = 1
     """Above 1, this many replicas each shard the model over their part of `dp_size` (HSDP)."""
-    tp_size: PositiveInt = 1
+    tp_size: _Ranks = 1
     """Ranks that each hold a cut of every layer."""
-    cp_size: PositiveInt = 1
+    cp_size: _Ranks = 1
     """Ranks that share out the tokens of a micro-batch."""
-    pp_size: PositiveInt = 1
+    pp_size: _Ranks = 1
     """Ranks that each hold some of the blocks."""
     sequence_parallel: bool = False
     """Under tensor parallelism, also split the tokens between the sharded layers."""

@@ -31,7 +31,8 @@ class ConsoleLogger:
             logger.info("step %d/%d  val_loss %.4f", step, self._total_steps, metrics["val_loss"])
             return
         self._recent_seconds.append(metrics["step_seconds"])
-        left = timedelta(seconds=round(fmean(self._recent_seconds) * (self._total_steps - step)))
+        seconds = round(fmean(self._recent_seconds) * (self._total_steps - step))
+        left = timedelta(seconds=min(seconds, timedelta.max.days * 86400))  # A huge max_steps means "until max_time".
         loss, speed = f"loss {metrics['loss']:.4f}", f"{metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
         if self._bar is not None:
             self._bar.update(self._task, completed=step, description=f"{loss}  {speed}", refresh=True)

@@ -39,7 +39,7 @@ def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about ties and Conv1D, both of which are taken care of.
             peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=next(model.parameters()).is_meta)
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:
         raise UserError(f"peft: {first_line(error)}") from None
 
     # As in peft, a tied weight that is trained or adapted becomes a weight of its own.

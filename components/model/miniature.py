@@ -71,7 +71,7 @@ class Miniature:
         floor = 1e-2 * float(torch.stack([grad.abs().max() for grad in self.gradients.values()]).median())
         for name, expected in self.gradients.items():
             found = gradients.get(name, torch.zeros_like(expected)).reshape(expected.shape)
-            error = float((found - expected).abs().max()) / max(float(expected.abs().max()), floor)
+            error = float((found - expected).abs().max()) / max(float(expected.abs().max()), floor, 1e-30)
             if not error <= TOLERANCE:
                 return f"the gradient of {name} is off by {error:.0e}"
         return None

@@ -177,6 +177,9 @@ def test_random_values_are_trained_with_or_refused(job, capsys):
             (f"{key}={HUGE}", f"{key}: this number is too large")
             for key in ("dataset.limit", "step_scheduler.max_steps")
         ),
+        (f"distributed.dp_replicate_size={2**62}", "less than or equal to 1048576"),
+        (f"peft.dim={2**63 - 1}", "peft: "),
+        ("dataset.chat_template=~nouser/a", "~"),
         ("seed=!!int abc", "cannot read 'abc' as int"),
         ("model.overrides.hidden_act=gelu2", "'gelu2'"),
         ("model.overrides.attention_dropout=2", "attention_dropout: should be a probability"),
@@ -189,6 +192,11 @@ def test_a_mistake_is_named_before_the_run_starts(job, capsys, override, words):
     assert exit_code("train", "--config", job.yaml, override) == 2
     assert words in capsys.readouterr().err
     assert not (job.output / "config.yaml").exists()
+
+
+def test_a_run_may_be_endless_but_for_its_time_limit(job):
+    overrides = f"step_scheduler.num_epochs={2**63 - 1}", "step_scheduler.max_time=0.001"
+    assert exit_code("train", "--config", job.yaml, *overrides) == 0
 
 
 def test_settings_that_fail_only_in_the_models_forward_are_blamed(job, capsys):
