@@ -47,6 +47,9 @@ def explaining_os_errors() -> Iterator[None]:
         if not isinstance(cause, OSError):
             raise
         message = f"{cause.filename!s:.300}: {cause.strerror}." if cause.filename else f"{first_line(cause)}."
+        # safetensors gives no number, and calls any file that it cannot open missing.
+        if cause.errno is None and isinstance(cause, FileNotFoundError | PermissionError):
+            raise UserError(f"{message} Check the path and its permissions.") from None
         if cause.errno in _PATH_ADVICE:
             raise UserError(f"{message} {_PATH_ADVICE[cause.errno]}") from None
         if cause.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -9,13 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from omegaconf import OmegaConf
-
 from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.checkpoint.run_folder import RunFolder
 from meshtune.components.config.dataset import PackedSequenceConfig
+from meshtune.components.config.loader import load_saved
 from meshtune.components.config.schema import ModelConfig
-from meshtune.components.config.validation import validate
 from meshtune.components.data.chat_template import find_chat_template
 from meshtune.components.data.corpus import load_corpus
 from meshtune.components.data.examples import Message
@@ -49,9 +47,7 @@ class TrainedRun:
         if not folder.final.is_dir():
             raise UserError(f"{folder.path} has no final/ yet. Run its training command again to finish it.")
         self._folder, self._options = folder, options
-        # Not through the loader, which would import the optimizer's class.
-        keys: Any = OmegaConf.to_container(OmegaConf.load(folder.config), resolve=True)
-        self._config = config = validate(keys)
+        self._config = config = load_saved(folder.config)
         self._source = self._base() if config.peft else self._open(ModelConfig(**_weights_at(str(folder.final))))
         if self._source.tokenizer is None:
             raise UserError(f"{folder.final} has no tokenizer, so text cannot be put to it.")

@@ -51,6 +51,11 @@ def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
     return config
 
 
+def load_saved(path: Path) -> Config:
+    """A run's `config.yaml`, without importing the code that it names."""
+    return validate(_expand(path, _read(path), [], {}, keeps_spelling))
+
+
 def to_yaml(config: Config) -> str:
     """YAML that loads to the same config."""
     return OmegaConf.to_yaml(_escape_interpolations(config.model_dump(mode="json")))

@@ -45,11 +45,11 @@ class _Loader(_Scalars):
         self._open_anchors: list[str | None] = []
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event: Any = self.peek_event()
-        depth = len(self._open_anchors)
+        event, depth = self.peek_event(), len(self._open_anchors)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor in self._open_anchors:
-                raise yaml.MarkedYAMLError(problem=f"*{event.anchor} holds itself", problem_mark=event.start_mark)
+                mark: Any = event.start_mark
+                raise yaml.MarkedYAMLError(problem=f"*{event.anchor} holds itself", problem_mark=mark)
             node = super().compose_node(parent, index)
             self._count_again(node, depth)
             return node
@@ -96,11 +96,6 @@ for _kind in ("int", "float", "bool"):
     _Loader.add_constructor(_TAG + _kind, _Loader.construct_spelling)
 for _kind in ("binary", "timestamp", "set", "omap", "pairs"):
     _Loader.add_constructor(_TAG + _kind, _Loader.yaml_constructors[None])
-for _kind in ("Path", "PosixPath"):  # What `yaml.dump` makes of a path.
-    _Loader.add_constructor(
-        f"{_TAG}python/object/apply:pathlib.{_kind}",
-        lambda loader, node: str(Path(*map(loader.construct_scalar, node.value))),
-    )
 
 
 def parse(text: str | bytes, name: str, allow_repeats: bool = False) -> Any:

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
-import yaml
 from numpy.typing import NDArray
 
 from meshtune.components.checkpoint.run_folder import RunFolder
 from meshtune.components.config.display import flattened
-from meshtune.components.config.validation import validate
+from meshtune.components.config.parsing import read, settled
+from meshtune.components.config.validation import keeps_spelling, validate
 from meshtune.components.errors import UserError, root_cause
 from meshtune.components.report.facts import Facts
 
@@ -49,7 +49,7 @@ class Run:
         config, facts = {}, Facts()
         try:
             config = _read_config(folder.config)
-        except (OSError, ValueError, yaml.YAMLError) as error:
+        except (OSError, ValueError, UserError) as error:
             logger.warning("The report leaves out %s: %s", folder.config, root_cause(error))
         try:
             facts = Facts.read(folder.facts) if folder.facts.exists() else facts
@@ -74,8 +74,8 @@ class Run:
 
 def _read_config(path: Path) -> dict[str, str]:
     """Not through `load_config`, which imports the modules that a config names: looking at a run runs no code."""
-    keys = yaml.safe_load(path.read_bytes())
-    if not isinstance(keys, dict):
+    keys = settled(read(path), keeps_spelling)
+    if not keys or not isinstance(keys, dict):
         raise ValueError("it holds no config.")
     # The schema adds the defaults of keys that are newer than the run, which would otherwise show as differences.
     with suppress(UserError):

@@ -10,6 +10,7 @@ from pathlib import Path
 import datasets
 import huggingface_hub.constants
 import pytest
+from safetensors import safe_open
 
 from meshtune.cli import main
 from meshtune.components.config import validation
@@ -222,6 +223,20 @@ def test_a_bad_path_in_any_commands_arguments_exits_with_2(job, path):
         ["report", path],
     ]
     assert [exit_code(*words) for words in commands] == [2] * len(commands)
+
+
+@pytest.mark.parametrize("text", ["seed: [", "seed: !!int abc", "a: &a [*a]"])
+def test_a_runs_config_that_was_edited_badly_stops_generate_and_is_left_out_of_the_report(job, caplog, text):
+    (job.output / "final").mkdir(parents=True)
+    (job.output / "metrics.jsonl").write_text('{"step": 1, "loss": 1.0}\n')
+    (job.output / "config.yaml").write_text(text)
+    assert (exit_code("generate", job.output), exit_code("report", job.output)) == (2, 0)
+    assert "The report leaves out" in caplog.text
+
+
+def test_a_file_that_safetensors_cannot_open_becomes_a_message(tmp_path):
+    with pytest.raises(UserError, match=r"absent\.safetensors"), explaining_os_errors():
+        safe_open(tmp_path / "absent.safetensors", "pt")
 
 
 @pytest.mark.parametrize(
