@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -29,7 +30,7 @@ _HISTOGRAM_BARS, _HISTOGRAM_WIDTH = 10, 40
 
 def show_data(config: Config, dump: Path | None) -> None:
     datasets = (*config.datasets, *config.validation_datasets)
-    if dump is not None and any(dump.resolve() == Path(data.path).expanduser().resolve() for data in datasets):
+    if dump is not None and any(_real(str(dump)) == _real(data.path) for data in datasets):
         raise UserError(f"--dump {dump} would overwrite the dataset. Choose another file.")
     model = ModelSource.open(config.model)
     corpus = corpus_of(config, model)
@@ -42,10 +43,12 @@ def show_data(config: Config, dump: Path | None) -> None:
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
     coloured = console.color_system is not None and not console.no_color
     console.print("Labelled tokens are green." if coloured else "Labelled tokens are between ⟦ and ⟧.")
-    for part in corpus.train:
-        for index in np.sort(part.samples)[:_SAMPLES_SHOWN].tolist():
+    shown = [("", part, _SAMPLES_SHOWN) for part in corpus.train]
+    for role, part, count in shown + [("Validation: ", part, 1) for part in corpus.validation or ()]:
+        for index in np.sort(part.samples)[:count].tolist():
             sample = part.store[index]
-            console.print(f"\n{sample.origin}: {len(sample)} tokens, {sample.num_label_tokens} labelled", style="bold")
+            heading = f"{role}{sample.origin}: {len(sample)} tokens, {sample.num_label_tokens} labelled"
+            console.print(f"\n{heading}", style="bold")
             console.print(_sample_text(sample, model.tokenizer, coloured), soft_wrap=True)
 
     console.print("\nTokens per training sample", style="bold")
@@ -57,6 +60,11 @@ def show_data(config: Config, dump: Path | None) -> None:
     unit = "packs" if config.packed_sequence.packed_sequence_size else "samples"
     console.print(f"\nSteps per epoch: {batches.steps_per_epoch:,}, at {batch_size} {unit} per step.")
     console.print(_saving(config, model, batches))
+
+
+def _real(path: str) -> str:
+    # Unlike pathlib, these raise nothing for a path that cannot exist.
+    return os.path.realpath(os.path.expanduser(path))  # noqa: PTH111
 
 
 def _saving(config: Config, model: ModelSource, batches: GlobalBatches) -> str:

@@ -54,7 +54,9 @@ class TrainedRun:
         self._tokenizer = self._source.tokenizer
         # `final/` has the template that was trained with, even if its file has gone since.
         is_plain = any(dataset.chat_template == "none" for dataset in config.datasets)
-        self._template = None if is_plain else find_chat_template(None, self._tokenizer, "dataset.chat_template")
+        is_chosen = any(dataset.chat_template for dataset in config.datasets)
+        self._template_setting = "none" if is_plain else "default" if is_chosen else None
+        self._template = find_chat_template(self._template_setting, self._tokenizer, "dataset.chat_template")
         stop = json.loads((folder.final / "generation_config.json").read_text(encoding="utf-8")).get("eos_token_id")
         self._stop_ids: list[int] = [] if stop is None else [stop] if isinstance(stop, int) else stop
 
@@ -110,13 +112,13 @@ class TrainedRun:
 
     def _samples(self, path: str | None, limit: int | None) -> list[Sample]:
         """Of the file at `path`, read as the training data was, or else of the run's validation data."""
-        config, same = self._config, {"chat_template": self._template or "none"}
+        config, same = self._config, {"chat_template": self._template_setting}
         if self._options.system is not None:
             same["system"] = self._options.system.replace("{", "{{").replace("}", "}}")
         scored = same | {"train_on": "last_reply", "weight": None, "validation_share": 0}
         load = partial(load_corpus, tokenizer=self._tokenizer, vocab_size=self._source.vocab_size, seed=config.seed)
         if path:
-            file = {"path": path, "arguments": {}} | dict.fromkeys(("target", "name", "split", "limit"))
+            file = {"path": path, "arguments": {}} | dict.fromkeys(("target", "name", "split", "revision", "limit"))
             parts = load([config.datasets[0].model_copy(update=scored | file)], [], PackedSequenceConfig()).train
         elif config.validation_datasets or any(dataset.validation_share for dataset in config.datasets):
             train = [dataset.model_copy(update=same) for dataset in config.datasets]

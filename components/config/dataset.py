@@ -1,5 +1,7 @@
 """The `dataset`, `validation_dataset` and `packed_sequence` sections."""
 
+import codecs
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -9,6 +11,20 @@ from meshtune.components.config.section import Section
 Format = Literal[
     "auto", "messages", "sharegpt", "alpaca", "prompt_completion", "text", "squad", "hellaswag", "tokenized", "megatron"
 ]
+LAYOUT_KEYS = ("format", "prompt", "completion", "text", "messages")
+"""Together, these say what a row holds."""
+INHERITED_KEYS = (
+    *LAYOUT_KEYS,
+    *("system", "ignore_columns", "encoding", "quoting", "chat_template_kwargs", "join", "shifted_labels", "train_on"),
+    *("parse_special_tokens", "max_length", "skip_broken_rows"),
+)
+"""What validation data takes from the training data. So it does `chat_template`, even where its own is null."""
+_FILE_KEYS = ("revision", "encoding", "quoting")
+_FORMATS_THAT_USE = {
+    **dict.fromkeys(("prompt", "completion"), ("auto", "prompt_completion", "squad")),
+    "text": ("auto", "text"),
+    "messages": ("auto", "messages", "sharegpt"),
+}
 
 
 class DatasetConfig(Section):
@@ -22,6 +38,12 @@ class DatasetConfig(Section):
     """The configuration of a hub dataset, or the sheet of a workbook."""
     split: str | None = None
     """The split of a hub dataset or folder. By default `train`, or `validation` for validation data."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub dataset."""
+    encoding: str | None = None
+    """Of text files, such as `cp1250`. By default UTF-8, and a guess for a file that is not."""
+    quoting: bool | None = None
+    """Whether quotes enclose the cells of a table. By default they do, except in a TSV whose quotes do not pair up."""
     format: Format = "auto"
     """What a row holds. `auto` goes by the columns."""
     system: str | None = None
@@ -32,8 +54,14 @@ class DatasetConfig(Section):
     """The reply to train on, as a template over the columns."""
     text: str | None = None
     """A document to train on in full, as a template over the columns."""
+    messages: str | None = None
+    """The column that holds the chat. By default `messages`, `conversations`, or the only one that holds a chat."""
+    ignore_columns: tuple[str, ...] = ()
+    """Columns to read as if they were not there, such as `images` or a `label` that is no verdict on the reply."""
     chat_template: str | None = None
     """A Jinja string or file, or `none` to join prompt and completion as they are. By default the tokenizer's."""
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Options for the chat template, such as `reasoning_effort: high`. A column of that name overrides them per row."""
     join: Literal["text", "tokens"] = "text"
     """Without a chat template: `tokens` tokenises prompt and reply each alone, with no separator and no EOS."""
     shifted_labels: bool = False
@@ -71,9 +99,19 @@ class DatasetConfig(Section):
         if not isinstance(keys, dict) or not keys.get("_target_") or not isinstance(keys.get("arguments", {}), dict):
             return keys
         known = {field.alias or name for name, field in cls.model_fields.items()}
+        known -= {key for key in _FILE_KEYS if keys.get(key) is not None}  # The target is what opens files.
         others = {key: value for key, value in keys.items() if key not in known}
         own = {key: value for key, value in keys.items() if key in known}
         return {"path": "", **own, "arguments": keys.get("arguments", {}) | others}
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, name: str | None) -> str | None:
+        try:
+            "".encode(codecs.lookup(name or "utf-8").name)  # Some codecs, such as zlib, are not for text.
+        except (LookupError, ValueError):
+            raise ValueError(f"{name!r} is no text encoding. Use a name such as utf-8, cp1250 or shift_jis") from None
+        return name
 
     @model_validator(mode="after")
     def _has_a_source(self) -> Self:
@@ -85,14 +123,39 @@ class DatasetConfig(Section):
 
     @model_validator(mode="after")
     def _refuse_unused_templates(self) -> Self:
-        pair = [key for key in ("prompt", "completion") if getattr(self, key) is not None]
-        if pair and self.text is not None:
-            raise ValueError(f"sets both text and {pair[0]}. Keep text for documents, or {pair[0]} for replies")
-        if pair and self.format not in ("auto", "prompt_completion", "squad"):
-            raise ValueError(f"sets {pair[0]}, which format {self.format} does not use. Remove one of the two")
-        if self.text is not None and self.format not in ("auto", "text"):
-            raise ValueError(f"sets text, which format {self.format} does not use. Remove one of the two")
+        if conflict := _layout_conflict(dict(self)):
+            raise ValueError(conflict)
         return self
+
+
+def _layout_conflict(keys: Mapping[str, Any]) -> str | None:
+    given, name = [key for key in _FORMATS_THAT_USE if keys.get(key) is not None], keys.get("format", "auto")
+    if "text" in given and given[0] != "text":
+        return f"sets both text and {given[0]}. Keep text for documents, or {given[0]} for replies"
+    if "messages" in given and given[0] != "messages":
+        return f"sets both messages and {given[0]}. Keep messages for a column of chats, or else {given[0]}"
+    if unused := [key for key in given if name not in _FORMATS_THAT_USE[key]]:
+        return f"sets {unused[0]}, which format {name} does not use. Remove one of the two"
+    return None
+
+
+def with_inherited_keys(own: dict[str, Any], train: tuple[DatasetConfig, ...]) -> dict[str, Any]:
+    """A validation section, with the training data's value for each key on how to read that it leaves out.
+
+    Of a mix, the datasets with the same path count, or else all. They pass on the keys that they agree on.
+    """
+    same_path = [dataset for dataset in train if dataset.path and dataset.path == own.get("path")]
+    first, *others = same_path or train
+    keys = [*INHERITED_KEYS, *(("name", "revision") if same_path else ())]
+    agreed = {key: getattr(first, key) for key in keys if all(getattr(it, key) == getattr(first, key) for it in others)}
+    left_out = set(_FILE_KEYS if own.get("_target_") else ())
+    if not agreed.keys() >= set(LAYOUT_KEYS) or _layout_conflict(agreed | own):
+        left_out.update(LAYOUT_KEYS)
+    if own.get("text") is not None or own.get("format") in ("text", "tokenized", "megatron"):
+        left_out.add("system")
+    if own.get("chat_template") == "none":
+        left_out.add("chat_template_kwargs")
+    return {key: value for key, value in agreed.items() if key not in left_out} | own
 
 
 class PackedSequenceConfig(Section):

@@ -11,11 +11,12 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig
+from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig, with_inherited_keys
 from meshtune.components.config.distributed import DistEnvConfig, DistributedConfig
 from meshtune.components.config.section import Section
 from meshtune.components.config.slurm import SlurmConfig
@@ -198,7 +199,8 @@ class Config(Section):
     dataset: DatasetConfig | Annotated[tuple[DatasetConfig, ...], Field(min_length=1)]
     """A list of datasets is a mix."""
     validation_dataset: DatasetConfig | tuple[DatasetConfig, ...] | None = None
-    """Never shuffled or packed, and without `weight` and `validation_share`."""
+    """It is read as `dataset` is, except for the keys that it sets. Never shuffled or packed, and without `weight`
+    and `validation_share`."""
     step_scheduler: StepSchedulerConfig = StepSchedulerConfig()
     distributed: DistributedConfig = DistributedConfig()
     dist_env: DistEnvConfig = DistEnvConfig()
@@ -223,6 +225,16 @@ class Config(Section):
     @property
     def validation_datasets(self) -> tuple[DatasetConfig, ...]:
         return _as_tuple(self.validation_dataset or ())
+
+    @field_validator("validation_dataset", mode="before")
+    @classmethod
+    def _is_read_as_the_training_data(cls, sections: Any, info: ValidationInfo) -> Any:
+        # Here, while a key that was left out still differs from one that is null. A saved config has every value.
+        def completed(keys: Any) -> Any:
+            inherits = isinstance(keys, dict) and "dataset" in info.data
+            return with_inherited_keys(keys, _as_tuple(info.data["dataset"])) if inherits else keys
+
+        return list(map(completed, sections)) if isinstance(sections, list | tuple) else completed(sections)
 
     @field_validator("output_dir")
     @classmethod

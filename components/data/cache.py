@@ -54,6 +54,8 @@ def cached(key: Any, build: Callable[[Path], None], load: Callable[[Path], T]) -
         try:
             with suppress(OSError, ValueError):
                 return load(folder)
+            if folder.exists():
+                logger.warning("The cached tokens in %s are damaged, and are built again.", folder)
             _build_atomically(folder, build)
         finally:
             lock.release()

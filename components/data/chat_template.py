@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 from contextlib import suppress
 from copy import deepcopy
@@ -12,11 +13,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jinja2
 
 from meshtune.components.data.examples import Message
-from meshtune.components.data.rows import BrokenRow, excerpt, printable
+from meshtune.components.data.messages import split_reasoning
+from meshtune.components.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, excerpt, printable
+from meshtune.components.data.time_limit import OutOfTime, time_limit
 from meshtune.components.errors import UserError, first_line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+MAX_SECONDS = 2
+_LONGEST_PROBE = 1_000_000
+Templates = str | dict[str, str]
+"""Jinja source, or a tokenizer's several by name."""
 
 # Turns with known texts, to learn a template's habits from.
 SYSTEM: Message = {"role": "system", "content": "ProbeSystem"}
@@ -25,6 +33,7 @@ REPLY: Message = {"role": "assistant", "content": "ProbeReply"}
 FOLLOW_UP: Message = {"role": "user", "content": "ProbeFollowUp"}
 RESULT: Message = {"role": "tool", "content": "ProbeResult", "name": "probe", "tool_call_id": "probecall"}
 ARGUMENT = "ProbeArgument"
+THOUGHT = "ProbeThought"
 _FUNCTION = {"name": "probe", "arguments": {"key": ARGUMENT}}
 CALL: Message = {
     "role": "assistant",
@@ -33,25 +42,35 @@ CALL: Message = {
 }
 
 
-def find_chat_template(setting: str | None, tokenizer: PreTrainedTokenizerBase | None, key: str) -> str | None:
-    """The Jinja source that `setting` means, or None for no template."""
+def find_chat_template(setting: str | None, tokenizer: PreTrainedTokenizerBase | None, key: str) -> Templates | None:
+    """What `setting` means, or None for no template."""
     own = getattr(tokenizer, "chat_template", None)
     named = own if isinstance(own, dict) else {"default": own}
     if setting is None or setting in named:
-        return named.get(setting or "default") or None
+        return (own if setting is None else named[setting]) or None
     if setting == "none":
         return None
     if "{{" in setting or "{%" in setting:
         return setting
     try:
         source = Path(setting).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise UserError(
             f"{key}: {excerpt(setting)} is neither Jinja nor a readable file: {first_line(error)}"
         ) from None
     if Path(setting).suffix == ".json":
         raise UserError(f"{key}: {setting} is JSON. Put the template itself into a .jinja file.")
     return source
+
+
+def choose_template(templates: Templates, has_tools: bool, key: str) -> str:
+    """One chat's template, by the rule of `apply_chat_template`."""
+    if isinstance(templates, str):
+        return templates
+    name = "tool_use" if has_tools and "tool_use" in templates else "default"
+    if name not in templates:
+        raise UserError(f"The tokenizer has no default chat template. Set {key} to one of: {', '.join(templates)}.")
+    return templates[name]
 
 
 class _CallStyle(NamedTuple):
@@ -74,26 +93,52 @@ class _CallStyle(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: PreTrainedTokenizerBase, key: str) -> None:
+    def __init__(self, source: str, tokenizer: PreTrainedTokenizerBase, key: str, options: dict[str, Any]) -> None:
+        """`options` are the template's variables, which `apply_chat_template` takes as keywords."""
         self.key = key
-        self._source, self._tokenizer = source, tokenizer
+        self._source, self._tokenizer, self._options = source, tokenizer, options
+        taken = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations", "self"}
+        if reserved := sorted(options.keys() & (taken - {"documents"})):
+            raise UserError(
+                f"{key}_kwargs: {reserved[0]!r} is no option of a template, and is set by meshtune. Remove it."
+            )
         # Templates of multimodal models read content only as a list of parts.
         self._wants_parts = False
         if not self._shows_text():
             self._wants_parts = True
             self._wants_parts = self._shows_text()
 
-    def render(self, chats: list[list[Message]], tools: Any = None, *, generation_prompt: bool = False) -> list[str]:
+    def render(
+        self, chats: list[list[Message]], tools: Any = None, options: Any = None, *, generation_prompt: bool = False
+    ) -> list[str]:
         if any("tool_calls" in message for message in chats[0]):
             chats = [[self._call_style.spell(message) for message in chat] for chat in chats]
-        return self._apply(chats, tools, generation_prompt)
+        return self._apply(chats, tools, generation_prompt, options)
 
     def probe(self, chat: list[Message], *, generation_prompt: bool = False) -> str:
         """The text of a made-up chat, which is empty if the template refuses it."""
         try:
-            return self.render([chat], generation_prompt=generation_prompt)[0]
+            (text,) = self.render([chat], generation_prompt=generation_prompt)
         except BrokenRow:
             return ""
+        if len(text) > _LONGEST_PROBE:
+            raise UserError(f"{self.key}: the template adds over {_LONGEST_PROBE:,} characters to a chat. Use another.")
+        return text
+
+    def with_reasoning_apart(self, message: Message) -> Message:
+        """A reply's `<think>` block as its reasoning, for a template that would not look for it in the text."""
+        is_candidate = message["role"] == "assistant" and "reasoning_content" not in message
+        if not is_candidate or not (parts := split_reasoning(message["content"])) or not self._wants_reasoning_apart:
+            return message
+        if not parts[1] and "tool_calls" not in message:
+            raise BrokenRow("a reply holds reasoning, but no answer after it")
+        return {**message, "content": parts[1], **({"reasoning_content": parts[0]} if parts[0] else {})}
+
+    @cached_property
+    def _wants_reasoning_apart(self) -> bool:
+        apart = self.probe([USER, {**REPLY, "reasoning_content": THOUGHT}])
+        inline = self.probe([USER, {**REPLY, "content": f"<think>{THOUGHT}</think>{REPLY['content']}"}])
+        return THOUGHT in apart and inline.count("</think>") > apart.count("</think>")
 
     def _shows_text(self) -> bool:
         text = self.probe([USER, REPLY])
@@ -118,13 +163,23 @@ class ChatTemplate:
             message = {**message, "content": [{"type": "text", "text": message["content"]}]}
         return message
 
-    def _apply(self, chats: list[list[Message]], tools: Any, generation_prompt: bool) -> list[str]:
+    def _apply(self, chats: list[list[Message]], tools: Any, generation_prompt: bool, options: Any = None) -> list[str]:
         chats = [[self._spell(message) for message in chat] for chat in chats]
+        options = self._options | (options or {}) | {"tools": tools, "add_generation_prompt": generation_prompt}
         try:
-            return self._tokenizer.apply_chat_template(
-                chats, tools=tools, chat_template=self._source, add_generation_prompt=generation_prompt, tokenize=False
-            )
+            with time_limit(MAX_SECONDS):
+                texts = self._tokenizer.apply_chat_template(
+                    chats, chat_template=self._source, tokenize=False, **options
+                )
+        except OutOfTime:
+            raise UserError(
+                f"{self.key}: the template takes longer than the limit of {MAX_SECONDS} seconds for one chat. "
+                "Use another, or split a chat of very many turns."
+            ) from None
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"{self.key}: line {error.lineno} is not valid Jinja: {error.message}") from None
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BrokenRow(f"the chat template refuses this chat: {printable(first_line(error)[:200])}") from None
+        if len(texts[0]) > 2 * MAX_ROW_CHARACTERS:  # Marks may have made it longer than the row.
+            raise BrokenRow(TOO_LARGE)
+        return texts

@@ -19,6 +19,7 @@ from meshtune.components.data.packing import pack
 from meshtune.components.data.prepare import Preparation
 from meshtune.components.data.sources import find_source
 from meshtune.components.data.store import TokenStore
+from meshtune.components.data.validation import fitted
 from meshtune.components.errors import UserError
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class Corpus:
     longest: int
     """Tokens in the longest sample of either."""
     chat_template: str | None
-    """The template that the training data was rendered with, if any."""
+    """The template that the training data was rendered with, if any. Of a tokenizer's several, the default one."""
     stop_token_ids: tuple[int, ...]
     """The tokens that were trained as the end of a reply or document."""
     fingerprint: str
@@ -62,6 +63,8 @@ def load_corpus(
             length_key = "packed_sequence.packed_sequence_size"
         template = find_chat_template(config.chat_template or inherited, tokenizer, f"{section}.chat_template")
         source = call_target(config, section, tokenizer, seed) if config.target else find_source(config, section)
+        if section == "validation_dataset":
+            config = fitted(config, source, train)
         return Preparation(config, section, source, tokenizer, template, vocab_size, length_key)
 
     # All paths are checked before the first long preparation starts.
@@ -78,7 +81,9 @@ def load_corpus(
         if len(held):
             held_out.append(_single_samples(f"{label} (held out)", store, held))
         if store.summary.used_chat_template:
-            templates.add(job.chat_template)
+            templates.add(
+                job.chat_template.get("default") if isinstance(job.chat_template, dict) else job.chat_template
+            )
     if len(templates) > 1:
         raise UserError("The mix uses several chat templates, but a model has one. Give all the same chat_template.")
     for job in validation_jobs:
@@ -118,6 +123,8 @@ def _open(job: Preparation) -> TokenStore:
     )
     for remark in summary.remarks:
         logger.info("%s", remark)
+    for warning in summary.warnings:
+        logger.warning("%s", warning)
     for sentence in summary.sentences():
         logger.warning("%s: %s", label, sentence)
     return store

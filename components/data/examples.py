@@ -1,6 +1,6 @@
 """The three things that a row can mean. Every format is converted to one of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,10 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     separator: str | None = None
     """What stands between prompt and reply without a chat template. None if the chat needs a template."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """The row's own `chat_template_kwargs`."""
+    notes: frozenset[str] = frozenset()
+    """What the user should know about this row, each as the end of the sentence "3 rows ..."."""
 
 
 @dataclass(frozen=True)

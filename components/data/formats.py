@@ -1,21 +1,21 @@
 """The formats: which columns each needs, and the function that turns its row into an example."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.data.columns import ColumnTemplate, Record, as_text
 from meshtune.components.data.examples import Chat, Document, Example, Tokens
 from meshtune.components.data.messages import parse_chat
-from meshtune.components.data.rows import BrokenRow, Row, column_key, excerpt
-from meshtune.components.errors import UserError, suggest
+from meshtune.components.data.rows import BrokenRow, Row, excerpt
+from meshtune.components.data.sample import IGNORE_INDEX
 
 Templates = dict[str, ColumnTemplate]
 """The templates that the user set, by their key."""
+# Where one of these is 0, the token is no label.
+_LABEL_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 
 
 def _exchange(prompt: str, reply: str, separator: str) -> Chat:
@@ -27,21 +27,11 @@ def _templated(key: str, record: Record, templates: Templates) -> str | None:
 
 
 def from_messages(record: Record, templates: Templates) -> Example:
-    turns = [_as_message(turn) for turn in record.items("messages")]
-    return parse_chat(turns, record.nested("tools") or record.nested("functions"))
+    return parse_chat(record.items(templates["messages"].columns[0] if "messages" in templates else "messages"))
 
 
 def from_sharegpt(record: Record, templates: Templates) -> Example:
-    return parse_chat([_as_message(turn) for turn in record.items("conversations")], record.nested("tools"))
-
-
-def _as_message(turn: Any) -> Any:
-    """A ShareGPT turn in OpenAI's spelling. Real files have either kind of turn under either column name."""
-    if not isinstance(turn, dict) or "from" not in turn:
-        return turn
-    if turn["from"] == "function_call":
-        return {**turn, "role": "assistant", "tool_calls": turn.get("value")}
-    return {**turn, "role": turn["from"], "content": turn.get("value")}
+    return parse_chat(record.items("conversations"))
 
 
 def from_alpaca(record: Record, templates: Templates) -> Example:
@@ -59,22 +49,25 @@ def from_alpaca(record: Record, templates: Templates) -> Example:
 def from_prompt_completion(record: Record, templates: Templates) -> Example:
     def side(key: str) -> Any:
         if key in templates:
-            return templates[key].fill_required(record)
+            return templates[key].turns(record) or templates[key].fill_required(record)
         match record.require(key):
-            case [{"role": _}, *_] as turns:
+            case [{"role": _, "content": _}, *_] as turns:  # Even with a role that is unknown, and will be refused.
                 return turns
-        return record.filled(key)
+        return record.turns(key) or record.filled(key)
 
     prompt, completion = side("prompt"), side("completion")
     if isinstance(prompt, str) and isinstance(completion, str):
         return _exchange(prompt, completion, separator="")
     context = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     replies = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
-    context = [{**turn, "weight": 0} if isinstance(turn, dict) else turn for turn in context]
-    return parse_chat(context + replies, record.nested("tools"))
+    if replies[: len(context)] == context and len(replies) > len(context):  # The completion repeats the prompt.
+        replies = replies[len(context) :]
+    return parse_chat(context + replies, context=len(context))
 
 
 def from_text(record: Record, templates: Templates) -> Example:
+    if "text" in templates and templates["text"].turns(record):
+        raise BrokenRow("the text template names a column of turns. Name it with the key `messages` instead")
     return Document(_templated("text", record, templates) or record.filled("text"))
 
 
@@ -104,18 +97,24 @@ def from_hellaswag(record: Record, templates: Templates) -> Example:
 
 def from_tokenized(record: Record, templates: Templates) -> Example:
     input_ids = _integers(record, "input_ids")
-    given = {key: _integers(record, key) for key in ("labels", "attention_mask") if record.nested(key) is not None}
+    optional = ("labels", "attention_mask", *_LABEL_MASKS)
+    given = {key: _integers(record, key) for key in optional if record.nested(key) is not None}
     for key, values in given.items():
         if len(values) != len(input_ids):
             raise BrokenRow(f"there are {len(input_ids)} input_ids, but {len(values)} {key}")
     real = given.get("attention_mask", np.ones_like(input_ids)) != 0
     if not real.any():
         raise BrokenRow("the attention_mask hides every token")
-    return Tokens(input_ids[real], given.get("labels", input_ids)[real])
+    labels = given.get("labels", input_ids)
+    for mask in given.keys() & _LABEL_MASKS:
+        labels = np.where(given[mask] != 0, labels, IGNORE_INDEX)
+    return Tokens(input_ids[real], labels[real])
 
 
 def _integers(record: Record, column: str) -> NDArray[np.int64]:
     values = record.items(column)
+    if column in _LABEL_MASKS and all(value in (0, 1) for value in values):
+        values = list(map(int, values))
     if set(map(type, values)) != {int} or max(map(abs, values)) >= 2**63:
         raise BrokenRow(f"the column {column!r} must be a list of token ids, but is {excerpt(values)}")
     return np.array(values, dtype=np.int64)
@@ -125,100 +124,21 @@ class Format(NamedTuple):
     convert: Callable[[Record, Templates], Example]
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
+    has_turns: bool = True
+    has_tools: bool = False
 
 
 # `auto` takes the first that fits. Datasets often carry a flattened `text` or `prompt` beside a richer form.
 FORMATS = {
-    "tokenized": Format(from_tokenized, ("input_ids",), ("labels", "attention_mask")),
-    "messages": Format(from_messages, ("messages",), ("system", "tools", "functions")),
-    "sharegpt": Format(from_sharegpt, ("conversations",), ("system", "tools")),
-    "squad": Format(from_squad, ("context", "question", "answers"), ("system",)),
-    "hellaswag": Format(from_hellaswag, ("ctx", "endings", "label"), ("system",)),
-    "alpaca": Format(from_alpaca, ("instruction", "output"), ("input", "system", "history")),
-    "prompt_completion": Format(from_prompt_completion, ("prompt", "completion"), ("system", "tools")),
-    "text": Format(from_text, ("text",)),
+    "tokenized": Format(from_tokenized, ("input_ids",), ("labels", "attention_mask", *_LABEL_MASKS), has_turns=False),
+    "messages": Format(from_messages, ("messages",), has_tools=True),
+    "sharegpt": Format(from_sharegpt, ("conversations",), has_tools=True),
+    "squad": Format(from_squad, ("context", "question", "answers")),
+    "hellaswag": Format(from_hellaswag, ("ctx", "endings", "label")),
+    "alpaca": Format(from_alpaca, ("instruction", "output"), ("input", "history"), has_tools=True),
+    "prompt_completion": Format(from_prompt_completion, ("prompt", "completion"), has_tools=True),
+    "text": Format(from_text, ("text",), has_turns=False),
 }
-
-
-class Converter:
-    """Turns one dataset's rows into examples. The first row decides the format."""
-
-    def __init__(self, config: DatasetConfig, section: str) -> None:
-        self._section = section
-        sources = {key: getattr(config, key) for key in ("system", "prompt", "completion", "text")}
-        self._templates = {
-            key: ColumnTemplate(source, f"{section}.{key}") for key, source in sources.items() if source is not None
-        }
-        if config.format != "auto":
-            self._candidates: list[str] = [config.format]
-        elif "prompt" in self._templates or "completion" in self._templates:
-            self._candidates = ["squad", "prompt_completion"]
-        else:
-            self._candidates = ["text"] if "text" in self._templates else list(FORMATS)
-        self.format: str | None = None
-        self.unused_columns: list[str] = []
-
-    def fits(self, columns: Iterable[str]) -> bool:
-        return self._first_fit(columns) is not None
-
-    def convert(self, origin: str, cells: dict[str, Any]) -> Example:
-        name = self.format or self._choose(origin, list(cells))
-        record = Record(cells)
-        example = FORMATS[name].convert(record, self._templates)
-        if not isinstance(example, Chat):
-            if "system" in self._templates:
-                raise UserError(
-                    f"{self._section}.system is set, but {origin} is {name} data, with no turns. Remove it."
-                )
-            return example
-        system = self._templates["system"].fill(record) if "system" in self._templates else record.text("system")
-        if not system.strip() or example.messages[0]["role"] == "system":
-            return example
-        messages = [{"role": "system", "content": system}, *example.messages]
-        return replace(example, messages=messages, untrained=frozenset(index + 1 for index in example.untrained))
-
-    def _needed(self, name: str) -> list[str]:
-        """The format's own columns, except where a template stands in, and those that the templates name."""
-        named = [column for template in self._templates.values() for column in template.columns]
-        own = [column for column in FORMATS[name].required if column not in self._templates]
-        return own + [column for column in named if (name, column) != ("squad", "answer")]
-
-    def _first_fit(self, columns: Iterable[str]) -> str | None:
-        present = set(map(column_key, columns))
-        return next((name for name in self._candidates if present >= set(map(column_key, self._needed(name)))), None)
-
-    def _choose(self, origin: str, columns: list[str]) -> str:
-        for key, template in self._templates.items():
-            if key != "system" and template.source in columns:
-                raise UserError(f'{self._section}.{key} is a template. For the column, write "{{{template.source}}}".')
-        self.format = self._first_fit(columns)
-        if self.format is None:
-            raise UserError(f"{origin}: {self._explain_misfit(columns)}")
-        used = set(map(column_key, [*self._needed(self.format), *FORMATS[self.format].optional]))
-        self.unused_columns = [column for column in columns if column_key(column) not in used]
-        return self.format
-
-    def _explain_misfit(self, columns: list[str]) -> str:
-        found = f"The columns are: {', '.join(map(excerpt, columns[:30])) or 'none'}."
-        present = set(map(column_key, columns))
-        shown = [column for column in columns if column.isprintable() and len(column) < 60]
-        for key, template in self._templates.items():
-            if missing := [column for column in template.columns if column_key(column) not in present]:
-                hint = suggest(missing[0], shown)
-                hint = hint if hint.startswith("Did") else "Write {{ and }} for braces that are text."
-                return f"{self._section}.{key} names the column {missing[0]!r}, which is not there. {found} {hint}"
-        if len(self._candidates) < len(FORMATS):
-            name = self._candidates[-1]
-            problem = f"format {name} needs the columns {', '.join(map(repr, self._needed(name)))}"
-        else:
-            problem = "no format fits"
-        guesses = [column for column in shown if column_key(column) not in ("id", "index")]
-        first, second = (*guesses, "column", "other column")[:2]
-        return (
-            f"{problem}. {found} Say which to train on, for example:\n"
-            f'  {self._section}:\n    prompt: "{{{first}}}"\n    completion: "{{{second}}}"\n'
-            f'or, for whole documents:\n    text: "{{{first}}}"'
-        )
 
 
 def flatten_squad(rows: Iterable[Row]) -> Iterator[Row]:

@@ -3,8 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, islice
 from typing import Any, TextIO
 
+from meshtune.components.data.dialects import is_bare_turn, is_chat
+from meshtune.components.data.frames import frame_rows
 from meshtune.components.data.rows import (
     MAX_ROW_CHARACTERS,
     TOO_LARGE,
@@ -27,20 +31,39 @@ _WRAPPER = re.compile(
 )
 # An indented object, or one whose first line is followed by a key or a closing bracket.
 _SPREAD_OBJECT = re.compile(r'\s*\{(?:[^\n]*[,\[{])?[ \t]*\n(?:[ \t]+\S|\s*["}\]])')
+_FIRST_OBJECT = re.compile(r"\[\s*(?=\{)")
 _SECOND_ROW = re.compile(r"\}\s*\n\{")
 
 
 def read_json(file: DataFile, reading: Reading) -> Iterator[Row]:
+    rows = _read_values(file, reading)
+    head = list(islice(rows, 1))
+    if head and isinstance(head[0].cells, dict) and (table := frame_rows(head[0].cells, reading)):
+        head += islice(rows, 1)
+        if len(head) == 1:  # Only a whole file is a table.
+            head = [Row(f"{head[0].origin} (row {number})", cells) for number, cells in enumerate(table, 1)]
+    yield from chain(head, rows)
+
+
+def _read_values(file: DataFile, reading: Reading) -> Iterator[Row]:
     with open_text(file, reading) as stream:
         head = stream.read(_BLOCK)
         stream.seek(0)
         cursor = _Cursor(stream, file)
         if (wrapper := _WRAPPER.match(head)) and not _SECOND_ROW.search(head):
             yield from cursor.wrapped_array(wrapper.end())
-        elif head.lstrip().startswith("[") or _SPREAD_OBJECT.match(head):
+        elif (head.lstrip().startswith("[") and not _has_a_chat_per_line(head)) or _SPREAD_OBJECT.match(head):
             yield from cursor.values()
         else:
             yield from _read_lines(stream, file)
+
+
+def _has_a_chat_per_line(head: str) -> bool:
+    with suppress(BrokenRow):
+        line, _, rest = head.strip().partition("\n")
+        first = parse_json(line, "the line")
+        return is_chat(first) and (bool(rest) or is_bare_turn(first[0]))
+    return False
 
 
 def _read_lines(stream: TextIO, file: DataFile) -> Iterator[Row]:
@@ -56,6 +79,8 @@ def _read_lines(stream: TextIO, file: DataFile) -> Iterator[Row]:
 def _row(origin: str, value: Any) -> Row:
     if isinstance(value, dict):
         return Row(origin, value)
+    if is_chat(value):
+        return Row(origin, {"messages": value})
     return Row(origin, BrokenRow(f'a row must be an object such as {{"text": "..."}}, but this is {excerpt(value)}'))
 
 
@@ -69,7 +94,7 @@ class _Cursor:
 
     def values(self) -> Iterator[Row]:
         while char := self._peek():
-            if char == "[":
+            if char == "[" and not self._is_at_a_chat():
                 yield from self._array()
             else:
                 yield self._row()
@@ -94,10 +119,27 @@ class _Cursor:
                 raise self._error("this is not valid JSON (expected ',' or ']' after a row)")
         self._advance(self._position + 1)
 
+    def _is_at_a_chat(self) -> bool:
+        """Whether the array here is one row's turns, and not the file's rows."""
+        if len(self._buffer) - self._position < _BLOCK // 2:
+            self._fill()
+        opening = _FIRST_OBJECT.match(self._buffer, self._position)
+        return opening is not None and is_bare_turn(self._decode(opening.end() - self._position)[0])
+
     def _row(self) -> Row:
+        value, end = self._decode()
+        self._rows += 1
+        which = f" (row {self._rows})" if self._line == self._line_of_last_row else ""
+        row = _row(f"{self._file.name}:{self._line}{which}", value)
+        self._line_of_last_row = self._line
+        self._advance(end)
+        return row
+
+    def _decode(self, ahead: int = 0) -> tuple[Any, int]:
+        """The value that starts so many characters ahead, and where it ends."""
         while True:
             try:
-                value, end = decode_json(self._buffer, self._position)
+                return decode_json(self._buffer, self._position + ahead)
             except BrokenRow as fault:
                 raise self._error(str(fault)) from None
             except json.JSONDecodeError as error:
@@ -107,13 +149,6 @@ class _Cursor:
                 line = self._line + self._buffer.count("\n", self._position, error.pos)
                 if not (cut_off and self._fill()):
                     raise UserError(f"{self._file.name}:{line}: this is not valid JSON ({error.msg}).") from None
-            else:
-                self._rows += 1
-                which = f" (row {self._rows})" if self._line == self._line_of_last_row else ""
-                row = _row(f"{self._file.name}:{self._line}{which}", value)
-                self._line_of_last_row = self._line
-                self._advance(end)
-                return row
 
     def _peek(self) -> str:
         """The next character that is not white space, or nothing at the end of the file."""

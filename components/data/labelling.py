@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import json
 import re
-from functools import cached_property
+from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from meshtune.components.config.dataset import DatasetConfig
-from meshtune.components.data.chat_template import ChatTemplate
+from meshtune.components.data.chat_template import ChatTemplate, Templates, choose_template
 from meshtune.components.data.examples import Chat, Document, Tokens
 from meshtune.components.data.replies import Rendering, ReplyFinder
 from meshtune.components.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, excerpt
 from meshtune.components.data.sample import IGNORE_INDEX
 from meshtune.components.data.tokenizing import Encoded, TextEncoder
+from meshtune.components.data.tool_calls import parse_tools
 from meshtune.components.errors import UserError
 
 if TYPE_CHECKING:
@@ -33,11 +36,12 @@ class Draft(NamedTuple):
     label_all: bool
     reply: Rendering | None = None
     """Under `join: tokens`, the reply. `rendering` is then the prompt alone."""
+    is_document: bool = False
 
 
 class Labeller:
     def __init__(
-        self, config: DatasetConfig, section: str, tokenizer: PreTrainedTokenizerBase, chat_template: str | None
+        self, config: DatasetConfig, section: str, tokenizer: PreTrainedTokenizerBase, chat_template: Templates | None
     ) -> None:
         self._config, self._section = config, section
         self._tokenizer, self._chat_template = tokenizer, chat_template
@@ -46,12 +50,13 @@ class Labeller:
         self._special = re.compile("|".join(re.escape(text) for text in spellings if text.strip()) or "(?!)")
         self.stop_token_ids: set[int] = set()
         self.used_chat_template = False
+        self._finder = lru_cache(maxsize=32)(self._new_finder)
 
     def draft(self, example: Chat | Document) -> Draft:
         """Does all that can fail for one row, so that `finish` can work on many."""
         if isinstance(example, Document):
             parse = self._config.parse_special_tokens is not False
-            draft = Draft(self._plain(example.text, parse), plain=True, label_all=True)
+            draft = Draft(self._plain(example.text, parse), plain=True, label_all=True, is_document=True)
         elif self._chat_template is None:
             draft = self._join(example)
         else:
@@ -61,6 +66,13 @@ class Labeller:
             self._check(draft.reply)
         return draft
 
+    def shortened(self, draft: Draft, max_length: int) -> Draft:
+        """Without the text that lies far beyond `max_length` tokens. A document is split instead, and stays whole."""
+        if draft.is_document:
+            return draft
+        reply = draft.reply and self._encoder.beginning(draft.reply, max_length)
+        return draft._replace(rendering=self._encoder.beginning(draft.rendering, max_length), reply=reply)
+
     def finish(self, drafts: list[Draft]) -> list[Tokens]:
         encoded = self._encoder.encode([draft.rendering for draft in drafts])
         replies = iter(self._encoder.encode([draft.reply for draft in drafts if draft.reply is not None]))
@@ -69,10 +81,9 @@ class Labeller:
             for draft, tokens in zip(drafts, encoded, strict=True)
         ]
 
-    @cached_property
-    def _finder(self) -> ReplyFinder:
-        assert self._chat_template is not None
-        template = ChatTemplate(self._chat_template, self._tokenizer, f"{self._section}.chat_template")
+    def _new_finder(self, source: str, options: str) -> ReplyFinder:
+        """Options can change how a template opens and closes a reply, so each set of them is probed anew."""
+        template = ChatTemplate(source, self._tokenizer, f"{self._section}.chat_template", json.loads(options))
         literal = None if self._config.parse_special_tokens else self._special
         return ReplyFinder(template, self._encoder.added_tokens, literal)
 
@@ -81,7 +92,17 @@ class Labeller:
         if not replies and self._config.train_on != "all":
             raise BrokenRow("the chat has no assistant turn to train on")
         trained = [turn for turn in replies if turn not in chat.untrained]
-        rendering = self._finder.render(chat, set(trained[-1:] if self._config.train_on == "last_reply" else trained))
+        options = self._config.chat_template_kwargs | chat.options
+        tools = chat.tools or parse_tools(options.get("tools"))
+        chat = replace(chat, tools=tools, options={key: value for key, value in chat.options.items() if key != "tools"})
+        options.pop("tools", None)
+        assert self._chat_template is not None
+        source = choose_template(self._chat_template, bool(tools), f"{self._section}.chat_template")
+        finder = self._finder(source, json.dumps(options, default=str))
+        rendering = finder.render(chat, set(trained[-1:] if self._config.train_on == "last_reply" else trained))
+        for option in options:
+            if option not in source:
+                rendering.notes.add(f"get the option {excerpt(option)}, which the chat template does not read")
         self.used_chat_template = True
         for stop in rendering.stops:
             if stop in self._encoder.added_tokens:
@@ -94,9 +115,9 @@ class Labeller:
         return rendering
 
     def _join(self, chat: Chat) -> Draft:
-        if chat.separator is None:
+        if chat.separator is None or chat.tools or chat.options or self._config.chat_template_kwargs:
             raise UserError(
-                f"{self._config.origin} holds chats, but there is no chat template to render them with. "
+                f"{self._config.origin} has chats, tools or chat_template_kwargs, but no chat template to render them. "
                 f"Set {self._section}.chat_template to a Jinja string or file, or use an instruction-tuned model."
             )
         *system, prompt, reply = (message["content"] for message in chat.messages)

@@ -83,7 +83,10 @@ class MegatronStore(TokenStore):
 
 
 def open_megatron(source: Source, config: DatasetConfig, vocab_size: int) -> TokenStore:
-    pairs = [IndexedPair(file) for file in source.files]
+    try:
+        pairs = [IndexedPair(file) for file in source.files]
+    except OSError as error:
+        raise UserError(f"{error.filename or config.path} cannot be read: {error.strerror}.") from None
 
     def build(folder: Path) -> None:
         counts = [len(pair.bounds) - 1 for pair in pairs]

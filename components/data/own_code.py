@@ -20,6 +20,9 @@ from meshtune.components.data.rows import DataFile, excerpt
 from meshtune.components.data.sources import Source
 from meshtune.components.errors import UserError, first_line
 
+# Keys of ours that a target gets too, if it has a parameter of that name.
+_ON_REQUEST = ("messages", "chat_template_kwargs", "ignore_columns")
+
 
 class _Spool:
     """Rows in a temporary file. Nothing tells when code makes other rows, so the cache goes by this file's bytes."""
@@ -45,8 +48,12 @@ def call_target(config: DatasetConfig, section: str, tokenizer: Any, seed: int) 
     label = getattr(target, "__name__", config.target)
     arguments = config.target_arguments
     try:
-        if "tokenizer" in inspect.signature(target).parameters:
+        parameters = inspect.signature(target).parameters
+        if "tokenizer" in parameters:
             arguments.setdefault("tokenizer", tokenizer)
+        for name in parameters.keys() & _ON_REQUEST:
+            if getattr(config, name):
+                arguments.setdefault(name, getattr(config, name))
         with _seeded(seed):
             rows = islice(_rows_of(target(**arguments), key), config.limit)
             with progress(rows, label, lambda: config.limit) as counted:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.data.cache import cached, file_digest
+from meshtune.components.data.chat_template import Templates
+from meshtune.components.data.converter import Converter
 from meshtune.components.data.examples import Tokens
 from meshtune.components.data.fitting import align_labels, check_vocabulary, is_aligned, split_document
-from meshtune.components.data.formats import Converter, flatten_squad
+from meshtune.components.data.formats import flatten_squad
 from meshtune.components.data.labelling import Draft, Labeller
 from meshtune.components.data.megatron import open_megatron
 from meshtune.components.data.progress import progress
@@ -28,8 +31,11 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _CHARACTERS_PER_BATCH = 500_000
+# After a broken row, this much more is read, to tell a stray fault from one that most rows have.
+_SURVEY_ROWS, _SURVEY_SECONDS = 100, 1
 # These act on finished samples, or have been resolved. Any other key, also a future one, is part of the cache key.
 _NOT_IN_KEY = {"path", "chat_template", "shuffle", "weight", "validation_share"}
+_NEED_COLUMNS = ("system", "prompt", "completion", "text", "messages")
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Preparation:
     section: str
     source: Source
     tokenizer: PreTrainedTokenizerBase | None
-    chat_template: str | None
+    chat_template: Templates | None
     vocab_size: int
     length_key: str
     """The key that `config.max_length` came from, to name it in messages."""
@@ -51,7 +57,7 @@ class Preparation:
             kind = "is" if found else "is not"
             raise UserError(f"{self.section}.format is {wanted}, but {self.config.path} {kind} a .bin and .idx pair.")
         if found:
-            if templates := [key for key in ("system", "prompt", "completion", "text") if getattr(self.config, key)]:
+            if templates := [key for key in _NEED_COLUMNS if getattr(self.config, key)]:
                 raise UserError(f"{self.section}.{templates[0]} is set, but Megatron data has no columns. Remove it.")
             return open_megatron(self.source, self.config, self.vocab_size)
 
@@ -75,33 +81,49 @@ class Preparation:
             raise UserError(f"{self.section}.path: {error.filename} cannot be read: {error.strerror}.") from None
 
 
+class _Fault(NamedTuple):
+    message: str
+    rows_read: int
+    time: float
+
+
 class _Build:
     def __init__(self, job: Preparation, writer: StoreWriter) -> None:
         self._job, self._config = job, job.config
         self._writer, self._summary = writer, writer.summary
         self._converter = Converter(job.config, job.section)
+        self._first_fault: _Fault | None = None
 
     def run(self) -> None:
-        reading = Reading(self._converter.fits, self._config.name, self._summary.remarks)
-        with progress(self._rows(reading), self._job.source.label, self._count) as rows:
-            self._process(rows)
+        reading = self._converter.reading()
+        try:
+            with progress(self._rows(reading), self._job.source.label, self._count) as rows:
+                self._process(rows)
+        except UserError:
+            if self._first_fault is None:
+                raise
+        self._summary.remarks += reading.remarks
+        self._summary.warnings += reading.warnings + self._converter.warnings
         self._conclude()
 
     def _process(self, rows: Iterable[Row]) -> None:
         batch: list[tuple[int, str, Draft]] = []
         characters = 0
         for row, (origin, cells) in enumerate(rows):
+            if self._has_seen_enough():
+                break
             self._summary.rows += 1
             try:
                 if isinstance(cells, BrokenRow):
                     raise cells
-                example = self._converter.convert(origin, cells)
+                example, notes = self._converter.convert(origin, cells)
                 if isinstance(example, Tokens):
-                    self._store(row, origin, self._aligned(origin, example))
+                    self._store(row, origin, self._aligned(origin, example), notes)
                     continue
-                draft = self._labeller.draft(example)
+                draft = self._labeller.shortened(self._labeller.draft(example), self._config.max_length)
+                draft.rendering.notes |= notes
             except BrokenRow as fault:
-                self._skip_or_stop(origin, fault)
+                self._count_broken(origin, fault)
                 continue
             batch.append((row, origin, draft))
             characters += len(draft.rendering.text) + 100
@@ -116,7 +138,7 @@ class _Build:
 
     def _count(self) -> int | None:
         try:
-            return sum(1 for _ in self._rows(Reading(self._converter.fits, self._config.name)))
+            return sum(1 for _ in self._rows(self._converter.reading()))
         except UserError:
             return None  # The real pass reports it, unless an earlier row is at fault.
 
@@ -139,17 +161,16 @@ class _Build:
         finished = self._labeller.finish([draft for _, _, draft in batch])
         for (row, origin, draft), tokens in zip(batch, finished, strict=True):
             try:
-                self._store(row, origin, tokens)
+                self._store(row, origin, tokens, draft.rendering.notes, has_reply=bool(draft.rendering.spans))
             except BrokenRow as fault:
-                self._skip_or_stop(origin, fault)
-                continue
-            for note in sorted(draft.rendering.notes):
-                self._summary.note(note, origin)
+                self._count_broken(origin, fault)
         self._summary.stop_token_ids = sorted(self._labeller.stop_token_ids)
         self._summary.used_chat_template = self._labeller.used_chat_template
 
-    def _store(self, row: int, origin: str, tokens: Tokens) -> None:
+    def _store(self, row: int, origin: str, tokens: Tokens, notes: set[str], has_reply: bool = False) -> None:
         check_vocabulary(tokens, self._job.vocab_size)
+        for note in sorted(notes):
+            self._summary.note(note, origin)
         whole, summary = Sample(tokens.input_ids, tokens.labels, origin), self._summary
         max_length = self._config.max_length
         limit = f"{self._job.length_key} ({max_length})"
@@ -161,7 +182,8 @@ class _Build:
         if not kept.num_label_tokens:
             if whole.num_label_tokens or self._converter.format != "tokenized":
                 summary.dropped_rows += 1
-                cause = f"no label is left within {limit}" if whole.num_label_tokens else "every reply has weight 0"
+                is_cut_off = has_reply or whole.num_label_tokens
+                cause = f"no label is left within {limit}" if is_cut_off else "every reply has weight 0"
                 summary.note(f"are dropped, as {cause}", origin)
                 return
             summary.note("have no label", origin)
@@ -170,14 +192,30 @@ class _Build:
             summary.note(f"are cut to {limit}, and lose their end", origin)
         self._writer.add(kept, row)
 
-    def _skip_or_stop(self, origin: str, fault: BrokenRow) -> None:
+    def _count_broken(self, origin: str, fault: BrokenRow) -> None:
         message = f"{origin}: {str(fault).rstrip('.')}"
-        if not self._config.skip_broken_rows:
-            raise UserError(f"{message}. To leave such rows out, set {self._job.section}.skip_broken_rows: true.")
+        if not self._config.skip_broken_rows and self._first_fault is None:
+            self._first_fault = _Fault(message, self._summary.rows, time.monotonic())
         self._summary.skipped_rows += 1
         self._summary.note("are broken, and skipped", message)
 
+    def _has_seen_enough(self) -> bool:
+        if (fault := self._first_fault) is None:
+            return False
+        return self._summary.rows - fault.rows_read >= _SURVEY_ROWS or time.monotonic() - fault.time > _SURVEY_SECONDS
+
+    def _refusal(self, fault: _Fault) -> UserError:
+        broken, read = self._summary.skipped_rows, self._summary.rows
+        if 2 * broken < read or (broken == 1 and read > 1):
+            return UserError(
+                f"{fault.message}. To leave such rows out, set {self._job.section}.skip_broken_rows: true."
+            )
+        return UserError(f"{fault.message}." + (f" {broken:,} of the first {read:,} rows fail." if read > 1 else ""))
+
     def _conclude(self) -> None:
+        if self._first_fault is not None:
+            raise self._refusal(self._first_fault)
+        self._converter.conclude()
         summary, label = self._summary, self._job.source.label
         summary.format = self._converter.format or ""
         if not summary.rows:

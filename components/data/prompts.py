@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -12,9 +13,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from meshtune.components.config.dataset import DatasetConfig
+from meshtune.components.data.chat_template import Templates
 from meshtune.components.data.columns import ColumnTemplate, Record
+from meshtune.components.data.converter import Converter
 from meshtune.components.data.examples import Chat, Document, Example, Message, Tokens
-from meshtune.components.data.formats import Converter, flatten_squad
+from meshtune.components.data.formats import flatten_squad
 from meshtune.components.data.labelling import Labeller
 from meshtune.components.data.own_code import call_target
 from meshtune.components.data.readers import READERS, ending, read_file
@@ -39,7 +42,11 @@ class Prompt(NamedTuple):
 
 class Prompter:
     def __init__(
-        self, dataset: DatasetConfig, tokenizer: PreTrainedTokenizerBase, chat_template: str | None, system: str | None
+        self,
+        dataset: DatasetConfig,
+        tokenizer: PreTrainedTokenizerBase,
+        chat_template: Templates | None,
+        system: str | None,
     ) -> None:
         """`system` replaces the run's system prompt."""
         labelling = dataset.model_copy(update={"train_on": "last_reply"})
@@ -56,6 +63,8 @@ class Prompter:
         # Without a template, it depends on the reply whether a space before it counts as its own or as the prompt's.
         reply = chats[0].messages[-1]["content"] if chats and chat_template is None else "Reply"
         self._any_reply = {"role": "assistant", "content": reply}
+        # Like a system prompt, template options that all rows share are part of what the model has learnt.
+        self._options = chats[0].options if chats and all(chat.options == chats[0].options for chat in chats) else {}
         systems = {chat.messages[0]["content"] if chat.messages[0]["role"] == "system" else "" for chat in chats}
         if system is None and dataset.system is None and len(systems) > 1:
             logger.info("The training rows have several system prompts, so none is used. --system sets one.")
@@ -76,15 +85,21 @@ class Prompter:
             return self._tokens(Document(turns[-1]["content"])).input_ids[:-1].tolist()  # Less its EOS.
         system = self._system_prompt(record or Record({}))
         opening = [{"role": "system", "content": system}] if system.strip() else []
-        tokens = self._tokens(Chat([*opening, *turns, self._any_reply], separator=self._separator))
+        tokens = self._tokens(
+            Chat([*opening, *turns, self._any_reply], separator=self._separator, options=self._options)
+        )
         return before_last_reply(Sample(tokens.input_ids, tokens.labels))
 
     def read(self, path: Path) -> list[Prompt]:
         """A prompt per line of a text file, or per row of a table that has the template's columns."""
-        if not path.is_file():
+        if not os.path.isfile(path):  # noqa: PTH113  Path.is_file raises for a name that is too long.
             raise UserError(f"--prompts {path}: no such file.")
+        if not os.access(path, os.R_OK):
+            raise UserError(f"--prompts {path} cannot be read: permission denied.")
         prompts = []
-        for origin, cells in self._rows(DataFile(path.name, path)):
+        reading = Reading(lambda names: all(map(Record(dict.fromkeys(names)).find, self._template.columns)))
+        reading.detects = False
+        for origin, cells in self._rows(DataFile(path.name, path), reading):
             try:
                 if isinstance(cells, BrokenRow):
                     raise cells
@@ -94,12 +109,13 @@ class Prompter:
                 prompts.append(Prompt(text, self.ids([turn], record)))
             except BrokenRow as fault:
                 raise UserError(f"{origin}: {fault}.") from None
+        for warning in reading.warnings:
+            logger.warning("%s", warning)
         if not prompts:
             raise UserError(f"--prompts {path} holds no prompt.")
         return prompts
 
-    def _rows(self, file: DataFile) -> Iterator[tuple[str, str | dict[str, object] | BrokenRow]]:
-        reading = Reading(lambda names: all(map(Record(dict.fromkeys(names)).find, self._template.columns)))
+    def _rows(self, file: DataFile, reading: Reading) -> Iterator[tuple[str, str | dict[str, object] | BrokenRow]]:
         if ending(file.name) in READERS.keys() - {".txt"}:
             yield from read_file(file, reading)
             return
@@ -133,10 +149,10 @@ def _first_examples(dataset: DatasetConfig, tokenizer: PreTrainedTokenizerBase) 
         source = call_target(first, "dataset", tokenizer, seed=0) if dataset.target else find_source(first, "dataset")
         if source.is_megatron:
             return [Document("")]
-        rows = flatten_squad(source.rows(Reading(converter.fits, dataset.name)))
+        rows = flatten_squad(source.rows(converter.reading()))
         for origin, cells in islice(rows, _ROWS_TO_LEARN_FROM):
             with suppress(BrokenRow):
-                examples += [] if isinstance(cells, BrokenRow) else [converter.convert(origin, cells)]
+                examples += [] if isinstance(cells, BrokenRow) else [converter.convert(origin, cells)[0]]
     except UserError:
         logger.info("%s cannot be read from here, so prompts follow the run's config alone.", dataset.origin)
     return examples

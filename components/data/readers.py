@@ -8,8 +8,7 @@ import pyarrow.parquet as pq
 
 from meshtune.components.data.json_files import read_json
 from meshtune.components.data.rows import DataFile, Reading, Row, printable
-from meshtune.components.data.tables import read_delimited
-from meshtune.components.data.text_files import read_document
+from meshtune.components.data.tables import read_delimited, read_text
 from meshtune.components.data.workbooks import read_workbook
 from meshtune.components.errors import UserError, first_line
 
@@ -40,7 +39,7 @@ READERS: dict[str, Callable[[DataFile, Reading], Iterator[Row]]] = {
     ".json": read_json,
     ".csv": read_delimited,
     ".tsv": read_delimited,
-    ".txt": read_document,
+    ".txt": read_text,
     ".parquet": read_parquet,
     ".xlsx": read_workbook,
 }
@@ -56,5 +55,8 @@ def read_file(file: DataFile, reading: Reading) -> Iterator[Row]:
         yield from READERS[ending(file.name)](file, reading)
     except UserError:
         raise
+    except UnicodeError as error:
+        hint = f"If it has another encoding, set {reading.section}.encoding"
+        raise UserError(f"{file.name} cannot be read: {printable(first_line(error))}. {hint}.") from error
     except Exception as error:  # gzip, zip, XML and Parquet each have their own errors for a damaged file.
         raise UserError(f"{file.name} cannot be read: {printable(first_line(error))}") from error

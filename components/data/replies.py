@@ -6,8 +6,9 @@ Nothing is ever searched for by its wording, so a reply may repeat the user's wo
 """
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
@@ -53,6 +54,7 @@ class ReplyFinder:
 
     def render(self, chat: Chat, trained: Collection[int]) -> Rendering:
         """The chat's text, with one span for each of the `trained` turns: the reply and the marker that ends it."""
+        chat = replace(chat, messages=list(map(self._template.with_reasoning_apart, chat.messages)))
         rendering, placed = self._render_marked(chat)
         runs = [list(run) for _, run in groupby(placed, key=lambda item: item[1].turn)]
         for index, run in enumerate(runs):
@@ -71,12 +73,12 @@ class ReplyFinder:
             marks: list[Mark] = []
             shielded = self._shield(chat.messages)
             marked = [item if turn < unmarked else _mark(item, turn, marks) for turn, item in enumerate(shielded)]
-            tools = self._shield(chat.tools)
-            if tools == chat.tools:
+            tools, options = self._shield(chat.tools), self._shield(chat.options)
+            if (tools, options) == (chat.tools, chat.options):
                 text, marked_text = self._template.render([chat.messages, marked], tools)
             else:
                 (text,) = self._template.render([chat.messages], chat.tools)
-                (marked_text,) = self._template.render([marked], tools)
+                (marked_text,) = self._template.render([marked], tools, options)
             pieces = _MARKS.split(marked_text)
             if "".join(pieces[::2]) == text:
                 break
@@ -153,8 +155,8 @@ class ReplyFinder:
 
 
 def _find_marker(rendering: Rendering, marker: str, low: int, high: int) -> int:
-    place, literals = rendering.text.find(marker, low, high), set(rendering.literals)
-    while place in literals:
+    place, literals = rendering.text.find(marker, low, high), rendering.literals
+    while bisect_left(literals, place) < bisect_right(literals, place):
         place = rendering.text.find(marker, place + 1, high)
     return place
 

@@ -1,7 +1,9 @@
 """What every reader yields, and the limits that all of them keep."""
 
+import ast
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,6 +14,7 @@ from meshtune.components.errors import UserError
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 100
+_LONGEST_PYTHON_CELL = 1_000_000  # Python's parser takes up to a kilobyte for each value.
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into several rows"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 
@@ -40,7 +43,18 @@ class Reading:
     fits: Callable[[Iterable[str]], bool]
     """Whether these are columns that can be trained on. It tells a header from a title."""
     sheet: str | None = None
+    encoding: str | None = None
+    quoting: bool | None = None
+    detects: bool = True
+    """Whether the format is left to detection, so that no column has been asked for by name."""
+    section: str = "dataset"
     remarks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    """Guesses that decide what is trained."""
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
 
 
 @lru_cache(maxsize=4096)
@@ -116,6 +130,21 @@ def parse_json(text: str, what: str) -> Any:
     if end < len(text):
         raise BrokenRow(f"{what} is not valid JSON ({excerpt(text[end:])} follows the value)")
     return value
+
+
+def parse_cell(text: str, what: str) -> Any:
+    """Like `parse_json`, but also as Python prints a value, which is how pandas writes a list into a CSV."""
+    try:
+        return parse_json(text, what)
+    except BrokenRow as fault:
+        if len(text) > _LONGEST_PYTHON_CELL or not text.lstrip().startswith(("[", "{")):
+            raise
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                # NumPy puts a line break between objects instead of a comma. In a printed string, it is escaped.
+                return parse_json(json.dumps(ast.literal_eval(text.strip().replace("}\n {", "}, {"))), what)
+        except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+            raise fault from None
 
 
 def _check_nesting(value: Any) -> None:

@@ -44,7 +44,24 @@ class Source:
 
 def find_source(config: DatasetConfig, section: str) -> Source:
     """`section` is `dataset` or `validation_dataset`. It names the keys in messages, and picks the default split."""
-    path = Path(config.path).expanduser()
+    try:
+        return _find_source(Path(config.path).expanduser(), config, section)
+    except OSError as error:
+        raise UserError(
+            f"{section}.path: {_shown(error.filename or config.path)} cannot be read: {error.strerror}."
+        ) from None
+    except (RuntimeError, ValueError) as error:  # Such as an unknown user after ~, or a null character.
+        raise UserError(f"{section}.path: {_shown(config.path)} cannot be read: {first_line(error)}") from None
+
+
+def _shown(path: object) -> str:
+    text = printable(str(path))
+    return text if len(text) <= 200 else f"{text[:100]}...{text[-50:]}"
+
+
+def _find_source(path: Path, config: DatasetConfig, section: str) -> Source:
+    if config.revision is not None and (path.exists() or _matching_files(path)):
+        raise UserError(f"{section}.revision applies to hub datasets, not to {config.path}. Remove it.")
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         return _saved_dataset(path, config, section)
     if path.is_dir() and _declares_configs(path / "README.md"):
@@ -86,10 +103,20 @@ def _named(paths: list[Path], section: str) -> list[DataFile]:
     return files
 
 
+def _files_under(folder: Path) -> Iterator[Path]:
+    """Unlike `rglob`, this fails on a folder that cannot be opened, and does not leave its data out."""
+    for path in folder.iterdir():
+        if path.name.startswith((".", "~$", "__MACOSX", "lost+found")):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not path.is_symlink():
+            yield from _files_under(path)
+
+
 def _split_of_folder(folder: Path, config: DatasetConfig, section: str) -> list[Path]:
     """The folder's data files. Where their names say train and test, only one split's."""
-    names = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
-    names = [name for name in names if not any(part.startswith((".", "~$", "__MACOSX")) for part in name.parts)]
+    names = [path.relative_to(folder) for path in sorted(_files_under(folder))]
     data = [name for name in names if ending(name.name) in (*READERS, ".idx")]
     # Beside other data, a text file is a licence or a note.
     data = [name for name in data if ending(name.name) != ".txt"] or data
@@ -120,9 +147,19 @@ def _declares_configs(card: Path) -> bool:
     return card.is_file() and re.search(rb"(?m)^configs:", card.read_bytes()) is not None
 
 
-def _saved_dataset(folder: Path, config: DatasetConfig, section: str) -> Source:
-    import datasets
+def _datasets_library(config: DatasetConfig, section: str) -> Any:
+    try:
+        import datasets
+    except ImportError:
+        raise UserError(
+            f"{section}.path: {config.path} is no local data file. To load it as a Hugging Face dataset, run "
+            "`pip install datasets`."
+        ) from None
+    return datasets
 
+
+def _saved_dataset(folder: Path, config: DatasetConfig, section: str) -> Source:
+    datasets = _datasets_library(config, section)
     if config.name is not None:
         raise UserError(f"{section}.name applies to hub datasets and workbooks, not to {config.path}. Remove it.")
     try:
@@ -135,10 +172,10 @@ def _saved_dataset(folder: Path, config: DatasetConfig, section: str) -> Source:
 
 
 def _hub_dataset(location: str, config: DatasetConfig, section: str) -> Source:
-    import datasets
-
+    datasets = _datasets_library(config, section)
+    pinned = {"revision": config.revision} if config.revision else {}
     try:
-        builder = datasets.load_dataset_builder(location, config.name)
+        builder = datasets.load_dataset_builder(location, config.name, **pinned)
         files = {str(split): list(urls) for split, urls in (builder.config.data_files or {}).items()}
         # Anything else in `split` is an expression such as `train[:10%]`, which the library checks.
         plain = config.split is None or config.split.isidentifier()
@@ -150,7 +187,7 @@ def _hub_dataset(location: str, config: DatasetConfig, section: str) -> Source:
             # The library would guess a type for each column, and turn `007` into 7.
             paths = datasets.DownloadManager().download(urls)
             return Source(label, [DataFile(Path(url).name, Path(path)) for url, path in zip(urls, paths, strict=True)])
-        return _arrow_source(label, datasets.load_dataset(location, config.name, split=split))
+        return _arrow_source(label, datasets.load_dataset(location, config.name, split=split, **pinned))
     except UserError:
         raise
     except Exception as error:  # The library raises a dozen kinds, for the network, the id, the name and the data.

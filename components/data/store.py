@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -30,6 +31,7 @@ class Summary:
     stop_token_ids: list[int] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     """How the files were read."""
+    warnings: list[str] = field(default_factory=list)
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)
     """For each ending of the sentence "3 rows ...": how many rows, and the first of them."""
     digest: str = ""
@@ -46,9 +48,11 @@ class Summary:
 
 
 class TokenStore:
-    """Samples by index. Opening it reads a few numbers per sample, and no token."""
+    """Samples by index. Opening it checks the files, and keeps a few numbers per sample in memory."""
 
     def __init__(self, folder: Path) -> None:
+        if (folder / "checksums").read_bytes() != _checksums(folder):
+            raise ValueError(f"{folder} is damaged")
         self.summary = Summary(**json.loads((folder / "summary.json").read_text(encoding="utf-8")))
         self._table = pa.ipc.open_file(pa.memory_map(str(folder / "samples.arrow"))).read_all()
         index = pa.ipc.open_file(pa.memory_map(str(folder / "index.arrow"))).read_all()
@@ -115,3 +119,15 @@ def write_store(folder: Path, columns: dict[str, Any] = _TOKENS) -> Iterator[Sto
         yield writer
         writer.flush()
     (folder / "summary.json").write_text(json.dumps(asdict(writer.summary)), encoding="utf-8")
+    (folder / "checksums").write_bytes(_checksums(folder))
+
+
+def _checksums(folder: Path) -> bytes:
+    checksums = []
+    for name in ("summary.json", "index.arrow", "samples.arrow"):
+        checksum = 0
+        with (folder / name).open("rb") as file:
+            while block := file.read(1 << 20):
+                checksum = zlib.crc32(block, checksum)
+        checksums.append(f"{checksum:08x} {name}\n")
+    return "".join(checksums).encode()

@@ -5,17 +5,18 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
-from typing import NamedTuple
+from itertools import chain, islice, takewhile
+from typing import Any, NamedTuple
 
 from meshtune.components.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, DataFile, Reading, Row, excerpt
-from meshtune.components.data.text_files import bounded_lines, open_text
+from meshtune.components.data.text_files import bounded_lines, open_text, read_document
 from meshtune.components.errors import UserError
 
 Line = tuple[int, list[str]]
 """The number of the line on which a row starts, and its cells."""
 
 HEADER_SEARCH_LINES = 50
+_LONGEST_HEADER = 100_000
 # A table of one column has no delimiter, so its commas are text.
 _NO_DELIMITER = "\x1f"
 _DELIMITERS = (_NO_DELIMITER, ",", "\t", ";", "|")
@@ -36,11 +37,50 @@ def read_delimited(file: DataFile, reading: Reading) -> Iterator[Row]:
         trials = {delimiter: _trial(head, delimiter) for delimiter in _DELIMITERS}
         delimiter, header_line = find_header(trials, reading)
         if any(line.strip(f"{delimiter} \n") for line in head[: header_line - 1]):
-            reading.remarks.append(f"{file.name}: the header is on line {header_line}; what is above it is left out.")
+            reading.warn(f"{file.name}: the header is on line {header_line}; what is above it is left out.")
         head = head[header_line - 1 :]
         if padded := _is_padded(head, delimiter):
             reading.remarks.append(f"{file.name}: the space after each delimiter is left out.")
-        yield from table_rows(file.name, _split(file, chain(head, lines), header_line, delimiter, padded), reading)
+        quoting = reading.quoting
+        if quoting is None:
+            quoting = delimiter != "\t" or not _has_stray_quotes(file, reading, header_line)
+        style = {
+            "delimiter": delimiter,
+            "skipinitialspace": padded,
+            "quoting": csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
+        }
+        yield from table_rows(file.name, _split(file, chain(head, lines), header_line, style, reading), reading)
+
+
+def read_text(file: DataFile, reading: Reading) -> Iterator[Row]:
+    """A `.txt` file is a document, unless it is a table, as Excel's "Unicode Text" is."""
+    with open_text(file, reading) as stream:
+        head = stream.read(_LONGEST_HEADER).lstrip().replace('"', "").splitlines()
+    header = head[0].split("\t") if head else []
+    is_table = not reading.fits(["text"]) or (_width(header) > 1 and reading.fits(header))
+    return read_delimited(file, reading) if is_table else read_document(file, reading)
+
+
+def _has_stray_quotes(file: DataFile, reading: Reading, header_line: int) -> bool:
+    """Whether each line is a whole row by its tabs, but not if quotes count. Many TSV writers never quote."""
+    stray = 0
+    with open_text(file, reading) as stream:
+        lines = islice(enumerate(bounded_lines(stream, file), 1), header_line - 1, None)
+        header = next(lines)[1]
+        for number, line in lines:
+            if '"' in header or (line.strip() and line.count("\t") != header.count("\t")):
+                return False
+            try:
+                if not stray and '"' in line:
+                    next(csv.reader([line], delimiter="\t", strict=True))
+            except csv.Error:
+                stray = number
+    if stray:
+        reading.warn(
+            f"{file.name}:{stray}: a quote does not enclose its cell, so each line is one row and all quotes are text. "
+            f"To say so yourself, or the opposite, set {reading.section}.quoting to false or true."
+        )
+    return bool(stray)
 
 
 def find_header(trials: dict[str, list[Line]], reading: Reading) -> tuple[str, int]:
@@ -50,20 +90,41 @@ def find_header(trials: dict[str, list[Line]], reading: Reading) -> tuple[str, i
     so that the user can be told which columns there are.
     """
     rows = [
-        _Candidate(way, line, width, reading.fits(cells))
+        _Candidate(way, line, width, reading.fits(cells) and not _is_data(line, cells, lines, reading))
         for way, lines in trials.items()
         for line, cells in lines
-        if (width := sum(bool(cell.strip()) for cell in cells))
+        if (width := _width(cells))
     ]
     rows.sort(key=lambda row: (row.line, -row.width))
     if fitting := [row for row in rows if row.fits]:
         # A single word, such as "Text", is a title if a wider header follows at once.
         found = next((row for row in fitting if row.width > 1 and row.line <= fitting[0].line + 3), fitting[0])
         return found.way, found.line
+    # No name gives away a column of chats, but its first cell does.
+    lists = {(way, line) for way, lines in trials.items() for line, cells in lines if any(map(_opens_a_list, cells))}
+    if first := [row for row in rows if row.line == rows[0].line and (row.way, row.line + 1) in lists]:
+        return first[0].way, first[0].line
     if shapes := Counter((row.way, row.width) for row in rows if row.width > 1):
         way, width = max(shapes, key=shapes.__getitem__)
         return way, next(row.line for row in rows if row.way == way and row.width >= width)
     return next(iter(trials)), rows[0].line if rows else 1
+
+
+def _opens_a_list(cell: str) -> bool:
+    return cell.startswith("[{")
+
+
+def _width(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _is_data(line: int, cells: list[str], lines: list[Line], reading: Reading) -> bool:
+    """Whether a row that fits by one word, such as `text`, only has that word in a cell of a table that began above."""
+    if not reading.detects or not any(reading.fits([cell]) for cell in cells):
+        return False
+    above = list(takewhile(_width, (other for number, other in reversed(lines) if number < line)))
+    is_like = [len(other) == len(cells) and _width(other) >= max(_width(cells), 2) for other in above]
+    return any(is_like) or len(above) > 3
 
 
 def table_rows(name: str, lines: Iterator[Line], reading: Reading) -> Iterator[Row]:
@@ -92,7 +153,7 @@ def _trial(head: list[str], delimiter: str) -> list[Line]:
     rows = []
     for number, line in enumerate(head, 1):
         with suppress(csv.Error):
-            cells = next(csv.reader([line], delimiter=delimiter), [])
+            cells = next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter), [])
             rows.append((number, [cell.replace('"', "") for cell in cells]))
     return rows
 
@@ -104,8 +165,8 @@ def _is_padded(head: list[str], delimiter: str) -> bool:
     return f"{delimiter} " in header and re.search(f'{re.escape(delimiter)}[^ "\\n]', unquoted) is None
 
 
-def _split(file: DataFile, lines: Iterable[str], first: int, delimiter: str, padded: bool) -> Iterator[Line]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
+def _split(file: DataFile, lines: Iterable[str], first: int, style: dict[str, Any], reading: Reading) -> Iterator[Line]:
+    reader = csv.reader(lines, strict=True, **style)
     line = first
     try:
         for cells in reader:
@@ -114,4 +175,5 @@ def _split(file: DataFile, lines: Iterable[str], first: int, delimiter: str, pad
     except csv.Error as error:
         # Not a row to skip: an open quote has swallowed an unknown number of others.
         quoting = 'a quote is not closed, or text follows it. Inside a quoted cell, write " as ""'
+        quoting += f". If no cell is quoted, set {reading.section}.quoting: false"
         raise UserError(f"{file.name}:{line}: {TOO_LARGE if 'limit' in str(error) else quoting}.") from None

@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 from bisect import bisect_left, bisect_right
+from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, models
 
 from meshtune.components.data.replies import Rendering
 
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
 Span = tuple[int, int]
 # Stands in for a special token before a piece of text, so that the piece is not encoded as the start of a text.
 _ANCHOR = "\U0010fffd\U0010fffc\U0010fffd"
+# A longer text is tokenised a window at a time, since the tokenizer takes about 200 bytes for each character.
+_WINDOW = 100_000
+# Tokens this far from a window's edge do not depend on what lies beyond it.
+_MARGIN = 1000
 
 
 class Encoded(NamedTuple):
@@ -40,6 +45,29 @@ def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
 
 def _has_offsets(tokenizer: PreTrainedTokenizerBase) -> bool:
     return getattr(tokenizer, "is_fast", False)
+
+
+def _in_windows(backend: Tokenizer, text: str) -> list[int] | None:
+    """A long text's ids, from overlapping windows. None if it is short, or if two windows disagree where they meet."""
+    # Where two BPE encodings agree on a stretch they can be joined. Other models weigh a whole word, however long.
+    if len(text) <= 4 * _WINDOW or not isinstance(backend.model, models.BPE):
+        return None
+    ids: list[int] = []
+    start, seam = 0, []
+    while True:
+        window = backend.encode(text[start : start + 2 * _WINDOW], add_special_tokens=False)
+        tokens = [(start + left, index) for (left, _), index in zip(window.offsets, window.ids, strict=True)]
+        first = bisect_left(tokens, seam[0][0], key=itemgetter(0)) if seam else 0
+        if tokens[first : first + len(seam)] != seam:
+            return None
+        if start + 2 * _WINDOW >= len(text):
+            return ids + window.ids[first:]
+        if len(tokens) - first < 4 * _MARGIN:
+            return None
+        # Several tokens may share a character. The seam starts at the first of them.
+        last = bisect_left(tokens, tokens[-2 * _MARGIN][0], key=itemgetter(0))
+        ids += window.ids[first:last]
+        start, seam = tokens[-3 * _MARGIN][0], tokens[last:-_MARGIN]
 
 
 class TextEncoder:
@@ -66,12 +94,32 @@ class TextEncoder:
     def can_keep_literals(self) -> bool:
         return self._backend is not None
 
+    def beginning(self, rendering: Rendering, max_length: int) -> Rendering:
+        """As much of `rendering` as decides its first `max_length` tokens."""
+        size = max(_WINDOW, 8 * max_length)
+        while size < len(rendering.text):
+            head = Rendering(rendering.text[:size], literals=[place for place in rendering.literals if place < size])
+            if len(self.encode([head])[0].ids) >= max_length + _MARGIN:
+                # Of the replies beyond it, one empty span is left, to show that there were some.
+                spans = dict.fromkeys((min(start, size), min(end, size)) for start, end in rendering.spans)
+                return replace(rendering, text=head.text, literals=head.literals, spans=list(spans))
+            size *= 2
+        return rendering
+
     def encode(self, renderings: list[Rendering]) -> list[Encoded]:
         if self._backend is None:
             return [self._encode_without_offsets(rendering) for rendering in renderings]
-        encodings = self._backend.encode_batch([rendering.text for rendering in renderings], add_special_tokens=False)
+        windowed = [
+            None if item.spans or item.literals else _in_windows(self._backend, item.text) for item in renderings
+        ]
+        whole = [rendering.text for rendering, ids in zip(renderings, windowed, strict=True) if ids is None]
+        encodings = iter(self._backend.encode_batch(whole, add_special_tokens=False))
         results = []
-        for rendering, encoding in zip(renderings, encodings, strict=True):
+        for rendering, known in zip(renderings, windowed, strict=True):
+            if known is not None:
+                results.append(Encoded(known, []))
+                continue
+            encoding = next(encodings)
             ids, offsets = encoding.ids, encoding.offsets if rendering.spans or rendering.literals else []
             if rendering.literals:
                 ids, offsets = self._spell_out_literals(self._backend, rendering, ids, offsets)

@@ -13,13 +13,13 @@ from meshtune.components.data.chat_template import (
     REPLY,
     RESULT,
     SYSTEM,
+    THOUGHT,
     USER,
     ChatTemplate,
 )
 from meshtune.components.data.examples import Message
 
 _LOOKS_LIKE_A_MARKER = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
-_THOUGHT = "ProbeThought"
 _CONTEXTS = {"system": [SYSTEM], "user": [USER], "assistant": [USER, REPLY], "tool": [USER, CALL, RESULT]}
 
 
@@ -77,7 +77,7 @@ class TurnGrammar:
     @cached_property
     def inner_markers(self) -> set[str]:
         """The markers between reasoning and answer. Generation must not stop at them, even if they also end turns."""
-        return set(self._between([USER, {**REPLY, "reasoning_content": _THOUGHT}], _THOUGHT, REPLY["content"]))
+        return set(self._between([USER, {**REPLY, "reasoning_content": THOUGHT}], THOUGHT, REPLY["content"]))
 
     def reply_start(self, text: str, low: int, high: int, previous_role: str, *, reasons: bool) -> int | None:
         """Where, between `low` and `high`, the header ends and the model's own words begin."""
@@ -97,7 +97,7 @@ class TurnGrammar:
             last, reply = context[-1]["content"], {**REPLY, "content": "ProbeAnswer"}
             prompted = self._between(context, last, generation_prompt=True)
             fillers = [self._between([*context, reply, *rest], last, reply["content"]) for rest in ([], [FOLLOW_UP])]
-            reasoned = self._between([*context, {**reply, "reasoning_content": _THOUGHT}], last, _THOUGHT)
+            reasoned = self._between([*context, {**reply, "reasoning_content": THOUGHT}], last, THOUGHT)
             core = _common(*(option for option in (prompted, reasoned, *fillers) if option))
             # Before the first marker there may be data, such as the id of a tool result.
             first = next((index for index, atom in enumerate(core) if self._marker.fullmatch(atom)), 0)

@@ -8,7 +8,7 @@ from typing import Any
 from meshtune.components.config.automodel import megatron
 from meshtune.components.config.automodel.dialect import PACKAGE
 from meshtune.components.config.automodel.keys import Keys
-from meshtune.components.config.dataset import DatasetConfig
+from meshtune.components.config.dataset import INHERITED_KEYS, DatasetConfig
 
 _NO_LIMIT = 2**17
 _MOCK = "meshtune.components.data.mock.random_rows"
@@ -27,7 +27,10 @@ def translate_data(root: Keys) -> None:
     validation_names = [name for name in root.values if str(name).startswith("validation_dataset") and name in root]
     for name in ("dataset", *validation_names):
         if isinstance(root.get(name), dict):
+            is_automodels = "_target_" in root.get(name)
             _translate_dataset(root, name)
+            if is_automodels and name != "dataset":
+                _inherit_nothing(root.get(name, []))
     if validation_names not in ([], ["validation_dataset"]):
         root.values["validation_dataset"] = [part for name in validation_names for part in _listed(root.take(name, []))]
         root.differs("validation_dataset", f"{', '.join(validation_names)} give one loss together")
@@ -38,6 +41,13 @@ def translate_data(root: Keys) -> None:
             Keys(part, "dataset", root.account).put("shuffle", shuffle, loader.name("shuffle"))
     for keys in (loader, root.take_section("validation_dataloader")):
         _translate_loader(keys)
+
+
+def _inherit_nothing(sections: Any) -> None:
+    """Each of Automodel's datasets is complete in itself. Template options go with the template, which is shared."""
+    defaults = DatasetConfig(path="any").model_dump(include=set(INHERITED_KEYS) - {"chat_template_kwargs"})
+    for keys in _listed(sections):
+        keys.update(defaults | keys)
 
 
 def _translate_loader(loader: Keys) -> None:

@@ -1,6 +1,7 @@
 """The cache never changes a result, and no accident corrupts it."""
 
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -83,6 +84,17 @@ def test_a_damaged_cache_is_rebuilt(path, name):
     (file,) = cache_root().rglob(name)
     file.write_bytes(file.read_bytes()[:40])
     assert tokens_of(load(path)) == expected
+
+
+@pytest.mark.parametrize("name", ["samples.arrow", "index.arrow", "summary.json", "checksums"])
+def test_any_changed_byte_of_the_cache_is_noticed(path, caplog, name):
+    expected = tokens_of(load(path))
+    (file,) = cache_root().rglob(name)
+    whole = file.read_bytes()
+    for place in random.Random(0).sample(range(len(whole)), 5):
+        file.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        assert tokens_of(load(path)) == expected
+    assert caplog.text.count("are damaged, and are built again") == 5
 
 
 def read(folder):

@@ -5,8 +5,10 @@ import datetime
 import gzip
 import io
 import json
+import sys
 
 import openpyxl
+import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -57,6 +59,7 @@ TEXTS = {
     "array.jsonl": json.dumps(OBJECTS),
     "array.json": json.dumps(OBJECTS, indent=2, ensure_ascii=False),
     "wrapped.json": json.dumps({"version": 1, "data": OBJECTS, "by": ["Ann"]}, indent=1),
+    "lists.json": json.dumps({column: [row[column] for row in OBJECTS] for column in HEADER}),
     "indented-objects.jsonl": "\n".join(json.dumps(row, indent=2) for row in OBJECTS),
 }
 ENCODINGS = {
@@ -90,6 +93,81 @@ def test_encodings_plain_and_gzipped(saved, name, encoding):
     content = ENCODINGS[encoding](TEXTS[name])
     assert texts_of(load(saved(name, content))) == EXPECTED
     assert texts_of(load(saved(f"{name}.gz", gzip.compress(content)))) == EXPECTED
+
+
+CODE_PAGES = {
+    "cp1250": ["Proszę o pomoc. Łódź", "Příliš žluťoučký kůň"],
+    "cp1251": ["привет", "Где моя карта?"],
+    "cp1252": ["Häääää was?", "naïve résumé", "Größe", "señor, ¿qué?", "It costs £20 a month", "I don\u2019t know"],
+    "cp1253": ["Καλημέρα κόσμε"],
+    "koi8-r": ["Привет, как дела?"],
+    "shift_jis": ["こんにちは世界"],
+    "gbk": ["你好世界"],
+    "utf-8": ["é", "<meta charset=iso-8859-2> é", "~{<:Ky2;S{#~}", "\x1b$B +AGE-"],
+}
+
+
+def cells_of(path, **options):
+    reading = Reading(lambda names: set(HEADER) <= set(names), **options)
+    return [row.cells for row in read_file(DataFile(path.name, path), reading)], reading.warnings
+
+
+@pytest.mark.parametrize(("encoding", "text"), [(name, text) for name, texts in CODE_PAGES.items() for text in texts])
+@pytest.mark.parametrize("rows_before", [0, 20_000])
+def test_code_pages_however_late_they_show(saved, encoding, text, rows_before):
+    content = table([HEADER, *[["What is my balance?", "ten"]] * rows_before, [text, "ok"]])
+    rows, warnings = cells_of(saved("a.csv", content.encode(encoding)))
+    assert rows[-1]["prompt"] == text
+    assert ["dataset.encoding" in warning for warning in warnings] == [True] * (encoding != "utf-8")
+
+
+def test_the_encoding_can_be_named_and_then_needs_no_chardet(saved, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "chardet", None)
+    path = saved("a.csv", "text\nGröße\n".encode("cp850"))
+    with pytest.raises(UserError, match=r"a.csv is not UTF-8. Name its encoding with dataset.encoding"):
+        load(path)
+    assert texts_of(load(path, encoding="cp850")) == texts_of(load(saved("b.csv", "text\nGröße\n"))) == ["Größe<|eos|>"]
+    load(saved("b.csv", "text\nGröße\n"), encoding="cp850")
+    assert "b.csv looks like UTF-8, but dataset.encoding has it read as cp850" in caplog.text
+    for name in ("klingon", "zlib"):
+        with pytest.raises(ValueError, match="is no text encoding"):
+            load(path, encoding=name)
+
+
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        [["a", '"Open'], ["b", "c"], ["d", 'shut"']],
+        [['"Open', "a"], ["b", "c"], ['5"', "d"]],
+        [['"Hello" she said', "a"], ['"b"', "c"]],
+    ],
+)
+def test_a_tsv_that_was_written_without_quoting(saved, pairs):
+    path = saved("a.tsv", "".join("\t".join(row) + "\n" for row in [HEADER, *pairs]))
+    expected = [dict(zip(HEADER, pair, strict=True)) for pair in pairs]
+    rows, (warning,) = cells_of(path)
+    assert rows == expected and "set dataset.quoting" in warning
+    assert cells_of(path, quoting=False) == (expected, [])
+
+
+def test_quoting_can_be_insisted_on(saved):
+    rows, _ = cells_of(saved("a.tsv", 'prompt\tcompletion\na\t"b\nc\td"\n'), quoting=True)
+    assert rows == [{"prompt": "a", "completion": "b\nc\td"}]
+
+
+def test_excels_unicode_text(saved):
+    def excel(header):
+        return saved("a.txt", table([header, *PAIRS], "\t").replace("\n", "\r\n").encode("utf-16"))
+
+    assert texts_of(load(excel(HEADER))) == EXPECTED
+    assert texts_of(load(excel(["q", "a"]), prompt="{q}", completion="{a}")) == EXPECTED
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records"])
+@pytest.mark.parametrize(("index", "indent"), [([3, 1, 10, 2], None), (list("abcd"), 2)])
+def test_each_way_that_pandas_writes_json(saved, orient, index, indent):
+    text = pandas.DataFrame(OBJECTS, index).to_json(orient=orient, indent=indent)
+    assert texts_of(load(saved("a.json", text))) == EXPECTED
 
 
 def test_guesses_are_told(saved, caplog):
@@ -213,8 +291,10 @@ FAULTS = {
     "twice.csv": ("text,text\na,b\n", ":1: two columns are called 'text'"),
     "cases.csv": ("Text,TEXT\na,b\n", ":2: 'text' could mean the column 'Text' or 'TEXT'"),
     "unknown.csv": ("Export\nq;a\n1;2\n3;4\n", ":3: no format fits. The columns are: 'q', 'a'"),
+    "word.csv": ("question,answer\nWhat is it?,text\nWhat else?,image\n", ":2: no format fits.*'question', 'answer'"),
+    "later.csv": ("id;kind;note\n1;a;b\n2;messages;\n3;c;d\n", ":2: no format fits.*'id', 'kind', 'note'"),
     "mixed.csv": ("text\ncafé\n".encode() + "café\n".encode("cp1252"), ":3: the text is not valid Unicode"),
-    "russian.csv": ("text\n\u043f\u0440\u0438\u0432\u0435\u0442\n".encode("cp1251"), " is neither UTF-8"),
+    "noise.csv": (bytes(range(1, 256)) * 4, " does not look like text"),
     "header.csv": ("text\n", " holds no rows"),
     "empty.json": ("", " holds no rows"),
     "syntax.jsonl": ('{"text": "a"}\n\n{"text": "b}\n', ":3: the line is not valid JSON"),

@@ -40,6 +40,12 @@ def test_piped_output_and_dump(command, tmp_path, capsys):
     assert "Steps per epoch: 3, at 2 samples per step." in shown
 
 
+def test_a_validation_sample_is_shown(command, tmp_path, capsys):
+    path = write_jsonl(tmp_path / "b.jsonl", [{"prompt": "Why?", "completion": "So."}])
+    assert main([*command, f"validation_dataset.path={path}", "dataset.system=Be brief."]) == 0
+    assert re.search(r"Validation: b.jsonl:1: .*Be brief.*⟦So.<\|im_end\|>⟧", capsys.readouterr().out, re.DOTALL)
+
+
 def test_a_terminal_gets_colour(command, capsys, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")

@@ -1,6 +1,9 @@
 """What `path`, `name` and `split` find."""
 
+import os
 import shutil
+import sys
+import tempfile
 from pathlib import Path
 
 import datasets
@@ -93,6 +96,54 @@ def test_an_id_that_is_no_file_is_asked_of_the_hub(monkeypatch):
         load("me/mine", name="small")
 
 
+def test_a_revision_reaches_the_hub_and_the_cache(tmp_path, monkeypatch):
+    for revision in ("v1", "v2"):
+        (tmp_path / revision).mkdir()
+        (tmp_path / revision / "README.md").write_text(
+            "---\nconfigs: [{config_name: default, data_files: a.parquet}]\n---\n"
+        )
+        datasets.Dataset.from_dict({"text": [revision]}).to_parquet(tmp_path / revision / "a.parquet")
+
+    def from_the_folder(load):
+        return lambda location, name, revision, **keys: load(str(tmp_path / revision), name, **keys)
+
+    for function in ("load_dataset_builder", "load_dataset"):
+        monkeypatch.setattr(datasets, function, from_the_folder(getattr(datasets, function)))
+    assert [words("me/mine", revision=revision) for revision in ("v1", "v2")] == [["v1"], ["v2"]]
+
+
+def test_local_files_need_no_datasets_library(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    write_files(tmp_path, "a.jsonl")
+    assert words(tmp_path) == ["a.jsonl"]
+    with pytest.raises(UserError, match="pip install datasets"):
+        load("me/mine")
+
+
+@pytest.mark.parametrize(
+    "name", ["x" * 300, "x" * 300 + "/a.csv", "a/" * 3000 + "a.csv", "~nobody-here/a.csv", "a\0.csv"]
+)
+def test_impossible_paths(name):
+    with pytest.raises(UserError, match=r"^dataset.path: .{,400}$"):
+        load(name)
+
+
+@pytest.mark.parametrize(("closed", "name"), [("in", "in/a.jsonl"), ("in", "in"), ("in", "."), ("in/a.jsonl", "in")])
+def test_data_that_the_user_cannot_open(closed, name):
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, user = Path(temporary), os.geteuid()
+        write_files(folder, "b.jsonl", "in/a.jsonl")
+        folder.chmod(0o755)
+        (folder / closed).chmod(0)
+        os.seteuid(user or 65534)  # Root may open anything.
+        try:
+            with pytest.raises(UserError, match=r"^dataset.path: .*/in.* cannot be read: Permission denied"):
+                load(folder / name)
+        finally:
+            os.seteuid(user)
+            (folder / closed).chmod(0o700)
+
+
 @pytest.mark.parametrize(
     ("name", "keys", "message"),
     [
@@ -100,6 +151,7 @@ def test_an_id_that_is_no_file_is_asked_of_the_hub(monkeypatch):
         ("notes.docx", {}, "notes.docx is not a kind of file that is read"),
         ("train.jsonl", {"split": "test"}, "dataset.split applies to hub datasets and folders"),
         ("train.jsonl", {"name": "small"}, "dataset.name applies to hub datasets and workbooks"),
+        ("train.jsonl", {"revision": "v1"}, "dataset.revision applies to hub datasets"),
         ("train.jsonl", {"format": "megatron"}, "is not a .bin and .idx pair"),
     ],
 )
