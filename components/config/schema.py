@@ -28,6 +28,8 @@ class ModelConfig(Section):
     """A hub id or a folder."""
     revision: str | None = None
     """A branch, tag or commit of the hub model. A resumed run keeps the commit that it started from."""
+    subfolder: str | None = None
+    """Where the model lies inside that repository or folder."""
     config: dict[str, Any] | str | None = None
     """For random weights instead: `model_type` and its settings, or a hub id or path that has a config.json."""
     overrides: dict[str, Any] = Field(default_factory=dict)
