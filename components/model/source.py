@@ -1,8 +1,10 @@
 """What the `model` section names: its config and tokenizer, without its weights."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +17,9 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrained
 from meshtune.components.config.schema import ModelConfig
 from meshtune.components.config.targets import check_model_keys
 from meshtune.components.errors import UserError, first_line
+from meshtune.components.model.hub import Home
+
+logger = logging.getLogger(__name__)
 
 _RENAMED = {
     "rope_scaling": "rope_parameters",
@@ -29,27 +34,58 @@ class ModelSource:
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase | None
     weights: str | None
-    """The hub id or folder that holds the weights; None for random ones."""
+    """The folder of the weights; None for random ones. A hub model's arrive there with `weight_files`."""
     trust_remote_code: bool = False
     definition: dict[str, Any] = field(default_factory=dict)
     """The settings as they are written down, which no upgrade of transformers changes."""
+    home: Home | None = None
+    """Where the config is from, unless the `model` section spells it out."""
+    tokenizer_home: Home | None = None
+    opened_config: PreTrainedConfig | None = None
+    """`config`, before any caller cut the model down."""
 
     @classmethod
-    def open(cls, section: ModelConfig) -> Self:
+    def open(cls, section: ModelConfig, commits: Mapping[str, str] | None = None) -> Self:
+        """`commits` holds hub ids to those commits, wherever their branches have moved since."""
         transformers.logging.disable_progress_bar()
-        weights = _expand(section.pretrained_model_name_or_path)
-        home = weights or (_expand(section.config) if isinstance(section.config, str) else None)
-        key = "model.pretrained_model_name_or_path" if weights else "model.config"
-        with _blaming(key, home):
+        commits, has_weights = commits or {}, section.pretrained_model_name_or_path is not None
+        name = _expand(section.pretrained_model_name_or_path if has_weights else section.config)
+        key = "model.pretrained_model_name_or_path" if has_weights else "model.config"
+        with _blaming(key, name):
+            home = None
+            if name is not None:
+                home = Home.fetch(name, commits.get(name, section.revision), section.subfolder or "")
             written = _written_settings(section, home)
             config = _load_config(section, home, written)
+        if section.revision and not (home and home.commit):
+            logger.warning("model.revision has no effect, because the model is not from the hub.")
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not section.trust_remote_code:
             raise UserError(f"{key}: '{config.model_type}' is not a causal language model.")
-        if getattr(config, "quantization_config", None):
-            raise UserError(f"{key}: '{home}' is quantized, and cannot be trained. Use the unquantized model.")
+        if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+            raise UserError(f"{key}: '{name}' is quantized, and cannot be trained. Use the unquantized model.")
+        tokenizer_home = _tokenizer_home(section, home, commits)
         return cls(
-            config, _load_tokenizer(section, home), weights, section.trust_remote_code, written | section.overrides
+            config=config,
+            tokenizer=tokenizer_home and _load_tokenizer(tokenizer_home, section.trust_remote_code),
+            weights=str(home.folder) if home and has_weights else None,
+            trust_remote_code=section.trust_remote_code,
+            definition=written | section.overrides,
+            home=home,
+            tokenizer_home=tokenizer_home,
+            opened_config=config,
         )
+
+    def weight_files(self) -> list[Path]:
+        """The first call downloads them."""
+        return self.home.weight_files() if self.home and self.weights else []
+
+    @property
+    def name(self) -> str | None:
+        return self.home.name if self.home else None
+
+    @property
+    def commits(self) -> dict[str, str]:
+        return {home.name: home.commit for home in (self.tokenizer_home, self.home) if home and home.commit}
 
     @property
     def vocab_size(self) -> int:
@@ -62,8 +98,10 @@ class ModelSource:
 
     @property
     def base_model(self) -> str | None:
-        """`weights`, in a form that holds in any working directory."""
-        return str(Path(self.weights).resolve()) if self.weights and Path(self.weights).exists() else self.weights
+        """The hub id or absolute path of the weights."""
+        if not (self.home and self.weights):
+            return None
+        return self.home.name if self.home.commit else str(Path(self.home.name).resolve())
 
     def generation_config(self) -> GenerationConfig:
         try:
@@ -75,8 +113,8 @@ class ModelSource:
         return GenerationConfig.from_model_config(self.config)
 
 
-def _expand(name: str | None) -> str | None:
-    return str(Path(name).expanduser()) if name and name.startswith("~") else name
+def _expand(name: object) -> str | None:
+    return os.path.expanduser(name) if isinstance(name, str) else None  # noqa: PTH111 (Path's would raise)
 
 
 @contextmanager
@@ -91,26 +129,26 @@ def _blaming(key: str, name: str | None) -> Iterator[None]:
             raise UserError(f"{key}: {' '.join(str(error).split())}") from None
         if "trust_remote_code" in str(error):
             raise UserError(f"{key}: '{name}' brings its own code. Set model.trust_remote_code to run it.") from None
-        is_missing_path = name.startswith((".", "/")) and not Path(name).exists()
+        is_missing_path = name.startswith((".", "/", "~")) and not os.path.lexists(name)
         reason = "no such folder." if is_missing_path else first_line(error)
         raise UserError(f"{key}: cannot load '{name}': {reason}") from None
 
 
-def _written_settings(section: ModelConfig, home: str | None) -> dict[str, Any]:
-    written: Any = section.config if home is None else PreTrainedConfig.get_config_dict(home)[0]
+def _written_settings(section: ModelConfig, home: Home | None) -> dict[str, Any]:
+    written: Any = section.config if home is None else PreTrainedConfig.get_config_dict(home.folder)[0]
     return {key: value for key, value in written.items() if not key.startswith("_")}
 
 
-def _load_config(section: ModelConfig, home: str | None, written: dict[str, Any]) -> PreTrainedConfig:
+def _load_config(section: ModelConfig, home: Home | None, written: dict[str, Any]) -> PreTrainedConfig:
     if home is None:
         config = AutoConfig.for_model(**copy.deepcopy(written))
     else:
-        config = AutoConfig.from_pretrained(home, trust_remote_code=section.trust_remote_code)
+        config = AutoConfig.from_pretrained(str(home.folder), trust_remote_code=section.trust_remote_code)
     if not section.overrides:
         return config
     # Built anew from what was written, so that the values which the class derives from these are right too.
     settings = _overridden(config, copy.deepcopy(written), section.overrides, "model.overrides")
-    return type(config).from_dict(settings, name_or_path=home or "")
+    return type(config).from_dict(settings, name_or_path=config.name_or_path)
 
 
 def _overridden(
@@ -132,14 +170,22 @@ def _overridden(
     return settings
 
 
-def _load_tokenizer(section: ModelConfig, home: str | None) -> PreTrainedTokenizerBase | None:
-    name = _expand(section.tokenizer) or home
-    if name is None:
-        return None
-    if section.tokenizer is None and Path(name).exists() and not _has_tokenizer_files(Path(name)):
-        return None
+def _tokenizer_home(section: ModelConfig, home: Home | None, commits: Mapping[str, str]) -> Home | None:
+    if (name := _expand(section.tokenizer)) is None:
+        return home if home and _has_tokenizer_files(home.folder) else None
     with _blaming("model.tokenizer", name):
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=section.trust_remote_code)
+        return Home.fetch(name, home.commit if home and home.name == name else commits.get(name))
+
+
+def _load_tokenizer(home: Home, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    with _blaming("model.tokenizer", home.name):
+        config = None
+        if home.commit:
+            config = PreTrainedConfig()
+            with suppress(OSError, ValueError):
+                config = AutoConfig.from_pretrained(home.folder, trust_remote_code=trust_remote_code)
+            config.name_or_path = home.name  # transformers corrects the tokenizer's class for some hub ids.
+        return AutoTokenizer.from_pretrained(str(home.folder), config=config, trust_remote_code=trust_remote_code)
 
 
 def _has_tokenizer_files(folder: Path) -> bool:

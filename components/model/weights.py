@@ -6,10 +6,12 @@ which is what knows how a checkpoint's keys map to a module's (Mixtral's experts
 
 import hashlib
 import json
+import pickle
 import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -19,14 +21,16 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import LoadStateDictConfig
-from transformers.utils import cached_file
 
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.source import ModelSource
+from meshtune.components.model.stored_keys import check_stored_keys
 from meshtune.components.model.structure import layer_of, set_tensor, tied_names
 
 NamedTensors = Iterator[tuple[str, Tensor]]
+
+_FULL_FLOATS = {"F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16"}
 
 
 def initial_weights(source: ModelSource, seed: int, skipped: Collection[str] = ()) -> NamedTensors:
@@ -35,13 +39,13 @@ def initial_weights(source: ModelSource, seed: int, skipped: Collection[str] = (
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         scratch = build_empty(source)
-    return _pretrained(scratch, source.weights, skipped) if source.weights else _random(scratch, seed, skipped)
+    return _pretrained(scratch, source, skipped) if source.weights else _random(scratch, seed, skipped)
 
 
 def fingerprint(source: ModelSource) -> str:
     """Tells one model from another wherever its files lie, from its settings and samples of its weights."""
     digest = hashlib.sha256(json.dumps(source.definition, sort_keys=True).encode())
-    for path in map(Path, _weight_files(source.weights) if source.weights else ()):
+    for path in source.weight_files():
         size = path.stat().st_size
         with path.open("rb") as file:
             for offset in range(0, size, max(2**14, size // 256)):
@@ -62,13 +66,19 @@ def by_layer(names: Iterable[str]) -> dict[str, list[str]]:
     return layers
 
 
-def _pretrained(scratch: PreTrainedModel, home: str, skipped: Collection[str]) -> NamedTensors:
+def _pretrained(scratch: PreTrainedModel, source: ModelSource, skipped: Collection[str]) -> NamedTensors:
+    home, contents = str(source.name), {file: _contents(file) for file in source.weight_files()}
+    file_of = {key: file for file, keys in contents.items() for key in keys}
+    # Against the whole model, so that every pipeline rank, and a check of the first layers, has the same verdict.
+    is_whole = source.config is source.opened_config
+    whole = scratch if is_whole else build_empty(replace(source, config=source.opened_config))
+    check_stored_keys(whole, {key: contents[file][key] for key, file in file_of.items()}, home)
+
     ties = tied_names(scratch)
     conversions = get_model_conversion_mapping(scratch)
     every_name = list(scratch.state_dict())
     missing = {name for name, _ in scratch.named_parameters()}
     tied_sums: dict[str, Tensor] = {}
-    file_of = {key: file for file in _weight_files(home) for key in _keys_in(file)}
     for layer, keys in by_layer(file_of).items():
         if layer in skipped:
             missing -= {name for name in missing if layer_of(name) == layer}
@@ -105,35 +115,25 @@ def _check_tie(seen: dict[str, Tensor], name: str, tensor: Tensor, home: str) ->
         )
 
 
-def _weight_files(home: str) -> list[str]:
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        try:
-            if file := cached_file(home, name, _raise_exceptions_for_missing_entries=False):
-                return [file]
-            if index := cached_file(home, f"{name}.index.json", _raise_exceptions_for_missing_entries=False):
-                shards = set(json.loads(Path(index).read_text())["weight_map"].values())
-                return [cached_file(home, shard) for shard in sorted(shards)]
-        except OSError as error:
-            raise UserError(f"model: cannot get the weights of '{home}': {first_line(error)}") from None
-    raise UserError(f"model: '{home}' has no model.safetensors. For random weights, name it in model.config instead.")
-
-
-def _keys_in(file: str) -> list[str]:
+def _contents(file: Path) -> dict[str, str | None]:
+    """Each key, with its dtype unless that is a float of 16 bits or more."""
     try:
-        if file.endswith(".bin"):
-            return list(_unpickle(file))
-        with safe_open(file, "pt") as tensors:
-            return tensors.keys()
-    except (SafetensorError, RuntimeError) as error:
+        if file.suffix == ".bin":
+            dtypes = {key: str(tensor.dtype) for key, tensor in _unpickle(file).items() if isinstance(tensor, Tensor)}
+        else:
+            with safe_open(file, "pt") as tensors:
+                dtypes = {key: tensors.get_slice(key).get_dtype() for key in tensors.keys()}  # noqa: SIM118
+    except (SafetensorError, RuntimeError, pickle.UnpicklingError, EOFError) as error:
         raise UserError(f"model: {file} is damaged ({first_line(error)}). Download or copy it again.") from None
+    return {key: None if dtype in _FULL_FLOATS else dtype for key, dtype in dtypes.items()}
 
 
-def _read(keys: list[str], file_of: dict[str, str]) -> dict[str, Tensor]:
+def _read(keys: list[str], file_of: dict[str, Path]) -> dict[str, Tensor]:
     # Files are mapped anew for each layer, so that pages already read stop counting as this process's memory.
     found: dict[str, Tensor] = {}
     for file in {file_of[key] for key in keys}:
         wanted = [key for key in keys if file_of[key] == file]
-        if file.endswith(".bin"):
+        if file.suffix == ".bin":
             everything = _unpickle(file)
             found |= {key: everything[key] for key in wanted}
         else:
@@ -142,7 +142,7 @@ def _read(keys: list[str], file_of: dict[str, str]) -> dict[str, Tensor]:
     return found
 
 
-def _unpickle(file: str) -> dict[str, Tensor]:
+def _unpickle(file: Path) -> dict[str, Tensor]:
     return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
 
 

@@ -1,9 +1,13 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from meshtune import UserError
 from meshtune.components.config.schema import ModelConfig
+from meshtune.components.model.settings import with_depth
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.weights import initial_weights
 from tests import reference
@@ -85,3 +89,73 @@ def test_every_layout_starts_from_the_same_random_weights_and_right_buffers(tmp_
     torch.testing.assert_close(alone[0][0], sharded[0][0], rtol=0, atol=0)
     for _, buffers in (*alone, *sharded):
         torch.testing.assert_close(buffers, dict(reference.load(job.model).named_buffers()), rtol=0, atol=0)
+
+
+Q = "model.layers.1.self_attn.q_proj"
+
+
+def with_tensors(folder, changes):
+    """`changes` maps a key to a dtype to store it in, or to None to leave it out. A new key gets ones."""
+    file = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors |= {key: dtype and tensors.get(key, torch.ones(1)).to(dtype) for key, dtype in changes.items()}
+    save_file({key: tensor for key, tensor in tensors.items() if tensor is not None}, file)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama", {f"{Q}.weight": torch.float8_e4m3fn, f"{Q}.weight_scale": torch.float32}),
+        ("llama", {f"{Q}.weight": torch.float8_e5m2}),
+        ("llama", {f"{Q}.weight": torch.int8}),
+        ("llama", {f"{Q}.weight_scale_inv": torch.float32}),
+        ("llama", {f"{Q}.weight": None, f"{Q}.qweight": torch.int32}),
+        ("mixtral", {"model.layers.1.block_sparse_moe.experts.2.w3.weight": torch.uint8}),
+        ("mixtral", {"model.layers.1.block_sparse_moe.experts.2.w3.weight_scale": torch.float32}),
+    ],
+)
+def test_quantized_weights_are_refused_without_a_word_in_the_config(tmp_path, name, changes):
+    source = ModelSource.open(ModelConfig(pretrained_model_name_or_path=str(save_tiny_model(name, tmp_path))))
+    with_tensors(tmp_path, changes)
+    with pytest.raises(UserError, match=r"is quantized \(.*layers\.1"):
+        next(initial_weights(source, 0, skipped=["model.layers.1"]))  # As the pipeline rank that lacks the layer.
+
+
+def test_a_pickled_or_nested_quantized_model_is_refused(tmp_path):
+    model = reference.load(save_tiny_model("llama", tmp_path / "whole"))
+    model.config.save_pretrained(tmp_path / "pickled")
+    tensors = model.state_dict() | {f"{Q}.weight": torch.ones(64, 64, dtype=torch.int8)}
+    torch.save(tensors, tmp_path / "pickled/pytorch_model.bin")
+    text_config = {"quantization_config": {"quant_method": "fp8"}}
+    AutoConfig.for_model("gemma3", text_config=text_config).save_pretrained(tmp_path / "nested")
+    for folder in ("pickled", "nested"):
+        with pytest.raises(UserError, match="is quantized"):
+            loaded(tmp_path / folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "level"),
+    [
+        ("llama", "v_head.summary.weight", "WARNING"),
+        ("llama", f"{Q}.bias", "WARNING"),
+        ("llama", "model.layers.2.mlp.up_proj.weight", "WARNING"),
+        ("llama", "model.layers.0.self_attn.rotary_emb.inv_freq", "INFO"),
+        ("gpt2", "transformer.h.0.attn.bias", "INFO"),
+        ("qwen3_next", "mtp.fc.weight", "INFO"),
+    ],
+)
+def test_an_unused_tensor_is_named(tmp_path, caplog, name, key, level):
+    expected = loaded(save_tiny_model(name, tmp_path))
+    assert not caplog.records
+    torch.testing.assert_close(loaded(with_tensors(tmp_path, {key: torch.float32})), expected, rtol=0, atol=0)
+    assert [(record.levelname, key in record.getMessage()) for record in caplog.records] == [(level, True)]
+
+
+def test_layers_that_a_caller_leaves_out_are_not_called_unused(tmp_path, caplog):
+    source = ModelSource.open(ModelConfig(pretrained_model_name_or_path=str(save_tiny_model("mixtral", tmp_path))))
+    cut = dict(initial_weights(replace(source, config=with_depth(source.config, 1)), 0))
+    assert cut.keys() == dict(initial_weights(source, 0, skipped=["model.layers.1"])).keys()
+    assert not caplog.records
+    loaded(tmp_path, overrides={"num_hidden_layers": 1})
+    assert "model.layers.1." in caplog.text
