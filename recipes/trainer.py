@@ -67,11 +67,12 @@ class Trainer:
             limit_kernel_caches()
         check_optimizer(config.optimizer, device, config.distributed.shards_weights(process.world_size()))
 
-        # Data comes before the process group, so that ranks waiting for its cache cannot time out.
+        # Data and downloads come before the process group, so that ranks waiting for them cannot time out.
         self.corpus = corpus_of(config, source)
         check_positions_fit(source.config, self.corpus.longest)
         self.batches = GlobalBatches(self.corpus.train, config.step_scheduler.global_batch_size, config.seed)
         self.total_steps = config.step_scheduler.total_steps(self.batches.steps_per_epoch)
+        source.weight_files()
 
         self.mesh = build_mesh(
             config.distributed, config.dist_env, device, needs_process_group(config.distributed, self.dtype)

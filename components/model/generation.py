@@ -16,6 +16,7 @@ _TOKENS_PER_BATCH = 4096
 class Generator:
     def __init__(self, source: ModelSource, adapter: Path | None, stop_ids: Sequence[int], temperature: float) -> None:
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
+        source.weight_files()
         try:
             model = AutoModelForCausalLM.from_pretrained(
                 source.weights,
@@ -24,7 +25,7 @@ class Generator:
                 trust_remote_code=source.trust_remote_code,
             )
         except OSError as error:
-            raise UserError(f"Cannot load the weights of {source.weights}: {first_line(error)}") from None
+            raise UserError(f"Cannot load the weights of {source.name}: {first_line(error)}") from None
         # From scratch, so that a repetition penalty or the like in the model's folder does not bend the answers.
         sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
         self._stop_ids, self._pad_id = list(stop_ids), next(iter(stop_ids), 0)
