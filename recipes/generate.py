@@ -158,6 +158,7 @@ class TrainedRun:
         if not any(names):
             raise UserError("This adapter's base had random weights. `meshtune export --merge` makes a model of both.")
         update = _weights_at(next(filter(None, names))) | {"tokenizer": str(self._folder.final)}
+        update["revision"] = None if self._options.base_model else self._folder.final_facts().get("revision")
         try:
             return self._open(self._config.model.model_copy(update=update))
         except UserError as error:
