@@ -1,19 +1,24 @@
 """`meshtune export`: any checkpoint to a Hugging Face folder, in one process."""
 
 import logging
+import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from meshtune.components.checkpoint import export
+from meshtune.components.checkpoint.assets import Assets, tokenizes_alike
 from meshtune.components.checkpoint.resume import open_checkpoint
+from meshtune.components.checkpoint.run_folder import usable_path
 from meshtune.components.checkpoint.state import weight_key
 from meshtune.components.checkpoint.storage import Pieces, Reader
 from meshtune.components.config.schema import ModelConfig, PeftConfig
-from meshtune.components.errors import UserError
+from meshtune.components.errors import UserError, explaining_os_errors
 from meshtune.components.model import lora
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.source import ModelSource
@@ -27,9 +32,14 @@ logger = logging.getLogger(__name__)
 def export_checkpoint(
     path: Path, output: Path, merge: bool, dtype_name: str | None, base_model: str | None, trust_remote_code: bool
 ) -> None:
-    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
-        raise UserError(f"--output: {output} exists already. Name a new folder.")
-    folder, manifest = open_checkpoint(path, Mesh(torch.device("cpu")))
+    path, output = usable_path(path, "The checkpoint"), usable_path(output, "--output")
+    with explaining_os_errors():
+        if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+            raise UserError(f"--output: {output} exists already. Name a new folder.")
+        parent = next(parent for parent in output.resolve().parents if parent.exists())
+        if not (parent.is_dir() and os.access(parent, os.W_OK)):
+            raise UserError(f"--output: cannot write to {parent}. Name another folder.")
+        folder, manifest = open_checkpoint(path, Mesh(torch.device("cpu")))
     peft = PeftConfig.model_validate(manifest.config["peft"]) if manifest.config["peft"] else None
     if merge and peft is None:
         raise UserError(f"--merge: {folder} has no LoRA adapter. Leave the option out.")
@@ -48,10 +58,12 @@ def export_checkpoint(
 
     frozen: dict[str, Tensor] = {}
     manifest = replace(manifest, base_model=base_model or manifest.base_model)
+    section = manifest.config["model"] | {"trust_remote_code": trust_remote_code, "revision": manifest.base_commit}
+    if manifest.base_model:
+        section |= {"pretrained_model_name_or_path": manifest.base_model, "config": None}
     if any(weight_key(name) not in stored for name in names):
-        section = manifest.config["model"] | {"tokenizer": str(folder / "model") if saved.tokenizer else None}
-        section |= {"pretrained_model_name_or_path": manifest.base_model, "trust_remote_code": trust_remote_code}
-        source = _base_model(ModelConfig.model_validate(section), manifest.model_fingerprint)
+        own_tokenizer = {"tokenizer": str(folder / "model") if saved.tokenizer else None}
+        source = _base_model(ModelConfig.model_validate(section | own_tokenizer), manifest.model_fingerprint)
         shapes, seed = {name: tensor.shape for name, tensor in tensors.items()}, manifest.config["seed"]
         # These are views of the mapped files, so they take no memory until they are read.
         frozen = dict(lora.with_adapter_weights(model, initial_weights(source, seed), stock_ties, shapes, seed))
@@ -67,9 +79,29 @@ def export_checkpoint(
         found = lora.merged(model, found) if merge else found
         return {name: tensor.to(export.stored_dtype(model, name, tensor, dtype)) for name, tensor in found.items()}
 
-    layers, assets = map(read, by_layer(names).values()), export.Assets.of(saved, model)
-    export.write(output.resolve(), layers, assets, dtype, None if merge else peft, manifest, folder / "metrics.jsonl")
+    if manifest.commits is None and not isinstance(section["config"], dict):
+        assets = _assets_from_the_source(saved, model, ModelConfig.model_validate(section))
+    else:
+        assets = Assets(saved, model)
+    layers, metrics = map(read, by_layer(names).values()), (folder / "metrics.jsonl").read_bytes()
+    export.write(output.resolve(), layers, assets, dtype, None if merge else peft, manifest, metrics)
     logger.info("Step %d is in %s.", manifest.step, output)
+
+
+def _assets_from_the_source(saved: ModelSource, model: PreTrainedModel, section: ModelConfig) -> Assets:
+    """For a checkpoint of the first release, whose `model/` has only what `save_pretrained` wrote."""
+    with suppress(UserError):
+        source = ModelSource.open(section)
+        theirs, ours = source.tokenizer, saved.tokenizer
+        has_same_tokenizer = theirs is ours if theirs is None or ours is None else tokenizes_alike(theirs, ours)
+        if type(source.config) is type(saved.config) and has_same_tokenizer:
+            source = replace(source, config=saved.config, weights=saved.weights)
+            return Assets(source, model, getattr(ours, "chat_template", None))
+    logger.warning(
+        "This checkpoint is from a release that did not keep the source's files, and the source is gone or changed. "
+        "The export has no processor files, and transformers 4 may misread it. --base-model names the source."
+    )
+    return Assets(saved, model)
 
 
 def _base_model(section: ModelConfig, expected_fingerprint: str) -> ModelSource:
@@ -79,5 +111,5 @@ def _base_model(section: ModelConfig, expected_fingerprint: str) -> ModelSource:
     except UserError as error:
         raise UserError(f"{error} {hint}") from None
     if fingerprint(source) != expected_fingerprint:
-        raise UserError(f"'{source.weights}' is not the model that this run started from. {hint}")
+        raise UserError(f"'{source.name}' is not the model that this run started from. {hint}")
     return source

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from meshtune.components.checkpoint import export, state
+from meshtune.components.checkpoint.assets import Assets
 from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.checkpoint.resume import find_start
 from meshtune.components.checkpoint.run_folder import RunFolder
@@ -16,7 +17,7 @@ from meshtune.components.checkpoint.saver import Saver, best_checkpoint
 from meshtune.components.checkpoint.storage import Reader
 from meshtune.components.config.display import without_passwords
 from meshtune.components.config.loader import to_yaml
-from meshtune.components.errors import RunError, UserError, first_line
+from meshtune.components.errors import RunError, UserError, explaining_os_errors, first_line
 from meshtune.components.loggers.console import ConsoleLogger
 from meshtune.components.loggers.jsonl import JsonlLogger
 from meshtune.components.loggers.logger import MetricLogger, Outcome, TrackedRun, Tracker
@@ -39,6 +40,7 @@ class RunRecord:
         self._folder, self._trainer = folder, trainer
         self._config = config = trainer.config
         self._loggers: list[MetricLogger] = []
+        self._jsonl: JsonlLogger | None = None
         self._trackers = Trackers(())
         self._to_close = ExitStack()
         self._outcome: Outcome = "failed"
@@ -59,11 +61,11 @@ class RunRecord:
         is_finished = is_exported and self.step >= trainer.total_steps and not config.overwrite
         best_val_loss = math.inf if config.overwrite else best_checkpoint(folder, up_to=self.step)[0]
         self.is_finished, self._best_val_loss = trainer.mesh.share((is_finished, best_val_loss))[0]
+        if not self.is_finished:
+            folder.check_is_writable()
 
         corpus, sharder = trainer.corpus, trainer.sharder
-        self._assets = export.Assets.of(
-            trainer.source, sharder.model.model, corpus.chat_template, corpus.stop_token_ids
-        )
+        self._assets = Assets(trainer.source, sharder.model.model, corpus.chat_template, corpus.stop_token_ids)
         self._saver = Saver(config.checkpoint, folder, sharder, trainer.optimizer, self._assets)
 
     @property
@@ -82,16 +84,19 @@ class RunRecord:
 
     def open(self) -> None:
         config, manifest = self._config, self._manifest
+        self._check_folder()
         if self._trainer.mesh.rank == 0:
             trackers = self._chosen_trackers()  # First: if one refuses, nothing has been overwritten yet.
             checkpoint = self._start.folder if self._start else None
-            self._folder.start(to_yaml(config), checkpoint, self.step, config.overwrite)
+            with explaining_os_errors():
+                self._folder.start(to_yaml(config), checkpoint, self.step, config.overwrite)
+                self._jsonl = JsonlLogger(self._folder.metrics)
             # They close in the reverse order, so the report does not wait for a tracker that hangs.
             self._trackers = Trackers(trackers)
             self._to_close.callback(lambda: self._trackers.close(self._outcome))
             report = RunReport(self._folder, self._trainer)
-            self._to_close.callback(lambda: report.write(self._outcome, self._reason))
-            self._add_logger(JsonlLogger(self._folder.metrics))
+            self._to_close.callback(lambda: self._folder.is_ours and report.write(self._outcome, self._reason))
+            self._add_logger(self._jsonl)
             self._add_logger(ConsoleLogger(self.step, manifest.total_steps))
 
     def close(self) -> None:
@@ -106,6 +111,7 @@ class RunRecord:
                 raise
 
     def log(self, **metrics: float) -> None:
+        self._check_folder()
         for metric_logger in self._loggers:
             metric_logger.log(metrics)
         self._trackers.log(metrics)
@@ -117,22 +123,30 @@ class RunRecord:
             self._best_val_loss = val_loss
             save = save or self._config.checkpoint.keep_best
         if save and self._config.checkpoint.enabled:
-            self._saver.save(self._manifest)
+            self._check_weights()  # Such a checkpoint would displace one that the run can go on from.
+            self._saver.save(self._manifest, self._metric_lines)
 
     def export(self) -> None:
         # The model is far smaller than its checkpoint, and may fit where that did not. `close` reports the failure.
         with suppress(RunError):
             self._saver.wait()
+        self._check_folder()
+        self._check_weights()
         sharder, dtype, peft = self._trainer.sharder, self._trainer.source.dtype, self._config.peft
         everything = sharder.everything.items()
         names = [name for name, tensor in everything if not peft or tensor.requires_grad or is_adapter_weight(name)]
         layers = export.gathered_layers(sharder, names, dtype)
+        failure, folder = None, self._folder
         if sharder.mesh.rank == 0:
-            export.write(self._folder.final, layers, self._assets, dtype, peft, self._manifest, self._folder.metrics)
-        else:
-            for _ in layers:
-                pass
-        sharder.mesh.barrier()
+            try:
+                contents = layers, self._assets, dtype, peft, self._manifest, self._metric_lines
+                export.write(folder.final, *contents, check=folder.check_is_ours)
+            except RunError as error:
+                failure = str(error)
+        for _ in layers:  # The other ranks' part of the gathering, and what rank 0 has left of it.
+            pass
+        if failure := sharder.mesh.share(failure)[0]:
+            raise RunError(failure)
         self._outcome = "finished"
         logger.info("The model is in %s.", self._folder.final)
 
@@ -144,6 +158,21 @@ class RunRecord:
         without = ", without --overwrite" if enabled and self._config.overwrite else ""
         logger.info("%s after step %d of %d. %s%s.", reason, self.step, self._manifest.total_steps, how, without)
         self._trainer.mesh.barrier()  # The first rank to exit ends the others.
+
+    @property
+    def _metric_lines(self) -> bytes:
+        return self._jsonl.contents if self._jsonl else b""
+
+    def _check_folder(self) -> None:
+        if any(self._trainer.mesh.max(not self._folder.is_ours)):
+            raise self._folder.replaced_error()
+
+    def _check_weights(self) -> None:
+        if any(self._trainer.mesh.max(not state.has_finite_weights(self._trainer.sharder))):
+            raise RunError(
+                f"The weights are not finite after step {self.step}, so they are neither saved nor exported. "
+                "Try a lower optimizer.lr."
+            )
 
     def _note_failure(self, error: BaseException | None) -> None:
         self._outcome = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
@@ -173,6 +202,11 @@ class RunRecord:
         self._trainer.mesh.barrier()  # Rank 0 has made the folder by now.
         if config.checkpoint.enabled and not all(self._trainer.mesh.share(folder.path.is_dir())):
             raise UserError(f"output_dir: checkpoints need {folder.path} on a file system that all nodes share.")
+        commits = self._trainer.mesh.share(self._trainer.source.commits)
+        if any(other != commits[0] for other in commits):
+            raise UserError("model: the ranks found different commits of it on the hub. Name one in model.revision.")
+        if config.peft and config.model.subfolder:
+            logger.warning("An adapter does not carry model.subfolder. Load its base model from there yourself.")
         if config.peft and any("drop" not in key for key in config.model.overrides):
             logger.warning(
                 "An adapter does not carry model.overrides. `meshtune export --merge` writes a model that does."
@@ -191,5 +225,6 @@ def _describe(trainer: Trainer) -> Manifest:
         data_fingerprint=trainer.corpus.fingerprint,
         validation_fingerprint=trainer.corpus.validation_fingerprint,
         base_model=trainer.source.base_model,
+        commits=trainer.source.commits,
         restored_from=restore_from and str(Path(restore_from).expanduser().resolve()),
     )

@@ -5,9 +5,10 @@ import math
 import time
 from contextlib import ExitStack, closing
 
+from meshtune.components.checkpoint.resume import commits_so_far
 from meshtune.components.checkpoint.run_folder import RunFolder
 from meshtune.components.config.schema import Config
-from meshtune.components.errors import Stopped
+from meshtune.components.errors import Stopped, explaining_os_errors
 from meshtune.components.launch import process
 from meshtune.components.launch.signals import StopRequest
 from meshtune.components.loggers.memory import peak_memory_gib
@@ -32,8 +33,9 @@ class FinetuneRecipe:
         with ExitStack() as on_failure:
             if process.rank() == 0:
                 on_failure.enter_context(folder.locked())
-            self._trainer = Trainer(config, ModelSource.open(config.model))
-            self._record = RunRecord(folder, self._trainer)
+            self._trainer = Trainer(config, _open_model(config, folder))
+            with explaining_os_errors():
+                self._record = RunRecord(folder, self._trainer)
             if not self._record.is_finished:
                 self._record.load_weights()
             self._lock = on_failure.pop_all()
@@ -91,6 +93,14 @@ class FinetuneRecipe:
             record.export()
             if record.step < trainer.total_steps:
                 record.say_how_to_go_on("step_scheduler.max_time is up")
+
+
+def _open_model(config: Config, folder: RunFolder) -> ModelSource:
+    """A run that goes on keeps the hub commits that it started from."""
+    places = [] if config.overwrite else [folder]
+    if config.checkpoint.restore_from:
+        places.append(RunFolder(config.checkpoint.restore_from, "checkpoint.restore_from"))
+    return ModelSource.open(config.model, commits_so_far(places, config.model))
 
 
 def _is_due(step: int, interval: int | None) -> bool:

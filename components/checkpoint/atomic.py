@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 
@@ -9,11 +10,12 @@ def staging_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def publish(path: Path) -> None:
-    """Move the finished file or folder at `staging_path(path)` into place, once it is on disk."""
+def publish(path: Path, check: Callable[[], None] = lambda: None) -> None:
+    """Move the finished file or folder at `staging_path(path)` into place, once it is on disk and `check` passes."""
     staged = staging_path(path)
     for entry in (*(staged.rglob("*") if staged.is_dir() else ()), staged):
         _sync(entry)
+    check()
     if path.is_dir():
         discard(path)
     staged.replace(path)

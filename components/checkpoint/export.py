@@ -3,26 +3,22 @@
 import copy
 import json
 import shutil
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Self
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.dynamic_module_utils import custom_object_save
+from transformers import PreTrainedModel
 
 from meshtune.components.checkpoint import atomic
+from meshtune.components.checkpoint.assets import Assets
 from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.checkpoint.model_card import write_model_card
 from meshtune.components.config.schema import PeftConfig
-from meshtune.components.errors import RunError, root_cause
+from meshtune.components.errors import RunError, UserError, root_cause
 from meshtune.components.model import lora
-from meshtune.components.model.balance import for_inference
-from meshtune.components.model.source import ModelSource
 from meshtune.components.model.weights import by_layer, with_checkpoint_keys
 from meshtune.components.parallel.sharder import Sharder
 
@@ -30,48 +26,6 @@ Layers = Iterable[dict[str, Tensor]]
 
 # One file's tensors are in memory at a time: about an eighth of the model, within these bounds.
 _FILE_BYTES = (300 * 10**6, 5 * 10**9)
-
-
-@dataclass(frozen=True)
-class Assets:
-    """Everything in a model's folder but the weights."""
-
-    model: PreTrainedModel
-    """For its structure alone."""
-    config: PreTrainedConfig
-    generation: GenerationConfig
-    tokenizer: PreTrainedTokenizerBase | None
-
-    @classmethod
-    def of(
-        cls,
-        source: ModelSource,
-        model: PreTrainedModel,
-        chat_template: str | None = None,
-        stop_token_ids: Sequence[int] = (),
-    ) -> Self:
-        generation = source.generation_config()
-        # A chat template's end-of-turn token is often not the EOS that the base model stops at.
-        known = generation.eos_token_id
-        known = [] if known is None else [known] if isinstance(known, int) else list(known)
-        if stop_token_ids:
-            generation.eos_token_id = list(dict.fromkeys([*stop_token_ids, *known]))
-            generation._from_model_config = False  # Otherwise loading may derive it from config.json again.
-        tokenizer = copy.copy(source.tokenizer)
-        if tokenizer is not None and chat_template is not None:
-            tokenizer.chat_template = chat_template
-        return cls(model, for_inference(source.config), generation, tokenizer)
-
-    def save(self, folder: Path, with_config: bool = True) -> None:
-        folder.mkdir(exist_ok=True)
-        if with_config:
-            self.config.save_pretrained(folder)
-            if self.model._auto_class is not None:  # The model brought its own code.
-                custom_object_save(self.model, folder, config=self.config)
-        # `save_pretrained` would refuse the inconsistent sampling settings that some published models have.
-        self.generation.to_json_file(folder / "generation_config.json", use_diff=True)
-        if self.tokenizer is not None:
-            self.tokenizer.save_pretrained(folder)
 
 
 def gathered_layers(sharder: Sharder, names: Iterable[str], dtype: torch.dtype) -> Layers:
@@ -98,32 +52,51 @@ def write(
     dtype: torch.dtype,
     adapter: PeftConfig | None,
     manifest: Manifest,
-    metrics: Path,
+    metrics: bytes,
+    check: Callable[[], None] = lambda: None,
 ) -> None:
-    """An adapter's folder, or with `adapter` None a model's. It appears only once it is complete."""
-    staging = atomic.staging_path(folder)
+    """An adapter's folder, or with `adapter` None a model's. It appears once it is complete, and `check` passes."""
+    staging, layers = atomic.staging_path(folder), _only_finite(layers, assets.model, manifest.step)
     shutil.rmtree(staging, ignore_errors=True)
     try:
         staging.mkdir(parents=True)
         if adapter is None:
             _write_model(staging, layers, assets, dtype)
         else:
-            _write_adapter(staging, layers, assets, adapter, manifest.base_model)
+            _write_adapter(staging, layers, assets, adapter, manifest)
         write_model_card(staging, manifest, metrics, is_adapter=adapter is not None)
-        atomic.publish(folder)
+        for file in staging.glob("*.safetensors"):  # safetensors makes them private, whatever the umask says.
+            shutil.copymode(staging / "README.md", file)
+        atomic.publish(folder, check)
     except (OSError, SafetensorError) as error:
+        check()
         raise RunError(f"Could not write {folder}: {root_cause(error)}.") from None
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _write_adapter(folder: Path, layers: Layers, assets: Assets, config: PeftConfig, base_model: str | None) -> None:
+def _only_finite(layers: Layers, model: PreTrainedModel, step: int) -> Layers:
+    masks = {lora.stock_name(name) for name, _ in model.named_buffers()}  # A buffer may be one, and hold -inf.
+    for layer in layers:
+        for name, tensor in layer.items():
+            if not (tensor.is_floating_point() and tensor.numel()):
+                continue
+            ends, dtype = torch.stack(torch.aminmax(tensor)), str(tensor.dtype).removeprefix("torch.")
+            if ends.isnan().any():
+                raise UserError(f"{name} holds NaN at step {step}, so no model is written. The run has diverged.")
+            if ends.isinf().any() and lora.stock_name(name) not in masks:
+                fix = "The run has diverged" if dtype == "float32" else "Try `meshtune export --dtype float32`"
+                raise UserError(f"{name} is too large for {dtype} at step {step}, so no model is written. {fix}.")
+        yield layer
+
+
+def _write_adapter(folder: Path, layers: Layers, assets: Assets, config: PeftConfig, manifest: Manifest) -> None:
     contents = lora.adapter_file_contents(
         assets.model, {name: tensor for layer in layers for name, tensor in layer.items()}
     )
     save_file(contents, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    lora.save_adapter_config(assets.model, config, base_model, folder)
-    assets.save(folder, with_config=False)  # With a config.json, transformers would look for the base weights here.
+    lora.save_adapter_config(assets.model, config, manifest.base_model, manifest.base_commit, folder)
+    assets.save(folder, config=None)  # With a config.json, transformers would look for the base weights here.
 
 
 def _write_model(folder: Path, layers: Layers, assets: Assets, dtype: torch.dtype) -> None:
@@ -133,7 +106,7 @@ def _write_model(folder: Path, layers: Layers, assets: Assets, dtype: torch.dtyp
     config.architectures, config.dtype = [type(model).__name__], dtype
     if getattr(config, "tie_word_embeddings", False) and not model.config.tie_word_embeddings:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    replace(assets, config=config).save(folder)
+    assets.save(folder, config)
 
 
 def _write_weights(folder: Path, layers: Layers, file_bytes: int) -> None:

@@ -1,6 +1,7 @@
 """`manifest.json`: what a checkpoint is, and how to tell that it is whole."""
 
 import json
+import os
 import zlib
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -36,6 +37,12 @@ class Manifest:
     optimizer_values: dict[str, Any] = field(default_factory=dict)
     files: dict[str, list[int]] = field(default_factory=dict)
     """Each file's size and CRC-32."""
+    commits: dict[str, str] | None = None
+    """The commit of each hub id in the `model` section. None from the first release, which kept no source file."""
+
+    @property
+    def base_commit(self) -> str | None:
+        return (self.commits or {}).get(self.base_model or "")
 
     def write(self, folder: Path) -> None:
         contents = {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -53,9 +60,11 @@ class Manifest:
                 )
             if contents.pop("checksum") != _checksum_of(contents):
                 raise ValueError
-            return cls(**{key.name: contents[key.name] for key in fields(cls)})
+            return cls(**{key.name: contents[key.name] for key in fields(cls) if key.name in contents})
+        except PermissionError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from None
         except (OSError, ValueError, KeyError, TypeError):
-            raise DamagedCheckpointError(f"{path} is {'corrupted' if path.exists() else 'missing'}") from None
+            raise DamagedCheckpointError(f"{path} is {'corrupted' if os.path.lexists(path) else 'missing'}") from None
 
     def damage(self, folder: Path, rank: int = 0, world_size: int = 1) -> str | None:
         """What is wrong with this rank's share of the files, if anything."""

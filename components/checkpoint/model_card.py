@@ -12,12 +12,12 @@ from meshtune.components.checkpoint.manifest import Manifest
 _SETTINGS = ("seed", "precision", "step_scheduler", "optimizer", "lr_scheduler", "clip_grad_norm", "peft")
 
 
-def write_model_card(folder: Path, manifest: Manifest, metrics_file: Path, is_adapter: bool) -> None:
+def write_model_card(folder: Path, manifest: Manifest, metric_lines: bytes, is_adapter: bool) -> None:
     metrics: dict[str, Any] = {}
-    for line in metrics_file.read_text(encoding="utf-8").splitlines():
+    for line in metric_lines.splitlines():
         metrics |= json.loads(line)
     facts = {
-        "Base model": manifest.config["model"],
+        "Base model": manifest.config["model"] | {"revision": manifest.base_commit},
         "Data": {key: manifest.config[key] for key in ("dataset", "validation_dataset", "packed_sequence")},
         "Settings": {key: manifest.config[key] for key in _SETTINGS},
         "Final metrics": {key: metrics[key] for key in ("step", "epoch", "loss", "val_loss") if key in metrics},
@@ -29,9 +29,8 @@ def write_model_card(folder: Path, manifest: Manifest, metrics_file: Path, is_ad
     sections = [f"## {heading}\n\n{_fenced(contents)}" for heading, contents in facts.items()]
     card = "\n\n".join([f"---\n{yaml.safe_dump(header)}---", title, *sections])
     (folder / "README.md").write_text(card + "\n", encoding="utf-8")
-    (folder / "training.json").write_text(
-        json.dumps(facts["Final metrics"] | {"step": manifest.step, "attempt": manifest.attempt})
-    )
+    identity = {"step": manifest.step, "attempt": manifest.attempt, "revision": manifest.base_commit}
+    (folder / "training.json").write_text(json.dumps(facts["Final metrics"] | _without_unset(identity)))
 
 
 def _fenced(contents: dict[str, Any]) -> str:

@@ -1,14 +1,19 @@
 """Deciding where a run starts: afresh, from its newest whole checkpoint, or from one that the user names."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from meshtune.components.checkpoint.manifest import DamagedCheckpointError, Manifest
 from meshtune.components.checkpoint.run_folder import RunFolder
 from meshtune.components.config.display import leaves
+from meshtune.components.config.schema import ModelConfig, OptimizerConfig
 from meshtune.components.config.validation import validate
 from meshtune.components.errors import UserError
+from meshtune.components.optim.optimizer import build_optimizer
 from meshtune.components.parallel.mesh import Mesh
 
 logger = logging.getLogger(__name__)
@@ -23,6 +28,19 @@ class Checkpoint(NamedTuple):
     manifest: Manifest
 
 
+def commits_so_far(places: list[RunFolder], model: ModelConfig) -> dict[str, str]:
+    """The hub commits of the newest checkpoint in the first run's or checkpoint's folder that has one.
+
+    The model is opened before the ranks can agree on a checkpoint, and all of a run's have the same commits.
+    """
+    for folder in (folder for place in places for folder in (*place.saved_checkpoints(), place.path)):
+        with suppress(DamagedCheckpointError):
+            manifest = Manifest.read(folder)
+            asks_for_another = model.revision not in (manifest.config["model"].get("revision"), None)
+            return {} if asks_for_another else manifest.commits or {}
+    return {}
+
+
 def find_start(run: RunFolder, current: Manifest, overwrite: bool, mesh: Mesh) -> Checkpoint | None:
     """`current` describes the run that is starting. Reads only, and gives every rank the same answer."""
     own = None if overwrite else newest_whole(run, mesh)
@@ -35,7 +53,7 @@ def find_start(run: RunFolder, current: Manifest, overwrite: bool, mesh: Mesh) -
     if own is None and not overwrite:
         _check_nothing_is_lost(run, current)
     if start is not None:
-        _check_same_run(start, current)
+        _check_same_run(start, current, mesh.device)
     return start
 
 
@@ -65,6 +83,8 @@ def _verified(folder: Path, mesh: Mesh) -> Checkpoint:
     try:
         manifest = Manifest.read(folder)
         damage = manifest.damage(folder, mesh.rank, mesh.world_size)
+    except PermissionError:  # It may well be whole, so it is not for skipping.
+        raise
     except (DamagedCheckpointError, OSError) as error:
         damage = str(error)
     if damage := next(filter(None, mesh.share(damage)), None):
@@ -83,12 +103,12 @@ def _check_nothing_is_lost(run: RunFolder, current: Manifest) -> None:
         raise UserError(f"{results[0]} exists already. Choose another output_dir, or add --overwrite to replace it.")
 
 
-def _check_same_run(start: Checkpoint, current: Manifest) -> None:
+def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) -> None:
     before, now = start.manifest.config, current.config
     differences = _changes(before, now, _MAKE_IT_ANOTHER_RUN)
     # These go by content, so that files may move.
     if start.manifest.model_fingerprint != current.model_fingerprint:
-        differences += _changes(before, now, ("model",)) or ["model: its files have changed"]
+        differences += _changes(before, now, ("model",)) or [_changed_files(current)]
     if start.manifest.data_fingerprint != current.data_fingerprint and not differences:
         keys = ("dataset", "packed_sequence", "model.tokenizer")
         differences += _changes(before, now, keys) or ["dataset: its rows or their tokens have changed"]
@@ -99,10 +119,18 @@ def _check_same_run(start: Checkpoint, current: Manifest) -> None:
     if compares_losses and start.manifest.validation_fingerprint != current.validation_fingerprint:
         raise UserError(f"validation_dataset has changed, so checkpoint.keep_best cannot compare losses. {_WAY_OUT}")
 
+    if start.manifest.step > current.total_steps:
+        raise UserError(
+            f"{start.folder} is past this run's last step, {current.total_steps}. Raise max_steps or num_epochs, or "
+            "name an earlier checkpoint in checkpoint.restore_from. For a new run, choose another output_dir or add "
+            "--overwrite."
+        )
+
     differences = _changes(before, now, _CHANGE_THE_RESULT)
     if differences and start.manifest.step >= current.total_steps:
         raise UserError(f"The run in {start.folder} is finished, but {'; '.join(differences)}. {_WAY_OUT}")
     if differences:
+        _check_optimizer_goes_on(start, current, device)
         logger.warning("Going on with other settings: %s.", "; ".join(differences))
     schedule = now["lr_scheduler"]
     follows_the_length = schedule["lr_decay_style"] != "constant" and schedule["lr_decay_steps"] is None
@@ -112,6 +140,32 @@ def _check_same_run(start: Checkpoint, current: Manifest) -> None:
             current.total_steps,
             start.manifest.total_steps,
         )
+
+
+def _changed_files(current: Manifest) -> str:
+    return "model: its files have changed" + " (model.revision can name the earlier commit)" * bool(current.base_commit)
+
+
+def _check_optimizer_goes_on(start: Checkpoint, current: Manifest, device: torch.device) -> None:
+    """A new argument may need state that the old ones never kept, as `amsgrad` does. A toy weight shows it."""
+    if not (differences := _changes(start.manifest.config, current.config, ("optimizer",))):
+        return
+    weight = torch.nn.Parameter(torch.ones(8, 8, device=device))
+    weight.grad = torch.ones_like(weight)
+    old, new = (OptimizerConfig.model_validate(manifest.config["optimizer"]) for manifest in (start.manifest, current))
+    try:
+        earlier = build_optimizer(old, [weight])
+        earlier.step()
+    except Exception:  # Its arguments may suit only the device that it ran on.
+        return
+    later = build_optimizer(new, [weight])
+    try:
+        later.load_state_dict(later.state_dict() | {"state": earlier.state_dict()["state"]})
+        later.step()
+    except Exception:  # The target is the user's, and so is whatever it raises.
+        raise UserError(
+            f"The optimizer's state in {start.folder} does not fit its arguments: {'; '.join(differences)}. {_WAY_OUT}"
+        ) from None
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any], sections: tuple[str, ...]) -> list[str]:

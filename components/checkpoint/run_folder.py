@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import math
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from meshtune.components.checkpoint import atomic
 from meshtune.components.config.loader import load_config
-from meshtune.components.errors import UserError
+from meshtune.components.errors import RunError, UserError, root_cause
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +26,8 @@ _SECONDS_FOR_A_KILLED_RUN_TO_END = 2
 
 
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: str | Path, key: str = "output_dir") -> None:
+        self.path = usable_path(path, key)
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
@@ -35,12 +36,14 @@ class RunFolder:
         self.report = self.path / "report.html"
         # The system releases this lock when its process ends, however it ends.
         self._lock = FileLock(self.path / ".lock")
+        self._locked_file: os.stat_result | None = None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(timeout=_SECONDS_FOR_A_KILLED_RUN_TO_END)
+            self._locked_file = Path(self._lock.lock_file).stat()
         except Timeout:
             raise UserError(f"output_dir: another run is writing to {self.path}. Wait, or choose another.") from None
         except OSError as error:
@@ -49,6 +52,32 @@ class RunFolder:
             yield
         finally:
             self._lock.release()
+
+    @property
+    def is_ours(self) -> bool:
+        """False once the folder that this process locked is gone: another run may be at its path by now."""
+        try:
+            return self._locked_file is None or os.path.samestat(self._locked_file, Path(self._lock.lock_file).stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:  # That says nothing of whose it is. If it lasts, the next write will report it.
+            return True
+
+    def check_is_ours(self) -> None:
+        if not self.is_ours:
+            raise self.replaced_error()
+
+    def replaced_error(self) -> RunError:
+        return RunError(f"{self.path} was deleted, moved or replaced during this run, which therefore stops.")
+
+    def check_is_writable(self) -> None:
+        """Before the work. A resumed run's lock file may well be writable in a folder that is not."""
+        for path in filter(os.path.lexists, (self.path, self.checkpoints, self.final)):
+            if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+                raise UserError(
+                    f"output_dir: cannot write to {path}. Change its permissions, or choose another output_dir and "
+                    "name this one in checkpoint.restore_from."
+                )
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step_{step}"
@@ -108,6 +137,21 @@ class RunFolder:
             self.report.unlink()
         atomic.write_text(self.metrics, metrics)
         atomic.write_text(self.config, _CONFIG_HEADER + config_yaml)
+
+
+def usable_path(path: str | Path, key: str) -> Path:
+    """With `~` expanded. It need not exist, but the system has to be able to say whether it does."""
+    try:
+        expanded = Path(path).expanduser()
+        with suppress(FileNotFoundError, NotADirectoryError):
+            expanded.stat()
+    except RuntimeError:
+        raise UserError(
+            f"{key}: '{path}' starts with the home of a user who does not exist. Is it ~/ or ./~?"
+        ) from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"{key}: cannot use {str(path)[:300]!r}: {root_cause(error)}.") from None
+    return expanded
 
 
 def is_report(path: Path) -> bool:

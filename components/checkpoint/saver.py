@@ -14,9 +14,10 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from meshtune.components.checkpoint import atomic, state, storage
-from meshtune.components.checkpoint.export import Assets
+from meshtune.components.checkpoint.assets import Assets
 from meshtune.components.checkpoint.manifest import Manifest, size_and_checksum
 from meshtune.components.checkpoint.run_folder import RunFolder
+from meshtune.components.checkpoint.staging import own_share
 from meshtune.components.config.schema import CheckpointConfig
 from meshtune.components.errors import RunError, UserError, root_cause
 from meshtune.components.parallel.sharder import Sharder
@@ -30,15 +31,15 @@ class Saver:
     ) -> None:
         self._config, self._run, self._sharder, self._optimizer, self._assets = config, run, sharder, optimizer, assets
         self._rank = sharder.mesh.rank
-        self._group = sharder.mesh.background_group if sharder.mesh.world_size > 1 else None
+        self._group = sharder.mesh.background_group if config.enabled and sharder.mesh.world_size > 1 else None
+        self._share = own_share(sharder) if config.enabled else set()
         self._thread: threading.Thread | None = None
         self._failure: RunError | None = None
 
-    def save(self, manifest: Manifest) -> None:
-        """Every rank calls this at the same step."""
+    def save(self, manifest: Manifest, metrics: bytes) -> None:
+        """Every rank calls this at the same step. Only rank 0's `metrics` count."""
         self.wait()
-        tensors, values = state.snapshot(self._sharder, self._optimizer)
-        metrics = self._run.metrics.read_bytes() if self._rank == 0 else b""
+        tensors, values = state.snapshot(self._sharder, self._optimizer, self._share)
         arguments = replace(manifest, optimizer_values=values), tensors, metrics
         self._thread = threading.Thread(target=self._write_or_record_failure, args=arguments, daemon=True)
         self._thread.start()
@@ -66,23 +67,27 @@ class Saver:
             files = self._on_every_rank(own_files)
             self._on_every_rank(lambda: self._publish(folder, replace(manifest, files=files), metrics))
         except Exception as error:  # Whatever it is, the main thread has to hear of it.
-            shutil.rmtree(staging, ignore_errors=True)
-            self._failure = RunError(
-                f"Could not save {folder}: {root_cause(error)}. No earlier checkpoint was removed."
-            )
+            if not self._run.is_ours:
+                self._failure = self._run.replaced_error()
+                return
+            if self._rank == 0:
+                shutil.rmtree(staging, ignore_errors=True)
+            cause = root_cause(error).rstrip(".")
+            self._failure = RunError(f"Could not save {folder}: {cause}. No earlier checkpoint was removed.")
 
     def _publish(self, folder: Path, manifest: Manifest, metrics: bytes) -> None:
         if self._rank != 0:
             return
+        self._run.check_is_ours()
         staging = atomic.staging_path(folder)
         if not all((staging / name).exists() for name in manifest.files):
             raise OSError("the ranks do not see the same output_dir, which has to be on a shared file system")
         (staging / "metrics.jsonl").write_bytes(metrics)
-        self._assets.save(staging / "model")
+        self._assets.save(staging / "model", self._assets.config)
         others = {str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file()} - set(manifest.files)
         manifest.files.update({name: size_and_checksum(staging / name) for name in others})
         manifest.write(staging)
-        atomic.publish(folder)
+        atomic.publish(folder, self._run.check_is_ours)
         logger.info("Saved %s.", folder)
         self._prune()
 

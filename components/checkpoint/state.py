@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from meshtune.components.checkpoint.staging import host_copies
 from meshtune.components.checkpoint.storage import Pieces, Reader
 from meshtune.components.parallel import shards
 from meshtune.components.parallel.sharder import Sharder
@@ -25,11 +26,14 @@ def stored_names(sharder: Sharder) -> list[str]:
     ]
 
 
-def snapshot(sharder: Sharder, optimizer: Optimizer) -> tuple[dict[str, Pieces], dict[str, Any]]:
-    """Host copies of the tensors that this rank has to write, and the optimizer's values that are no tensors."""
+def snapshot(sharder: Sharder, optimizer: Optimizer, share: set[str]) -> tuple[dict[str, Pieces], dict[str, Any]]:
+    """Host copies of the tensors that this rank has to write, and the optimizer's values that are no tensors.
+
+    `share` is the rank's `staging.own_share`.
+    """
     tensors, values = {}, {}
     for name in stored_names(sharder):
-        if sharder.answers_for(name):
+        if name in share if name in sharder.trainable else sharder.answers_for(name):
             tensors[weight_key(name)] = _pieces(sharder, name, sharder.tensors[name])
     for name, shard in sharder.trainable.items():
         for slot, value in optimizer.state.get(shard, {}).items():
@@ -49,13 +53,13 @@ def snapshot(sharder: Sharder, optimizer: Optimizer) -> tuple[dict[str, Pieces],
     }
     if sharder.mesh.pp_size > 1:  # Rank 0 writes them for all stages.
         values = {key: value for of_rank in sharder.mesh.share(values) for key, value in of_rank.items()}
-    copies = {
-        key: Pieces(
-            shape, {at: part.to("cpu", copy=True, memory_format=torch.contiguous_format) for at, part in parts.items()}
-        )
-        for key, (shape, parts) in tensors.items()
-    }
-    return copies, values
+    return host_copies(tensors, sharder.mesh.device), values
+
+
+def has_finite_weights(sharder: Sharder) -> bool:
+    """On this rank."""
+    ends = [end for shard in sharder.trainable.values() if shard.numel() for end in torch.aminmax(shard.detach())]
+    return not ends or bool(torch.stack(ends).isfinite().all())
 
 
 def restore(sharder: Sharder, optimizer: Optimizer, reader: Reader, values: dict[str, Any]) -> None:

@@ -118,9 +118,11 @@ def adapter_file_contents(model: PreTrainedModel, tensors: dict[str, Tensor]) ->
     return {f"base_model.model.{name}": tensor for name, tensor in (adapters | others).items()}
 
 
-def save_adapter_config(model: PreTrainedModel, config: PeftConfig, base_model: str | None, folder: Path) -> None:
+def save_adapter_config(
+    model: PreTrainedModel, config: PeftConfig, base_model: str | None, commit: str | None, folder: Path
+) -> None:
     settings = copy.deepcopy(model.peft_config["default"])
-    settings.base_model_name_or_path, settings.inference_mode = base_model, True
+    settings.base_model_name_or_path, settings.revision, settings.inference_mode = base_model, commit, True
     # In full, because peft would take `norm` to mean every module whose name ends in those letters.
     saved = [name for name, _ in model.named_modules() if _matches(name, config.modules_to_save)]
     settings.modules_to_save = saved or None

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from meshtune.components.config.distributed import DistEnvConfig, DistributedConfig
-from meshtune.components.errors import UserError
+from meshtune.components.errors import UserError, first_line
 from meshtune.components.launch import process
 
 T = TypeVar("T")
@@ -79,7 +79,13 @@ class Mesh:
     @cached_property
     def background_group(self) -> dist.ProcessGroup:
         """All ranks again, for a thread whose collectives must not get between those of training."""
-        return dist.new_group(backend="gloo", timeout=self.timeout)
+        try:
+            return dist.new_group(backend="gloo", timeout=self.timeout)
+        except RuntimeError as error:
+            raise UserError(
+                f"Saving checkpoints needs the ranks to connect through gloo, which failed: {first_line(error)} "
+                "Set GLOO_SOCKET_IFNAME to the network interface between the nodes, such as eth0."
+            ) from None
 
     def across_stages(self, pp_ranks: tuple[int, ...]) -> dist.ProcessGroup:
         """This rank's counterparts on those pipeline ranks."""

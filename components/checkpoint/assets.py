@@ -1,0 +1,148 @@
+"""Everything in a model's folder but the weights: the source's own files, but for what the run has changed."""
+
+import copy
+import json
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.dynamic_module_utils import custom_object_save
+
+from meshtune.components.checkpoint.config_file import updated_settings
+from meshtune.components.errors import UserError
+from meshtune.components.model.balance import for_inference
+from meshtune.components.model.hub import MODEL_FILES, TOKENIZER_FILES, Home
+from meshtune.components.model.source import ModelSource
+
+logger = logging.getLogger(__name__)
+
+Templates = str | dict[str, str] | None
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+
+
+class Assets:
+    """The source's files are read at once, because they may be gone when the run ends."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        model: PreTrainedModel,
+        chat_template: Templates = None,
+        stop_token_ids: Sequence[int] = (),
+    ) -> None:
+        self.model = model
+        """For its structure alone."""
+        self.config = for_inference(source.config)
+        self._source = source
+        self._written = _settings_in(source.home) if source.home else None
+
+        self._generation = generation = source.generation_config()
+        # A chat template's end-of-turn token is often not the EOS that the base model stops at.
+        known = generation.eos_token_id
+        known = [] if known is None else [known] if isinstance(known, int) else list(known)
+        if stop_token_ids:
+            generation.eos_token_id = list(dict.fromkeys([*stop_token_ids, *known]))
+            generation._from_model_config = False  # Otherwise loading may derive it from config.json again.
+
+        self._tokenizer = tokenizer = copy.copy(source.tokenizer)
+        self._model_files = _read(source.home, MODEL_FILES)
+        self._tokenizer_files: dict[str, bytes] = {}
+        if tokenizer is not None:
+            own_names = getattr(tokenizer, "vocab_files_names", {}).values()
+            self._tokenizer_files = _read(source.tokenizer_home, [*TOKENIZER_FILES, *own_names])
+            if (templates := _after_training(tokenizer.chat_template, chat_template)) != tokenizer.chat_template:
+                tokenizer.chat_template = templates
+        self._loads_as_it_is: set[bool] = set()
+
+    def save(self, folder: Path, config: PreTrainedConfig | None) -> None:
+        folder.mkdir(exist_ok=True)
+        _write(folder, self._model_files)
+        if config is not None:
+            self._save_config(folder, config)
+        # `save_pretrained` would refuse the inconsistent sampling settings that some published models have.
+        self._generation.to_json_file(folder / "generation_config.json", use_diff=True)
+        if self._tokenizer is not None:
+            self._save_tokenizer(folder, self._tokenizer, has_config=config is not None)
+
+    def _save_config(self, folder: Path, config: PreTrainedConfig) -> None:
+        if settings := self._written and updated_settings(self._written, config):
+            _write_json(folder / "config.json", settings)
+            return
+        if self.model._auto_class is not None:  # The model brought its own code.
+            custom_object_save(self.model, folder, config=config)
+        config.save_pretrained(folder)
+
+    def _save_tokenizer(self, folder: Path, tokenizer: PreTrainedTokenizerBase, has_config: bool) -> None:
+        _write(folder, self._tokenizer_files)
+        settings = json.loads(self._tokenizer_files.get(_TOKENIZER_CONFIG, "{}"))
+        if tokenizer.chat_template != getattr(self._source.tokenizer, "chat_template", None):
+            (folder / "chat_template.json").unlink(missing_ok=True)  # A processor would prefer it.
+            settings, _ = tokenizer.save_chat_templates(folder, settings, None, save_jinja_files=True)
+            _write_json(folder / _TOKENIZER_CONFIG, settings)
+        if has_config in self._loads_as_it_is or self._loads_alike(folder, tokenizer):
+            self._loads_as_it_is.add(has_config)
+            return
+        # transformers also chooses the class by the config.json beside it and by the hub id, so it has to be told.
+        name = type(tokenizer).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")
+        _write_json(folder / _TOKENIZER_CONFIG, settings | {"tokenizer_class": name})
+        if not self._loads_alike(folder, tokenizer):
+            logger.warning(
+                "The source's files do not give the run's tokenizer, so it is saved for transformers 5 only."
+            )
+            tokenizer.save_pretrained(folder)
+
+    def _loads_alike(self, folder: Path, tokenizer: PreTrainedTokenizerBase) -> bool:
+        with suppress(Exception):  # Whatever it is, the answer is no.
+            found = AutoTokenizer.from_pretrained(folder, trust_remote_code=self._source.trust_remote_code)
+            return tokenizes_alike(found, tokenizer) and found.chat_template == tokenizer.chat_template
+        return False
+
+
+def tokenizes_alike(one: PreTrainedTokenizerBase, other: PreTrainedTokenizerBase) -> bool:
+    def essence(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        steps = (backend.normalizer, backend.pre_tokenizer, backend.decoder) if backend else ()
+        ends = tokenizer.encode(""), tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id
+        return [tokenizer.get_vocab(), ends, [step and step.__getstate__() for step in steps]]
+
+    return essence(one) == essence(other)
+
+
+def _after_training(own: Templates, trained: Templates) -> Templates:
+    """The trained template is the default, and none of the source's named ones is lost."""
+    if trained is None or not isinstance(own, dict):
+        return trained or own
+    templates = own | (trained if isinstance(trained, dict) else {"default": trained})
+    is_displaced = "default" in own and own["default"] not in templates.values()
+    return {"source_default": own["default"], **templates} if is_displaced else templates
+
+
+def _settings_in(home: Home) -> dict[str, Any]:
+    written = PreTrainedConfig.get_config_dict(home.folder)[0]
+    return {key: value for key, value in written.items() if key not in ("_commit_hash", "_name_or_path")}
+
+
+def _read(home: Home | None, patterns: Iterable[str]) -> dict[str, bytes]:
+    if home is None:
+        return {}
+    try:
+        paths = [path for pattern in patterns for path in home.folder.glob(pattern) if path.is_file()]
+        # A model's, a tokenizer's or a processor's settings name their own code in this way.
+        if any(b'"auto_map"' in path.read_bytes() for path in home.folder.glob("*config.json")):
+            paths += home.folder.glob("*.py")
+        return {str(path.relative_to(home.folder)): path.read_bytes() for path in paths}
+    except OSError as error:
+        raise UserError(f"model: cannot read {error.filename}, which the export needs: {error.strerror}.") from None
+
+
+def _write(folder: Path, files: dict[str, bytes]) -> None:
+    for name, contents in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(contents)
+
+
+def _write_json(path: Path, contents: dict[str, Any]) -> None:
+    path.write_text(json.dumps(contents, indent=2) + "\n", encoding="utf-8")
