@@ -120,7 +120,7 @@ def _messages(turn: dict[str, Any], role: str, content: Any) -> list[Message]:
         keyed = next((as_text(turn[key]) for key in dialects.REASONING_KEYS if turn.get(key)), None)
         if reasoning := "\n\n".join(filter(None, found["reasoning"])) or keyed:
             message["reasoning_content"] = reasoning
-        listed = next((turn[key] for key in dialects.CALL_KEYS if turn.get(key)), [])
+        listed: Any = next((turn[key] for key in dialects.CALL_KEYS if turn.get(key)), [])
         if calls := [call for given in found["call"] or [listed] for call in as_list(given, "the tool call")]:
             message["tool_calls"] = [parse_call(call) for call in calls]
         elif role == "call":

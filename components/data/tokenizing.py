@@ -53,7 +53,8 @@ def _in_windows(backend: Tokenizer, text: str) -> list[int] | None:
     if len(text) <= 4 * _WINDOW or not isinstance(backend.model, models.BPE):
         return None
     ids: list[int] = []
-    start, seam = 0, []
+    seam: list[tuple[int, int]] = []
+    start = 0
     while True:
         window = backend.encode(text[start : start + 2 * _WINDOW], add_special_tokens=False)
         tokens = [(start + left, index) for (left, _), index in zip(window.offsets, window.ids, strict=True)]

@@ -29,7 +29,7 @@ def _declarations(tools: Any) -> Iterator[dict[str, Any]]:
         if isinstance(tool, dict) and "name" not in tool and (inner := first_of(tool, dialects.TOOL_WRAPPERS)):
             yield from _declarations(inner)
             continue
-        function = {}
+        function: dict[str, Any] = {}
         for key, value in _function_of(tool, "a tool").items():
             is_schema = key in dialects.SCHEMA_KEYS and isinstance(value, dict)
             function |= {"parameters": value.get("json", value)} if is_schema else {key: value}

@@ -16,7 +16,7 @@ from meshtune.components.errors import UserError
 logger = logging.getLogger(__name__)
 
 _WORDING = (*LAYOUT_KEYS, "system")
-_DEFAULTS = DatasetConfig(path="any")
+_DEFAULTS = DatasetConfig.model_validate({"path": "any"})
 
 
 def fitted(config: DatasetConfig, source: Source, train: Sequence[DatasetConfig]) -> DatasetConfig:

@@ -45,7 +45,9 @@ def translate_data(root: Keys) -> None:
 
 def _inherit_nothing(sections: Any) -> None:
     """Each of Automodel's datasets is complete in itself. Template options go with the template, which is shared."""
-    defaults = DatasetConfig(path="any").model_dump(include=set(INHERITED_KEYS) - {"chat_template_kwargs"})
+    defaults = DatasetConfig.model_validate({"path": "any"}).model_dump(
+        include=set(INHERITED_KEYS) - {"chat_template_kwargs"}
+    )
     for keys in _listed(sections):
         keys.update(defaults | keys)
 
