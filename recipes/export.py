@@ -23,7 +23,7 @@ from meshtune.components.model import lora
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import stored_tensors, tied_names
-from meshtune.components.model.weights import by_layer, fingerprint, initial_weights
+from meshtune.components.model.weights import by_layer, fingerprint, initial_weights, source_keys
 from meshtune.components.parallel.mesh import Mesh
 
 logger = logging.getLogger(__name__)
@@ -80,7 +80,8 @@ def export_checkpoint(
         return {name: tensor.to(export.stored_dtype(model, name, tensor, dtype)) for name, tensor in found.items()}
 
     if manifest.commits is None and not isinstance(section["config"], dict):
-        assets = _assets_from_the_source(saved, model, ModelConfig.model_validate(section))
+        assets, keys = _from_the_source(saved, model, ModelConfig.model_validate(section))
+        manifest = replace(manifest, source_keys=keys)
     else:
         assets = Assets(saved, model)
     layers, metrics = map(read, by_layer(names).values()), (folder / "metrics.jsonl").read_bytes()
@@ -88,20 +89,23 @@ def export_checkpoint(
     logger.info("Step %d is in %s.", manifest.step, output)
 
 
-def _assets_from_the_source(saved: ModelSource, model: PreTrainedModel, section: ModelConfig) -> Assets:
+def _from_the_source(saved: ModelSource, model: PreTrainedModel, section: ModelConfig) -> tuple[Assets, dict[str, str]]:
     """For a checkpoint of the first release, whose `model/` has only what `save_pretrained` wrote."""
     with suppress(UserError):
         source = ModelSource.open(section)
         theirs, ours = source.tokenizer, saved.tokenizer
         has_same_tokenizer = theirs is ours if theirs is None or ours is None else tokenizes_alike(theirs, ours)
         if type(source.config) is type(saved.config) and has_same_tokenizer:
+            keys = {}
+            with suppress(UserError):  # Without a commit, weights that have left the cache are not downloaded for this.
+                keys = source_keys(replace(source, home=source.home and replace(source.home, commit=None)))
             source = replace(source, config=saved.config, weights=saved.weights)
-            return Assets(source, model, getattr(ours, "chat_template", None))
+            return Assets(source, model, getattr(ours, "chat_template", None)), keys
     logger.warning(
         "This checkpoint is from a release that did not keep the source's files, and the source is gone or changed. "
         "The export has no processor files, and transformers 4 may misread it. --base-model names the source."
     )
-    return Assets(saved, model)
+    return Assets(saved, model), {}
 
 
 def _base_model(section: ModelConfig, expected_fingerprint: str) -> ModelSource:

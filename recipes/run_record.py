@@ -26,7 +26,7 @@ from meshtune.components.loggers.tensorboard import TensorBoardTracker
 from meshtune.components.loggers.trackers import Trackers
 from meshtune.components.loggers.wandb import WandbTracker
 from meshtune.components.model.lora import is_adapter_weight
-from meshtune.components.model.weights import fingerprint
+from meshtune.components.model.weights import fingerprint, source_keys
 from meshtune.recipes.report import RunReport
 from meshtune.recipes.trainer import Trainer
 
@@ -95,7 +95,7 @@ class RunRecord:
             self._trackers = Trackers(trackers)
             self._to_close.callback(lambda: self._trackers.close(self._outcome))
             report = RunReport(self._folder, self._trainer)
-            self._to_close.callback(lambda: self._folder.is_ours and report.write(self._outcome, self._reason))
+            self._to_close.callback(self._write_report, report)
             self._add_logger(self._jsonl)
             self._add_logger(ConsoleLogger(self.step, manifest.total_steps))
 
@@ -163,6 +163,10 @@ class RunRecord:
     def _metric_lines(self) -> bytes:
         return self._jsonl.contents if self._jsonl else b""
 
+    def _write_report(self, report: RunReport) -> None:
+        if self._folder.is_ours:
+            report.write(self._outcome, self._reason)
+
     def _check_folder(self) -> None:
         if any(self._trainer.mesh.max(not self._folder.is_ours)):
             raise self._folder.replaced_error()
@@ -226,5 +230,6 @@ def _describe(trainer: Trainer) -> Manifest:
         validation_fingerprint=trainer.corpus.validation_fingerprint,
         base_model=trainer.source.base_model,
         commits=trainer.source.commits,
+        source_keys=source_keys(trainer.source),
         restored_from=restore_from and str(Path(restore_from).expanduser().resolve()),
     )

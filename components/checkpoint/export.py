@@ -61,7 +61,7 @@ def write(
     try:
         staging.mkdir(parents=True)
         if adapter is None:
-            _write_model(staging, layers, assets, dtype)
+            _write_model(staging, layers, assets, dtype, manifest.source_keys)
         else:
             _write_adapter(staging, layers, assets, adapter, manifest)
         write_model_card(staging, manifest, metrics, is_adapter=adapter is not None)
@@ -99,10 +99,10 @@ def _write_adapter(folder: Path, layers: Layers, assets: Assets, config: PeftCon
     assets.save(folder, config=None)  # With a config.json, transformers would look for the base weights here.
 
 
-def _write_model(folder: Path, layers: Layers, assets: Assets, dtype: torch.dtype) -> None:
+def _write_model(folder: Path, layers: Layers, assets: Assets, dtype: torch.dtype, keys: dict[str, str]) -> None:
     model, config = assets.model, copy.deepcopy(assets.config)
     file_bytes = min(max(model.num_parameters() * dtype.itemsize // 8, _FILE_BYTES[0]), _FILE_BYTES[1])
-    _write_weights(folder, (with_checkpoint_keys(model, layer) for layer in layers), file_bytes)
+    _write_weights(folder, (with_checkpoint_keys(model, layer, keys) for layer in layers), file_bytes)
     config.architectures, config.dtype = [type(model).__name__], dtype
     if getattr(config, "tie_word_embeddings", False) and not model.config.tie_word_embeddings:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False

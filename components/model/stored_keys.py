@@ -1,8 +1,8 @@
-"""Whether the tensors in a model's files are the ones that it computes with. Their names and dtypes tell."""
+"""How the tensors in a model's files map to those that it computes with, going by their names and dtypes."""
 
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from types import SimpleNamespace
 
 from transformers import PreTrainedModel
@@ -20,9 +20,7 @@ _NAMES_SHOWN = 5
 
 def check_stored_keys(model: PreTrainedModel, quantized: Mapping[str, str | None], home: str) -> None:
     """`quantized` has every stored key, with its dtype unless that is a float of 16 bits or more."""
-    tensors, conversions = model.state_dict(), get_model_conversion_mapping(model)
-    renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
-    converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
+    tensors, (renamings, converters) = model.state_dict(), _conversions(model)
     unused = {}
     for key, dtype in quantized.items():
         name, _ = rename_source_key(key, renamings, converters, model.base_model_prefix, tensors)
@@ -46,6 +44,19 @@ def check_stored_keys(model: PreTrainedModel, quantized: Mapping[str, str | None
         )
     if declared := set(unused.values()) - surprising:
         logger.info("'%s' has %s, which transformers never loads. The export leaves them out.", home, _listed(declared))
+
+
+def renamed_keys(model: PreTrainedModel, keys: Iterable[str]) -> dict[str, str]:
+    """The stored key of each tensor that loading only renames. transformers cannot undo every renaming by itself."""
+    tensors, conversions = model.state_dict(), _conversions(model)
+    targets = {key: rename_source_key(key, *conversions) for key in keys if key not in tensors}
+    return {name: key for key, (name, converter) in targets.items() if converter is None and name in tensors}
+
+
+def _conversions(model: PreTrainedModel) -> tuple[list[WeightRenaming], list[WeightConverter]]:
+    conversions = get_model_conversion_mapping(model)
+    renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
+    return renamings, [entry for entry in conversions if isinstance(entry, WeightConverter)]
 
 
 def _refusal(home: str, sign: str) -> UserError:

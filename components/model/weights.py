@@ -25,7 +25,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.source import ModelSource
-from meshtune.components.model.stored_keys import check_stored_keys
+from meshtune.components.model.stored_keys import check_stored_keys, renamed_keys
 from meshtune.components.model.structure import layer_of, set_tensor, tied_names
 
 NamedTensors = Iterator[tuple[str, Tensor]]
@@ -54,9 +54,15 @@ def fingerprint(source: ModelSource) -> str:
     return digest.hexdigest()
 
 
-def with_checkpoint_keys(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """One layer's tensors as `save_pretrained` would name and shape them."""
-    return revert_weight_conversion(model, tensors)
+def source_keys(source: ModelSource) -> dict[str, str]:
+    """Each tensor's key in the source's files, where that is just another name."""
+    return renamed_keys(build_empty(source), [key for file in source.weight_files() for key in _contents(file)])
+
+
+def with_checkpoint_keys(model: PreTrainedModel, tensors: dict[str, Tensor], keys: dict[str, str]) -> dict[str, Tensor]:
+    """One layer's tensors under their `source_keys`, and the others as `save_pretrained` would name and shape them."""
+    others = revert_weight_conversion(model, {name: tensor for name, tensor in tensors.items() if name not in keys})
+    return others | {keys[name]: tensor for name, tensor in tensors.items() if name in keys}
 
 
 def by_layer(names: Iterable[str]) -> dict[str, list[str]]:

@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 from dataclasses import replace
 
 import pytest
-from transformers import AutoTokenizer
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from meshtune.cli import main
 from meshtune.components.checkpoint.assets import Assets
@@ -14,7 +17,7 @@ from meshtune.components.checkpoint.manifest import Manifest, size_and_checksum
 from meshtune.components.config.schema import ModelConfig
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.source import ModelSource
-from tests.tiny_models import save_tiny_model
+from tests.tiny_models import save_tiny_model, tiny_config
 from tests.tokenizers import CHAT_TEMPLATE, chat_tokenizer
 
 TEMPLATES = {"default": CHAT_TEMPLATE, "tool_use": "tools: " + CHAT_TEMPLATE}
@@ -70,6 +73,24 @@ def test_every_export_has_the_sources_files_as_they_are(job, umask, overrides):
         assert AutoTokenizer.from_pretrained(folder).chat_template == TEMPLATES
         assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o640}
         assert (folder / "adapter_config.json").exists() or settings(folder) == expected
+
+
+def test_the_weights_keep_the_keys_that_transformers_4_gave_them(job):
+    text = {key: getattr(tiny_config("gemma2"), key) for key in ("vocab_size", "hidden_size", "num_hidden_layers")}
+    vision = {"hidden_size": 24, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 16, "patch_size": 4}
+    text |= {"intermediate_size": 32, "head_dim": 8}
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    AutoModelForCausalLM.from_config(config).save_pretrained(job.model)
+    tensors = load_file(job.model / "model.safetensors")
+    old = {
+        re.sub(r".*vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", k): v.clone()
+        for k, v in tensors.items()
+    }
+    save_file(old, job.model / "model.safetensors")
+    job.run("optimizer.lr=0 step_scheduler.max_steps=1")
+    main(["export", str(job.output), "-o", str(job.folder / "out")])
+    for folder in (job.output / "final", job.folder / "out"):
+        torch.testing.assert_close(load_file(folder / "model.safetensors"), old, rtol=0, atol=0)
 
 
 def test_a_checkpoint_of_the_first_release_gets_the_files_from_the_source(job, caplog):
