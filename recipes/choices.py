@@ -1,5 +1,6 @@
 """What follows from a config and its model. `train`, `plan` and `data` have to agree on it."""
 
+import logging
 from dataclasses import replace
 
 import torch
@@ -7,9 +8,12 @@ import torch
 from meshtune.components.config.schema import Config
 from meshtune.components.data.corpus import Corpus, load_corpus
 from meshtune.components.data.split import BatchSplitter
+from meshtune.components.device.backends import has_bf16
 from meshtune.components.model.balance import coefficient
 from meshtune.components.model.settings import dropout_settings
 from meshtune.components.model.source import ModelSource
+
+logger = logging.getLogger(__name__)
 
 
 def corpus_of(config: Config, source: ModelSource) -> Corpus:
@@ -19,6 +23,11 @@ def corpus_of(config: Config, source: ModelSource) -> Corpus:
 
 def compute_dtype(config: Config, device_type: str) -> torch.dtype:
     use_bf16 = config.precision == "bf16" or (config.precision == "auto" and device_type == "cuda")
+    # `plan` may be asked about GPUs on a machine that has none.
+    if use_bf16 and device_type == "cuda" and torch.cuda.is_available() and not has_bf16():
+        use_bf16 = config.precision == "bf16"
+        outcome = "precision=bf16 is emulated, and slower than fp32" if use_bf16 else "the run computes in fp32"
+        logger.warning("The %s has no bf16, so %s.", torch.cuda.get_device_name(), outcome)
     return torch.bfloat16 if use_bf16 else torch.float32
 
 

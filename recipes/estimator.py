@@ -9,6 +9,7 @@ from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.config.schema import Config
 from meshtune.components.data.global_batch import GlobalBatches
 from meshtune.components.data.split import BatchSplitter
+from meshtune.components.device.backends import own_backends
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.launch.process import silenced
 from meshtune.components.loggers.memory import peak_memory_gib
@@ -46,6 +47,7 @@ class Estimate(NamedTuple):
 
 
 class Estimator:
+    @own_backends()
     def __init__(self, config: Config, device: str) -> None:
         self._source = source = ModelSource.open(config.model)
         self._device, self.dtype = device, compute_dtype(config, device)

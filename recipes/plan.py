@@ -150,7 +150,7 @@ def _memory(estimate: Estimate) -> Table:
     load = estimate.load
     notes = {
         "activations": f"for {load.micro_batches} micro-batch(es) of up to {load.tokens:,} tokens",
-        "buffers": "gathered weights, and gradients on their way to be summed",
+        "buffers": "gathered or bf16 weights, and gradients on their way to be summed",
         "runtime": "Python, its libraries, and the allocator's slack",
         "peak": "in a step; the parts are not all at their largest at once",
         "checkpoint": "more, in host memory, while one is saved",

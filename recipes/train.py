@@ -11,7 +11,7 @@ from meshtune.components.config.schema import Config
 from meshtune.components.errors import Stopped, explaining_os_errors
 from meshtune.components.launch import process
 from meshtune.components.launch.signals import StopRequest
-from meshtune.components.loggers.memory import peak_memory_gib
+from meshtune.components.loggers.memory import memory_metrics
 from meshtune.components.model.flops import throughput
 from meshtune.components.model.source import ModelSource
 from meshtune.recipes.run_record import RunRecord
@@ -56,8 +56,9 @@ class FinetuneRecipe:
                 trainer.apply_gradients(step, result)
 
                 # All ranks have to agree on when to stop.
-                signal_number, elapsed, peak_memory = trainer.mesh.max(
-                    stop.signal_number, time.monotonic() - self._started, peak_memory_gib(trainer.mesh.device)
+                memory = memory_metrics(trainer.mesh.device)
+                signal_number, elapsed, *peaks = trainer.mesh.max(
+                    stop.signal_number, time.monotonic() - self._started, *memory.values()
                 )
                 seconds = time.monotonic() - step_started
                 record.log(
@@ -73,7 +74,7 @@ class FinetuneRecipe:
                     step_seconds=seconds,
                     tokens_per_second=result.num_tokens / seconds,
                     **throughput(result.flops / seconds / trainer.mesh.world_size, trainer.mesh.device, trainer.dtype),
-                    peak_memory_gib=peak_memory,
+                    **dict(zip(memory, peaks, strict=True)),
                 )
 
                 is_last = step == trainer.total_steps or elapsed >= (scheduler.max_time or math.inf)

@@ -13,9 +13,10 @@ from meshtune.components.config.schema import Config
 from meshtune.components.data.global_batch import GlobalBatches
 from meshtune.components.data.micro_batch import MicroBatch
 from meshtune.components.data.sample import Sample
+from meshtune.components.device.backends import own_backends
 from meshtune.components.errors import RunError
 from meshtune.components.launch import process
-from meshtune.components.launch.allocator import keep_freed_memory, limit_kernel_caches
+from meshtune.components.launch.allocator import expand_segments, keep_freed_memory, limit_kernel_caches
 from meshtune.components.model.balance import coefficient
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.flops import FlopCounter
@@ -29,7 +30,7 @@ from meshtune.components.model.weights import initial_weights
 from meshtune.components.optim.optimizer import build_optimizer, check_optimizer, set_learning_rate
 from meshtune.components.optim.schedule import learning_rate
 from meshtune.components.parallel.mesh import build_mesh, local_device
-from meshtune.components.parallel.parallelize import needs_process_group, parallelize
+from meshtune.components.parallel.parallelize import parallelize
 from meshtune.components.parallel.rehearsal import rehearse
 from meshtune.recipes.choices import compute_dtype, corpus_of, dropouts, splitter_of
 
@@ -59,12 +60,15 @@ class _Work(NamedTuple):
 
 
 class Trainer:
+    @own_backends()
     def __init__(self, config: Config, source: ModelSource) -> None:
         self.config, self.source = config, source
         device = local_device()
         self.dtype = compute_dtype(config, device.type)
         if device.type == "cpu" and self.dtype == torch.bfloat16:
             limit_kernel_caches()
+        if device.type == "cuda":
+            expand_segments()
         check_optimizer(config.optimizer, device, config.distributed.shards_weights(process.world_size()))
 
         # Data and downloads come before the process group, so that ranks waiting for them cannot time out.
@@ -74,9 +78,8 @@ class Trainer:
         self.total_steps = config.step_scheduler.total_steps(self.batches.steps_per_epoch)
         source.weight_files()
 
-        self.mesh = build_mesh(
-            config.distributed, config.dist_env, device, needs_process_group(config.distributed, self.dtype)
-        )
+        needs_group = config.distributed.strategy == "megatron_fsdp"
+        self.mesh = build_mesh(config.distributed, config.dist_env, device, needs_group)
         probe = Probe(source, device, self.mesh.tp_size, config.peft)
         path = probe.choose_path(self.corpus.longest, self.dtype)
         if config.compile.enabled:  # The compiler fuses more, and would compile each changed block on its own.
@@ -121,6 +124,7 @@ class Trainer:
         stock_weights = initial_weights(self.source, seed, skipped)
         sharder.load(with_adapter_weights(sharder.model.model, stock_weights, self._stock_ties, sharder.shapes, seed))
 
+    @own_backends()
     def compute_gradients(self, step: int) -> StepResult:
         work = self._upcoming if self._upcoming and self._upcoming.step == step else self._prepare(step)
         samples = work.samples
@@ -147,6 +151,7 @@ class Trainer:
         counts = num_tokens, num_label_tokens, work.num_computed_tokens, work.flops
         return StepResult(loss, grad_norm, *counts, dict(zip(routing, others, strict=True)))
 
+    @own_backends()
     def apply_gradients(self, step: int, result: StepResult) -> None:
         if result.num_label_tokens == 0:
             return
@@ -161,6 +166,7 @@ class Trainer:
     def learning_rate(self, step: int) -> float:
         return learning_rate(self.config.lr_scheduler, self.config.optimizer.lr, step, self.total_steps)
 
+    @own_backends()
     def validation_loss(self) -> float:
         assert self.corpus.validation is not None
         batches = GlobalBatches(self.corpus.validation, self.config.step_scheduler.global_batch_size, self.config.seed)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from meshtune.components.config.schema import Config
 from meshtune.components.config.targets import optimizer_class
+from meshtune.components.device.backends import own_backends
 from meshtune.components.errors import UserError
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.lora import is_adapter_weight
@@ -49,6 +50,7 @@ class Finding:
         return f"  {verdict:<8}{self.error:.1e}  (limit {self.tolerance:.1e})  {self.what}"
 
 
+@own_backends()
 def verify(config: Config, steps: int = 3, layers: int | None = None, tolerance: float | None = None) -> bool:
     """Whether the run trains as one device does. All ranks call it, and rank 0 holds the reference and reports."""
     if config.peft and config.peft.dropout:

@@ -13,6 +13,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from meshtune.components.launch.out_of_memory import allocator_settings
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _LARGE_BYTES = 32 * 2**20
 _spare_mappings: list[mmap.mmap] = []
@@ -29,6 +31,15 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def expand_segments() -> None:
+    """Micro-batches differ in size, so on a GPU the blocks that one leaves would not fit the next one's tensors.
+
+    This holds for the whole process. A user who has set up the allocator through its environment variables keeps that.
+    """
+    if not allocator_settings():
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def limit_kernel_caches() -> None:

@@ -1,5 +1,6 @@
 """Saying which settings to change when memory runs out. Nothing here imports torch."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +19,15 @@ def explaining_out_of_memory(config: Config) -> Iterator[None]:
     except (MemoryError, RuntimeError, OSError) as error:
         if not (isinstance(error, MemoryError) or _WORDS.search(str(error))):
             raise
-        raise RunError(f"Out of memory: {first_line(error)[:300]}\n{ways_to_save_memory(config)}") from None
+        # torch's figures, such as what is reserved but unused, end where its own advice starts.
+        facts = first_line(error).partition(" If reserved but unallocated")[0][:1000]
+        if (settings := allocator_settings()) and "expandable_segments:True" not in settings and "CUDA" in facts:
+            facts += f"\nYour allocator settings ({settings}) lack expandable_segments:True, which wastes less."
+        raise RunError(f"Out of memory: {facts}\n{ways_to_save_memory(config)}") from None
+
+
+def allocator_settings() -> str:
+    return os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
 
 
 def after_sigkill(config: Config) -> str:

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
+from meshtune.components.device.kernels import row_kernel
+from meshtune.components.device.matmul import add_product
 from meshtune.components.launch.allocator import large_empty
 from meshtune.components.loss.objective import LazyLogits, LogitTransform
 
@@ -34,7 +36,7 @@ def cross_entropy_sum(
         group = mesh.get_group()
         targets = targets - mesh.get_local_rank() * -(-len(weight) // mesh.size())
         weight, bias = weight.to_local(), bias.to_local() if isinstance(bias, DTensor) else None
-    settings = logits.transform, group, torch.is_grad_enabled(), to_head_gradient
+    settings = logits.transform, group, torch.is_grad_enabled(), logits.compiled, to_head_gradient
     return _HeadCrossEntropy.apply(logits.hidden, weight, bias, targets, weights.float(), *settings)
 
 
@@ -55,6 +57,7 @@ class _HeadCrossEntropy(torch.autograd.Function):
         transform: LogitTransform,
         group: dist.ProcessGroup | None,
         training: bool,
+        compiled: bool,
         to_head_gradient: AddProduct | None,
     ) -> Tensor:
         hidden_grad = torch.empty_like(hidden) if training else None
@@ -62,31 +65,30 @@ class _HeadCrossEntropy(torch.autograd.Function):
         if training and ctx.needs_input_grad[1] and to_head_gradient is None:
             weight_grad = large_empty(weight.shape, torch.float32, weight.device)
         if training and ctx.needs_input_grad[2]:
-            bias_grad = weights.new_empty(len(weight))
+            bias_grad = weights.new_zeros(len(weight))
         loss = weights.new_zeros(())
         count = max(1, len(hidden))
         chunk_rows = math.ceil(count / math.ceil(count / CHUNK_ROWS[hidden.device.type]))
         scratch = large_empty((chunk_rows, len(weight)), weight.dtype, weight.device)
+        loss_and_gradient = _in_two_kernels if compiled else _in_place
         for start in range(0, count, chunk_rows):
             rows = slice(start, start + chunk_rows)
-            logits = torch.mm(hidden[rows], weight.T, out=scratch[: len(hidden[rows])]).float()
+            logits = torch.mm(hidden[rows], weight.T, out=scratch[: len(hidden[rows])])
+            logits = logits if compiled else logits.float()
             if bias is not None:
                 logits += bias
-            loss += _loss_leaving_gradient(logits, targets[rows, None], weights[rows, None], transform, group)
+            chunk_loss, logits = loss_and_gradient(logits, targets[rows, None], weights[rows, None], transform, group)
+            loss += chunk_loss
             if hidden_grad is None:
                 continue
             logits_grad = logits.to(weight.dtype)
             torch.mm(logits_grad, weight, out=hidden_grad[rows])
-            # The first chunk overwrites, which spares a pass of zeros over the model's largest tensor.
-            accumulate = Tensor.add_ if start else Tensor.copy_
             if to_head_gradient is not None:
                 to_head_gradient(logits_grad.T, hidden[rows])
-            elif weight_grad is not None and weight.dtype == torch.float32:
-                weight_grad.addmm_(logits_grad.T, hidden[rows], beta=1 if start else 0)
             elif weight_grad is not None:
-                accumulate(weight_grad, logits_grad.T @ hidden[rows])
+                add_product(weight_grad, logits_grad.T, hidden[rows], overwrite=not start)
             if bias_grad is not None:
-                accumulate(bias_grad, logits.sum(0))
+                bias_grad += logits.sum(0, dtype=torch.float32)
         if hidden_grad is not None and group is not None:
             dist.all_reduce(hidden_grad, group=group)
         ctx.gradients = hidden_grad, weight_grad, bias_grad
@@ -97,13 +99,13 @@ class _HeadCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
         # Letting go of them allows autograd to keep each as `.grad` without a copy.
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if grad is None else grad.mul_(loss_grad) for grad in gradients), *[None] * 6
+        return *(None if grad is None else grad.mul_(loss_grad) for grad in gradients), *[None] * 7
 
 
-def _loss_leaving_gradient(
+def _in_place(
     logits: Tensor, targets: Tensor, weights: Tensor, transform: LogitTransform, group: dist.ProcessGroup | None
-) -> Tensor:
-    """The chunk's summed loss. Overwrites `logits` with that loss's gradient."""
+) -> tuple[Tensor, Tensor]:
+    """The chunk's summed loss, and its gradient, which overwrites `logits`."""
     scale, cap = transform
     slope = None
     if cap is not None:
@@ -126,4 +128,40 @@ def _loss_leaving_gradient(
     logits.mul_(scale * weights / normaliser).scatter_add_(1, targets, -scale * weights * is_here)
     if slope is not None:
         logits.mul_(slope)
-    return (weights * (normaliser.log() - target_logits)).sum()
+    return (weights * (normaliser.log() - target_logits)).sum(), logits
+
+
+def _in_two_kernels(
+    logits: Tensor, targets: Tensor, weights: Tensor, transform: LogitTransform, group: dist.ProcessGroup | None
+) -> tuple[Tensor, Tensor]:
+    """The same, with no fp32 copy of the logits. The ranks' collectives go between the kernels."""
+    targets, weights = targets.clone(), weights.clone()  # A slice's offset would be compiled in.
+    log_sums, target_logits = _log_sums((logits, targets), *transform, compiled=True)
+    if group is not None:
+        largest = log_sums.clone()
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group)
+        sums = torch.stack([(log_sums - largest).exp(), target_logits])
+        dist.all_reduce(sums, group=group)
+        log_sums, target_logits = largest + sums[0].log(), sums[1]
+    gradient = _gradient((logits, targets, weights, log_sums), *transform, compiled=True)
+    return (weights * (log_sums - target_logits)).sum(), gradient
+
+
+@row_kernel("cross-entropy")
+def _log_sums(logits: Tensor, targets: Tensor, scale: float, cap: float | None) -> tuple[Tensor, Tensor]:
+    is_here = (targets >= 0) & (targets < logits.shape[1])
+    target_logits = _transformed(logits.gather(1, targets * is_here), scale, cap) * is_here
+    return _transformed(logits, scale, cap).logsumexp(1, keepdim=True), target_logits
+
+
+@row_kernel("cross-entropy")
+def _gradient(
+    logits: Tensor, targets: Tensor, weights: Tensor, log_sums: Tensor, scale: float, cap: float | None
+) -> Tensor:
+    scores, is_target = _transformed(logits, scale, cap), torch.arange(logits.shape[1], device=logits.device) == targets
+    slope = scale if cap is None else scale * (1 - (scores / cap).square())
+    return (((scores - log_sums).exp() - is_target.float()) * weights * slope).to(logits.dtype)
+
+
+def _transformed(logits: Tensor, scale: float, cap: float | None) -> Tensor:
+    return logits.float() * scale if cap is None else (logits.float() * (scale / cap)).tanh() * cap

@@ -22,6 +22,8 @@ class LazyLogits:
     """A DTensor when tensor parallelism has sharded the vocabulary."""
     bias: Tensor | None
     transform: LogitTransform
+    compiled: bool = False
+    """Whether to use compiled kernels on them."""
 
 
 class Objective(Protocol):

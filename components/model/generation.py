@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
+from meshtune.components.device.backends import has_bf16, own_backends
 from meshtune.components.errors import UserError, first_line, import_extra
 from meshtune.components.model.balance import for_inference
 from meshtune.components.model.source import ModelSource
@@ -21,7 +22,7 @@ class Generator:
             model = AutoModelForCausalLM.from_pretrained(
                 source.weights,
                 config=for_inference(source.config),
-                dtype="auto" if self._device == "cuda" else torch.float32,
+                dtype="auto" if self._device == "cuda" and has_bf16() else torch.float32,
                 trust_remote_code=source.trust_remote_code,
             )
         except OSError as error:
@@ -61,12 +62,13 @@ class Generator:
         width = len(prompts[batch[-1]])
         padded = [[-1] * (width - len(prompts[index])) + prompts[index] for index in batch]
         ids = torch.tensor(padded, device=self._device)
-        output = self._model.generate(
-            input_ids=ids.where(ids >= 0, self._pad_id),
-            attention_mask=(ids >= 0).long(),
-            max_new_tokens=max(limits[index] for index in batch),
-            use_cache=True,
-        )
+        with own_backends():
+            output = self._model.generate(
+                input_ids=ids.where(ids >= 0, self._pad_id),
+                attention_mask=(ids >= 0).long(),
+                max_new_tokens=max(limits[index] for index in batch),
+                use_cache=True,
+            )
         for index, new in zip(batch, output[:, width:].tolist(), strict=True):
             yield index, until_stop(new[: limits[index]], self._stop_ids)
 

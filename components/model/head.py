@@ -21,10 +21,10 @@ class DeferredHead:
     scale and soft cap, whatever its config calls them.
     """
 
-    def __init__(self, head: nn.Module | None) -> None:
+    def __init__(self, head: nn.Module | None, compiled: bool) -> None:
         if type(head) is not nn.Linear:
             raise UnsupportedModelError("the model's output head is not a linear layer")
-        self._head = head
+        self._head, self._compiled = head, compiled
         self._test_logits = torch.tensor(_TEST_LOGITS)[torch.arange(head.out_features) % len(_TEST_LOGITS)]
         self._transform: LogitTransform | None = None
 
@@ -47,7 +47,8 @@ class DeferredHead:
             raise UnsupportedModelError("the model does not call its output head exactly once")
         if self._transform is None:
             self._transform = _fit(self._test_logits.double(), answer.flatten().double())
-        return LazyLogits(inputs[0][0].index_select(0, indices), self._head.weight, self._head.bias, self._transform)
+        hidden = inputs[0][0].index_select(0, indices)
+        return LazyLogits(hidden, self._head.weight, self._head.bias, self._transform, self._compiled)
 
 
 def _fit(given: Tensor, answer: Tensor) -> LogitTransform:

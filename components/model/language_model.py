@@ -31,7 +31,8 @@ class ForwardPath:
     """Ours, for flat micro-batches, or one of transformers', for one sample at a time."""
     fused_head: bool = True
     shortcuts: bool = True
-    block_sparse: bool = False
+    compiled: bool = False
+    """Whether attention, the shortcuts and the loss use compiled kernels. Those have trials of their own."""
 
     @property
     def flat(self) -> bool:
@@ -51,18 +52,18 @@ class LanguageModel(nn.Module):
         self.path = path
         self.device = device
         self.objective = objective
-        self.deferred_head = DeferredHead(output_head(model)) if path.fused_head else None
+        self.deferred_head = DeferredHead(output_head(model), path.compiled) if path.fused_head else None
         self.balance = Balance(model, device) if coefficient(model.config) else None
         turn_off_own_loss(model.config)  # That one would balance each micro-batch by itself.
         if path.shortcuts:
-            take_shortcuts(model, device)
+            take_shortcuts(model, path.compiled)
         self.local_share: Callable[[MicroBatch], tuple[MicroBatch, TokenLayout]] = whole_batch
         """The tokens that this rank runs. Axes that split the sequence replace it."""
 
     def forward(self, batch: MicroBatch, stage: Stage | None = None, received: Tensor | None = None) -> Tensor:
         """A pipeline stage other than the last returns its hidden states instead."""
         batch, layout = self.local_share(batch)
-        layout.block_sparse = self.path.block_sparse
+        layout.block_sparse = self.path.compiled
         # Token 0 is always among them, so that no tensor is empty.
         if len(predicting := np.union1d(batch.labels[:, 0], 0)) < 0.9 * len(batch):
             layout.predicting = on_device(predicting, self.device)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from meshtune.components.config.schema import PeftConfig
+from meshtune.components.device.backends import own_backends
 from meshtune.components.errors import UserError, first_line, import_extra, suggest
 from meshtune.components.model.structure import set_tensor, stored_tensors, tied_names, unwrapped
 
@@ -129,6 +130,7 @@ def save_adapter_config(
     settings.save_pretrained(str(folder))
 
 
+@own_backends()
 def merged(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Some whole layers' tensors, with their adapters folded in. `model` is on the meta device, and stays there."""
     empty = {name: model.get_parameter_or_buffer(name) for name in tensors}

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from meshtune.components.config.schema import PeftConfig
+from meshtune.components.device.kernels import compiles_kernels
 from meshtune.components.errors import UserError, first_line
-from meshtune.components.model.attention import FLAT_ATTENTION, block_sparse
+from meshtune.components.model.attention import FLAT_ATTENTION
 from meshtune.components.model.balance import WAY_OUT, coefficient
 from meshtune.components.model.language_model import ForwardPath, LanguageModel
 from meshtune.components.model.miniature import Miniature, quietly
-from meshtune.components.model.settings import layer_overrides, rope_depends_on_length, setting
+from meshtune.components.model.settings import attention_dropout, rope_depends_on_length, setting
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.stages import BlockOutputs
 from meshtune.components.model.structure import UnsupportedModelError, blocks
@@ -23,6 +24,7 @@ from meshtune.components.model.structure import UnsupportedModelError, blocks
 logger = logging.getLogger(__name__)
 
 Gradients = dict[str, Tensor]
+_BYTES_PER_LOGIT = 20  # The logits, their fp32 copy, its exponential and their gradients.
 
 
 def local_gradients(model: LanguageModel) -> Gradients:
@@ -43,46 +45,53 @@ class Probe:
                 raise UserError(f"model: the balance loss cannot be checked, because {error}. {WAY_OUT}") from None
 
     def choose_path(self, longest: int, dtype: torch.dtype = torch.float32) -> ForwardPath:
-        """The fastest exact path for samples of up to `longest` tokens. Says why, if that is not the default."""
+        """The fastest exact path for samples of up to `longest` tokens. Warns of what is lost, and why."""
+        path = self._exact_path(longest)
+        compiled = compiles_kernels(self._device, dtype)
+        if self._device.type == "cuda" and not compiled:
+            logger.warning("fp32 uses no tensor cores and no compiled kernels, so it is many times slower than bf16.")
+        elif compiled and path.flat and (dropout := attention_dropout(self._source.config)):
+            logger.warning(
+                "With %s, attention runs one segment at a time. On short samples, that is several times slower.",
+                dropout,
+            )
+        return replace(path, compiled=compiled)
+
+    def _exact_path(self, longest: int) -> ForwardPath:
+        reason: str | None = f"the model's RoPE changes for samples as long as {longest} tokens"
         length_matters = rope_depends_on_length(self._source.config, longest)
-        if not length_matters and self.objection(ForwardPath()) is None:
+        if not length_matters and not (reason := self.objection(ForwardPath())):
             logger.info("Fast path: checked against the model's own forward.")
-            return self._with_kernel(ForwardPath(), dtype)
+            return ForwardPath()
 
         plain = ForwardPath("eager", shortcuts=False)
-        if reason := self.objection(plain):
-            logger.info("Plain path for the loss: the model computes its full logits, because %s.", reason)
-            plain = replace(plain, fused_head=False)
-            if coefficient(self._source.config) and (reason := self.objection(plain)):
-                raise UserError(f"model: the balance loss would not be exact: {reason}. {WAY_OUT}")
-        reason = f"the model's RoPE changes for samples as long as {longest} tokens"
-        flat = replace(plain, attention=FLAT_ATTENTION)
-        if not length_matters and not (reason := self.objection(flat)):
-            logger.info("Fast path for attention. Everything else in the model runs as it is written.")
-            return self._with_kernel(flat, dtype)
-        logger.info("Plain path for attention: samples run one at a time, because %s.", reason)
-        fused = replace(plain, attention="sdpa")
-        return plain if self.objection(fused) else fused
-
-    def _with_kernel(self, path: ForwardPath, dtype: torch.dtype) -> ForwardPath:
-        """The GPU kernel is compiled for a head size and a dtype, so it is tried at the real ones."""
-        if self._device.type != "cuda":
-            return path
-        reason: str | None = "it is only used in bf16"
-        config = self._source.config.get_text_config()
-        if any("head" in name for values in layer_overrides(config).values() for name in values):
-            reason = "the model's layers have heads of different shapes"
-        elif dtype == torch.bfloat16:
-            heads = setting(config, "num_attention_heads") or 1
-            group = max(1, heads // (setting(config, "num_key_value_heads") or heads))
-            size = setting(config, "qk_head_dim") or setting(config, "head_dim") or config.hidden_size // heads
-            sizes, cap = (size, setting(config, "v_head_dim") or size), setting(config, "attn_logit_softcapping")
-            reason = block_sparse.objection(
-                (2 * group, 2), sizes, cap, torch.empty(0, dtype=dtype, device=self._device)
+        if of_head := self.objection(plain):
+            logger.warning(
+                "Plain path for the loss, which takes about %.1f GiB for each 1,000 tokens of a micro-batch: the model "
+                "computes its full logits, because %s.",
+                _BYTES_PER_LOGIT * 1000 * self._source.vocab_size / 2**30,
+                of_head,
             )
-        if reason:
-            logger.info("Attention runs one segment at a time, without the block-sparse kernel, because %s.", reason)
-        return replace(path, block_sparse=reason is None)
+            plain = replace(plain, fused_head=False)
+            if coefficient(self._source.config) and (of_balance := self.objection(plain)):
+                raise UserError(f"model: the balance loss would not be exact: {of_balance}. {WAY_OUT}")
+        flat, of_shortcuts = replace(plain, attention=FLAT_ATTENTION), reason
+        if not length_matters and not (reason := self.objection(flat)):
+            logger.warning(
+                "Fast path for attention. Everything else in the model runs as it is written, because %s. That costs "
+                "up to a fifth of the speed.",
+                of_shortcuts,
+            )
+            return flat
+        fused = replace(plain, attention="sdpa")
+        path = plain if self.objection(fused) else fused
+        logger.warning(
+            "Plain path for attention, which shares no prefix and is several times slower on short samples%s: samples "
+            "run one at a time, because %s.",
+            ", and whose memory grows with the square of the length" if path is plain else "",
+            reason,
+        )
+        return path
 
     def objection(
         self,

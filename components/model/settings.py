@@ -45,6 +45,10 @@ def dropout_settings(config: PreTrainedConfig) -> list[str]:
     return [f"{name}={value}" for _, name, value in _random_settings(config.get_text_config())]
 
 
+def attention_dropout(config: PreTrainedConfig) -> str | None:
+    return next((found for found in dropout_settings(config) if re.search("attention|attn", found)), None)
+
+
 def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
     config = copy.deepcopy(config)
     for owner, name, _ in _random_settings(config):

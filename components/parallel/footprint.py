@@ -16,8 +16,8 @@ from meshtune.components.parallel.tensor_styles import NEEDS_PARTNER, Style, all
 
 _FP32 = 4
 # On the CPU, freed memory is kept but not all of it can be used again. These shares of a micro-batch's activations, and
-# of the weights that a sharder copies or gathers in each pass, are fitted to runs of benchmarks/plan_accuracy.py.
-_SLACK_OF_ACTIVATIONS, _SLACK_OF_COPIED, _SLACK_OF_GATHERED = 0.25, 1.2, 2.0
+# of the weights that a sharder gathers in each pass, are fitted to runs of benchmarks/plan_accuracy.py.
+_SLACK_OF_ACTIVATIONS, _SLACK_OF_GATHERED = 0.25, 2.0
 
 
 class Load(NamedTuple):
@@ -128,9 +128,9 @@ class Footprint:
         masters = _FP32 * trained + compute * (total - trained)
         weights, gradients = masters / shards, _FP32 * trained / shards
         optimizer = self._setting.optimizer_bytes * trained / shards
-        is_lone = group * config.tp_size * config.pp_size == 1 and compute == _FP32
+        is_replicated = shards == 1 and config.strategy != "megatron_fsdp"
         # Gradients grow while activations shrink, unless they stay allocated or an earlier micro-batch left them.
-        gradients_stay = load.micro_batches > 1 or is_lone
+        gradients_stay = load.micro_batches > 1 or is_replicated
         head_gradient = _FP32 * self._head.trained * has_head
         if config.pp_size > 1 and config.pipeline.pp_schedule == "gpipe":
             head_gradient *= load.micro_batches  # The loss makes it in the forward pass.
@@ -142,9 +142,9 @@ class Footprint:
             gathered = compute * (root.total + 2 * block.total) * (stage == 3)
             at_head = gathered + head_gradient
             at_end = gathered + compute * root.trained + _FP32 * (root.trained + block.trained) * (stage >= 2)
-        elif is_lone:
+        elif is_replicated:
             is_summed_in_place = self._path.shortcuts and self._path.fused_head
-            at_head = at_end = head_gradient * (load.micro_batches > 1 and not is_summed_in_place)
+            at_head = at_end = compute * trained * (compute != _FP32) + head_gradient * (not is_summed_in_place)
         else:
             # FSDP2 gathers all that is outside the blocks for the whole pass, and a block ahead of the running one.
             gathered = compute * (root.total + 2 * block.total)
@@ -158,7 +158,7 @@ class Footprint:
         runtime = self._setting.runtime_bytes
         if self._setting.device == "cpu":
             runtime += _SLACK_OF_ACTIVATIONS * sum(self.kept_by_block(config, load, own))
-            runtime += 0 if is_lone else masters * (_SLACK_OF_GATHERED if shards > 1 else _SLACK_OF_COPIED)
+            runtime += 0 if is_replicated else masters * _SLACK_OF_GATHERED
         resting = runtime + weights + optimizer
         peak = resting + max(gradients * gradients_stay + activations + at_head, gradients + at_end)
         saved = (_FP32 + self._setting.optimizer_bytes) * trained / shards

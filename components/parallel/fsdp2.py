@@ -1,4 +1,4 @@
-"""FSDP2, HSDP and DDP. They differ only in the mesh: DDP is (replicate N, shard 1)."""
+"""FSDP2 and HSDP. They differ only in the mesh."""
 
 from itertools import pairwise
 from typing import Any

@@ -17,11 +17,11 @@ from meshtune.components.model.layout import current_layout, using_layout
 from meshtune.components.model.structure import blocks
 from meshtune.components.parallel import context, shards
 from meshtune.components.parallel.fsdp2 import Fsdp2Sharder
-from meshtune.components.parallel.lone import LoneSharder
 from meshtune.components.parallel.megatron import MegatronSharder
 from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.parallel.pipeline import PipelinedStep
 from meshtune.components.parallel.pipeline_plan import Pipeline, keep_own_weights
+from meshtune.components.parallel.replicated import ReplicatedSharder
 from meshtune.components.parallel.sharder import Inventory, Sharder
 from meshtune.components.parallel.step import PlainStep, Step
 from meshtune.components.parallel.tensor import apply_tensor_parallel
@@ -54,11 +54,11 @@ def parallelize(
 def _shard(
     model: LanguageModel, config: DistributedConfig, mesh: Mesh, inventory: Inventory, dtype: torch.dtype
 ) -> Sharder:
-    if mesh.devices is None:
-        return LoneSharder(model, mesh, inventory)
     if config.strategy == "megatron_fsdp":
         only_replicas = 1 < config.dp_replicate_size == mesh.gradient_group_size
         return MegatronSharder(model, mesh, inventory, dtype, 0 if only_replicas else config.zero_dp_strategy)
+    if mesh.devices is None or mesh.devices.size(-2) == 1:
+        return ReplicatedSharder(model, mesh, inventory, dtype)
     return Fsdp2Sharder(model, mesh, inventory, dtype)
 
 
@@ -73,11 +73,6 @@ def split_the_work(
         model.local_share = partial(context.local_share, group=mesh.cp_group, multiple=multiple)
     elif sequence_parallel:
         model.local_share = lambda batch: whole_batch(batch.padded(-len(batch) % multiple))
-
-
-def needs_process_group(config: DistributedConfig, dtype: torch.dtype) -> bool:
-    """Even a lone process uses a sharder for bf16, so that its rounding is that of every other layout."""
-    return dtype != torch.float32 or config.strategy == "megatron_fsdp"
 
 
 def _store_frozen_weights_as(dtype: torch.dtype, model: nn.Module) -> None:

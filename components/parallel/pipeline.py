@@ -32,6 +32,7 @@ class PipelinedStep:
         self._shared = {name: group for name, group in groups.items() if name in sharder.trainable}
 
     def forward_backward(self, micro_batches: Sequence[MicroBatch], scale: float) -> Tensor:
+        self._sharder.before_passes(scale)
         loss = self._run(micro_batches, scale)
         self._sharder.after_backward()
         for name, group in self._shared.items():

@@ -33,7 +33,7 @@ def rehearse(model: LanguageModel, config: DistributedConfig, mesh: Mesh, probe:
     if skipping and mesh.world_size > mesh.tp_size:
         key = f"model.overrides.{skipping[0].partition('=')[0]}"
         raise UserError(f"With {skipping[0]}, ranks would skip different blocks. Set {key}=0.0.")
-    path = replace(model.path, block_sparse=False)  # That kernel is checked apart, at the model's real sizes.
+    path = replace(model.path, compiled=False)  # Those kernels are tried apart, at the model's real sizes.
     trials = _Trials(probe, path, mesh)
     plan = choose_plan(model.model, config, trials.objection) if mesh.tp_size > 1 else {}
     if config.splits_sequence and (reason := trials.objection(plan, sequence_parallel=True)):

@@ -60,8 +60,8 @@ class Sharder:
         allocate(self.model, self.mesh.device)
         return self.model
 
-    def before_step(self, scale: float) -> None:
-        """Called before a training step's first pass. Each backward pass will start from `scale` times its loss."""
+    def before_passes(self, scale: float | None) -> None:
+        """Called before a step's first pass. Each backward pass starts from `scale` times its loss; None evaluates."""
 
     def before_micro_batch(self, is_last: bool) -> None:
         """Called before each backward pass of a training step; without a pipeline, before its forward pass too."""

@@ -31,7 +31,7 @@ class PlainStep:
 
     def forward_backward(self, micro_batches: Sequence[MicroBatch], scale: float) -> Tensor:
         losses = []
-        self._sharder.before_step(scale)
+        self._sharder.before_passes(scale)
         for number, batch in enumerate(micro_batches, start=1):
             self._sharder.before_micro_batch(is_last=number == len(micro_batches))
             loss_sum = self._sharder.module(batch)
@@ -50,6 +50,7 @@ class PlainStep:
 @contextmanager
 def evaluating(sharder: Sharder) -> Iterator[None]:
     sharder.module.eval()
+    sharder.before_passes(None)
     with torch.no_grad():
         yield
     sharder.after_evaluation()

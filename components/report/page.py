@@ -18,13 +18,14 @@ _TITLES = {
     "lr": "Learning rate",
     "tokens_per_second": "Tokens per second",
     "peak_memory_gib": "Peak memory, GiB",
+    "peak_reserved_gib": "Peak reserved memory, GiB",
     "tflops": "TFLOP/s",
     "mfu": "Model FLOPs utilisation",
     "balance_loss": "Router balance loss",
     "max_expert_load": "Largest expert load",
 }
 """In the page's order. Any other metric comes after them, under its key."""
-_FROM_ZERO = ("lr", "tokens_per_second", "peak_memory_gib", "tflops", "mfu")
+_FROM_ZERO = ("lr", "tokens_per_second", "peak_memory_gib", "peak_reserved_gib", "tflops", "mfu")
 _NOT_DRAWN = ("epoch", "num_tokens", "num_label_tokens", "num_computed_tokens", "step_seconds")
 
 

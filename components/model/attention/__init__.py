@@ -46,7 +46,7 @@ def flat_attention(
     layout = current_layout()
     options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap, s_aux)
     key, value = layout.gather(key, value)
-    if layout.block_sparse and block_sparse.supports(options):
+    if layout.block_sparse and not dropout:
         return block_sparse.attend(query, key, value, layout, options), None
     if tiles.supports(query, layout, options):
         return tiles.attend(query, key, value, layout, options), None

@@ -1,43 +1,89 @@
 """The GPU kernel: one flex attention call for the whole micro-batch, which skips the tiles that no query sees."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
 from meshtune.components.data.micro_batch import Segment
-from meshtune.components.errors import first_line
+from meshtune.components.device.kernels import (
+    TYPICAL_ROWS,
+    Function,
+    Kernel,
+    compare,
+    of_any_length,
+    outputs_and_gradients,
+    packed,
+)
 from meshtune.components.model.attention import segments
 from meshtune.components.model.attention.options import Options
 from meshtune.components.model.layout import TokenLayout, on_device
 
 TILE = 128
-
-
-def supports(options: Options) -> bool:
-    return not options.dropout and options.sinks is None
+# Lengths are padded to whole tiles, so the kernel needs no bounds checks. A short one is no case for flex decoding.
+_KERNEL_OPTIONS: Any = {"IS_DIVISIBLE": True, "BACKEND": "TRITON"}
+_RULE = ("ends", "positions", "tokens", "nearest")
+Tables = dict[str, Tensor]
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, layout: TokenLayout, options: Options) -> Tensor:
-    padded = (pad(states, (0, 0, 0, _padding(states.shape[2]))).contiguous() for states in (query, key, value))
-    output = _kernel(query.device.type)(
-        *padded,
-        score_mod=None if options.cap is None else _capping(options.cap),
-        block_mask=layout.once(block_mask, options.window, query.device),
-        scale=options.scale,
+    """The window is in the tables, so one compiled kernel serves layers with and without one."""
+    rows = [_padded(states) for states in (query, key, value)]
+    if any(states.requires_grad for states in rows):  # Under LoRA, the first layer would be a case of its own.
+        rows = [states if states.requires_grad else states.requires_grad_() for states in rows]
+    sinks = None if options.sinks is None else options.sinks.float()
+    kernel = flex.variant(rows, (sinks, options.scale, options.cap), lambda new: trial(new, rows, options))
+    if kernel is None:
+        return segments.attend(query, key, value, layout, options)
+    tables = layout.once(mask_tables, options.window, query.device)
+    return kernel(*rows, sinks, tables, options.scale, options.cap)[None, : query.shape[2]]
+
+
+def _flex(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, tables: Tables, scale: float, cap: float | None
+) -> Tensor:
+    """Tensors are [tokens, heads, size], as the layers before and after have them."""
+    query, key, value = (states.transpose(0, 1).unsqueeze(0) for states in (query, key, value))
+    output, extra = flex_attention(
+        query,
+        key,
+        value,
+        score_mod=None if cap is None else lambda score, *_: torch.tanh(score / cap) * cap,
+        block_mask=block_mask(tables),
+        scale=scale,
         enable_gqa=True,
+        kernel_options=_KERNEL_OPTIONS,
+        return_aux=AuxRequest(lse=sinks is not None),
     )
-    return output[:, :, : query.shape[2]].transpose(1, 2).contiguous()
+    if sinks is not None and extra.lse is not None:  # One more term in the softmax's denominator.
+        output = (output * (extra.lse - sinks[:, None]).sigmoid().unsqueeze(-1)).to(query.dtype)
+    return output.squeeze(0).transpose(0, 1)
 
 
-def block_mask(layout: TokenLayout, window: int | None, device: torch.device) -> BlockMask:
-    """Built on the host from each tile's extremes. Only tiles that are partly visible evaluate the rule."""
+flex = Kernel(
+    _flex,
+    "The block-sparse attention kernel",
+    "Attention runs one segment at a time, with the same result. On short samples, that is several times slower.",
+)
+
+
+def block_mask(tables: Tables) -> BlockMask:
+    """Only tiles that are partly visible evaluate the rule."""
+    end_of, position_of, token_of, near_of = (tables[name] for name in _RULE)
+
+    def sees(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= token_of[query]) & (token_of[query] < end_of[key]) & (near_of[query] <= position_of[key])
+
+    lists: Any = {name: table[None, None] for name, table in tables.items() if name not in _RULE}
+    return BlockMask(seq_lengths=(len(token_of), len(end_of)), BLOCK_SIZE=(TILE, TILE), mask_mod=sees, **lists)
+
+
+def mask_tables(layout: TokenLayout, window: int | None, device: torch.device) -> Tables:
+    """What the rule reads, and the lists of tiles. They are built on the host, from each tile's extremes."""
     tokens, positions = layout.own_tokens, layout.positions
     # Padding queries repeat the last one, and padding keys are seen by none.
     tokens = np.pad(tokens, (0, _padding(len(tokens))), "edge")
@@ -49,52 +95,49 @@ def block_mask(layout: TokenLayout, window: int | None, device: torch.device) ->
     key, end, position, token, near = (_extremes(table) for table in tables)
     some = (key[0] <= token[1, :, None]) & (token[0, :, None] < end[1]) & (near[0, :, None] <= position[1])
     full = (key[1] <= token[0, :, None]) & (token[1, :, None] < end[0]) & (near[1, :, None] <= position[0])
-    end_of, position_of, token_of, near_of = (on_device(table.astype(np.int32), device) for table in tables[1:])
-
-    def sees(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= token_of[query]) & (token_of[query] < end_of[key]) & (near_of[query] <= position_of[key])
-
-    lists: dict[str, Any] = {}
+    arrays: dict[str, Any] = dict(zip(_RULE, tables[1:], strict=True))
     for name, tiles in {"kv": some & ~full, "full_kv": full, "q": (some & ~full).T, "full_q": full.T}.items():
-        lists[f"{name}_num_blocks"] = on_device(tiles.sum(1, dtype=np.int32)[None, None], device)
-        lists[f"{name}_indices"] = on_device(np.argsort(~tiles, 1, "stable").astype(np.int32)[None, None], device)
-    return BlockMask(seq_lengths=(len(tokens), len(ends)), BLOCK_SIZE=(TILE, TILE), mask_mod=sees, **lists)
+        arrays |= {f"{name}_num_blocks": tiles.sum(1), f"{name}_indices": np.argsort(~tiles, 1, "stable")}
+    return {name: on_device(array.astype(np.int32), device) for name, array in arrays.items()}
 
 
-def objection(heads: tuple[int, int], sizes: tuple[int, int], cap: float | None, like: Tensor) -> str | None:
-    """Why the kernel cannot be used for these query and key heads, and key and value sizes, on this device."""
-    generator = torch.Generator().manual_seed(0)
-    options = Options(sizes[0] ** -0.5, window=3 * TILE, cap=cap)
-    for stem in (150, 700):  # Two lengths, because the kernel is compiled once for all.
-        layout = TokenLayout([Segment(stem), Segment(40, 0), Segment(200, 0), Segment(90)])
-        shapes = (heads[0], sizes[0]), (heads[1], sizes[0]), (heads[1], sizes[1]), (heads[0], sizes[1])
-        *inputs, direction = (
-            torch.randn(1, count, layout.starts[-1], size, generator=generator).to(like).requires_grad_()
-            for count, size in shapes
-        )
-        results = []
-        for kernel in (attend, segments.attend):
-            try:
-                output = kernel(inputs[0], inputs[1], inputs[2], layout, options)
-                results.append([output, *torch.autograd.grad(output, inputs, direction.transpose(1, 2))])
-            except Exception as error:  # A missing compiler, too little shared memory, an unsupported head size...
-                return f"it fails here ({type(error).__name__}: {first_line(error)})"
-        tolerance = max(1e-4, 8 * torch.finfo(like.dtype).eps)
-        for found, expected in zip(*results, strict=True):
-            if not (found - expected).abs().max() <= tolerance * expected.abs().max():
-                return "its results differ here from those of the general kernel"
-    return None
+def trial(kernel: Function, like: list[Tensor], options: Options) -> None:
+    """Against the general kernel, on random values with the heads, sizes and dtype of `like`."""
+    device = like[0].device
+    generator = torch.Generator(device).manual_seed(0)
+    options = options._replace(window=3 * TILE)
+
+    def arguments(layout: TokenLayout) -> list[Any]:
+        rows = [
+            torch.randn(layout.starts[-1], *states.shape[1:], generator=generator, device=device)
+            .to(states.dtype)
+            .requires_grad_(states.requires_grad)
+            for states in like
+        ]
+        sinks, tables = options.sinks, mask_tables(layout, options.window, device)
+        if sinks is not None:
+            needs_grad = sinks.float().requires_grad
+            sinks = torch.linspace(0, 6, len(sinks), device=device, requires_grad=needs_grad)
+        for tensor in rows:
+            of_any_length(tensor, 0)
+        for table in tables.values():
+            of_any_length(table, *range(table.ndim))
+        return [*rows, sinks, tables, options.scale, options.cap]
+
+    def general(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, *_: Any) -> Tensor:
+        query, key, value = (states.transpose(0, 1)[None] for states in (query, key, value))
+        return segments.attend(query, key, value, tree, options._replace(sinks=sinks))[0]
+
+    # Two lengths, because the kernel is compiled once for all.
+    outputs_and_gradients(
+        kernel, arguments(TokenLayout([Segment(TYPICAL_ROWS if device.type == "cuda" else 2 * TILE)]))
+    )
+    tree = TokenLayout([Segment(4 * TILE - 74), Segment(40, 0), Segment(200, 0), Segment(TILE - 38)])
+    compare(kernel, general, arguments(tree))
 
 
-@functools.cache
-def _kernel(device_type: str) -> Callable[..., Any]:
-    # Uncompiled, it is the slow definition of the same thing, with which the rule is tested on the CPU.
-    return torch.compile(flex_attention, dynamic=True, fullgraph=True) if device_type == "cuda" else flex_attention
-
-
-@functools.cache
-def _capping(cap: float) -> Callable[..., Tensor]:
-    return lambda score, _batch, _head, _query, _key: torch.tanh(score / cap) * cap
+def _padded(states: Tensor) -> Tensor:
+    return packed(pad(states.squeeze(0).transpose(0, 1), (0, 0, 0, 0, 0, _padding(states.shape[2]))))
 
 
 def _padding(tokens: int) -> int:

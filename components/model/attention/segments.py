@@ -50,7 +50,7 @@ def _attend_to_last(query: Tensor, key: Tensor, value: Tensor, options: Options,
         if query_count == key_count:
             return [_fused(query, key, value, None, options)]
         if query.is_cuda:
-            return [_fused(query, key, value, causal_lower_right(query_count, key_count), options)]
+            return [_fused(query, key, value, _lower_right(query_count, key_count), options)]
     outputs = []
     stop = key_count - query_count
     for tile in query.split(QUERY_TILE, dim=2):
@@ -66,6 +66,13 @@ def _attend_to_last(query: Tensor, key: Tensor, value: Tensor, options: Options,
             # Recomputing the scores keeps them from piling up.
             outputs.append(checkpoint(_spelt_out, tile, *seen, mask, options, use_reentrant=False))
     return outputs
+
+
+def _lower_right(query_count: int, key_count: int) -> Tensor:
+    """torch's marker for this mask is a tensor, and allocates one of the size that its constructor is given."""
+    marker = causal_lower_right(0, 0)
+    marker.seq_len_q, marker.seq_len_kv = query_count, key_count
+    return marker
 
 
 def _mask_strip(layout: TokenLayout, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -26,12 +26,14 @@ class _Lora(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
     ) -> Tensor:
-        low_rank = nn.functional.linear(x.reshape(-1, x.shape[-1]), down)
+        rows = x.reshape(-1, x.shape[-1])
+        low_rank = nn.functional.linear(rows, down)
         ctx.save_for_backward(x, low_rank, weight, down, up)
         ctx.scale = scale
-        output = nn.functional.linear(x, weight, bias)
-        output.view(-1, len(weight)).addmm_(low_rank, up.T, alpha=scale)
-        return output
+        # The thin product goes first. It is bound by memory, and so should not be the one that reads the sum.
+        output = x.new_empty(*x.shape[:-1], len(weight))
+        output.view(-1, len(weight)).addmm_(low_rank, up.T, beta=0, alpha=scale).addmm_(rows, weight.T)
+        return output if bias is None else output.add_(bias)
 
     @staticmethod
     @once_differentiable
@@ -40,5 +42,5 @@ class _Lora(torch.autograd.Function):
         grad = grad.reshape(-1, len(weight))
         low_rank_grad = (grad @ up).mul_(ctx.scale)
         down_grad, up_grad = low_rank_grad.T @ x.reshape(-1, x.shape[-1]), (grad.T @ low_rank).mul_(ctx.scale)
-        x_grad = (grad @ weight).addmm_(low_rank_grad, down).view_as(x) if ctx.needs_input_grad[0] else None
+        x_grad = (low_rank_grad @ down).addmm_(grad, weight).view_as(x) if ctx.needs_input_grad[0] else None
         return x_grad, None, None, down_grad, up_grad, None

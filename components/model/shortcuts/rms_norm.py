@@ -1,4 +1,4 @@
-"""RMSNorm in a third of the passes over memory that autograd would make, keeping one tensor fewer."""
+"""RMSNorm as one kernel, or on the CPU in a third of the passes that autograd would make."""
 
 from typing import Any
 
@@ -6,24 +6,37 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from meshtune.components.device.kernels import row_kernel
 from meshtune.components.model.structure import takes_one_input
 
 
-def fuse(module: nn.Module) -> None:
-    forward, eps = module.forward, _epsilon(module)
+def fuse(module: Any, compiled: bool = False) -> None:
+    if (constants := _constants(module)) is None:
+        return
+    forward, (eps, offset) = module.forward, constants
 
     def wrapped(hidden_states: Tensor) -> Tensor:
-        if not hidden_states.dtype == module.weight.dtype == torch.float32:
+        weight = module.weight
+        if hidden_states.dtype != weight.dtype or (weight.dtype != torch.float32 and not compiled):
             return forward(hidden_states)
-        return _RmsNorm.apply(hidden_states, module.weight, eps)
+        if hidden_states.is_cpu and not compiled and not offset:
+            return _RmsNorm.apply(hidden_states, weight, eps)
+        rows = hidden_states.reshape(-1, len(weight))
+        return _rms_norm([rows], weight, eps, offset, compiled=compiled).view(hidden_states.shape)
 
-    if eps is not None:
-        module.forward = wrapped
+    module.forward = wrapped
+
+
+@row_kernel("RMSNorm")
+def _rms_norm(hidden: Tensor, weight: Tensor, eps: float, offset: int) -> Tensor:
+    precise = hidden.float()
+    normed = precise * (precise.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (normed * (weight.float() + offset)).to(hidden.dtype)
 
 
 @torch.no_grad()
-def _epsilon(module: nn.Module) -> float | None:
-    """None, unless the module computes `weight * x / sqrt(mean(x^2) + eps)`. Many that are called RMSNorm do not."""
+def _constants(module: nn.Module) -> tuple[float, int] | None:
+    """Those with which the formula gives what the module does: Gemma adds 1 to its weight. Many RMSNorms have none."""
     eps: Any = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     shapes = {name: tensor.shape for name, tensor in module.state_dict().items()} if isinstance(eps, float) else {}
     if not type(module).__name__.endswith("RMSNorm") or list(shapes) != ["weight"] or not takes_one_input(module):
@@ -35,8 +48,9 @@ def _epsilon(module: nn.Module) -> float | None:
         answer = torch.func.functional_call(module, {"weight": weight}, given)
     except (RuntimeError, ValueError, IndexError):  # It wants another shape.
         return None
-    expected = weight * given * (given.square().mean(-1, keepdim=True) + eps).rsqrt()
-    return eps if weight.ndim == 1 and answer.shape == given.shape and torch.allclose(answer, expected) else None
+    offsets = (0, 1) if weight.ndim == 1 and answer.shape == given.shape else ()
+    fitting = (offset for offset in offsets if torch.allclose(answer, _rms_norm.function(given, weight, eps, offset)))
+    return next(((eps, offset) for offset in fitting), None)
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Rotary position embeddings in two passes each way, where autograd would make a dozen."""
+"""Rotary position embeddings as one kernel, or on the CPU in two passes each way. Autograd would make a dozen."""
 
 import functools
 import inspect
@@ -10,15 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from meshtune.components.device.kernels import row_kernel
+
 _NAME = "apply_rotary_pos_emb"
 
 
-def fuse(module: nn.Module) -> None:
-    if "forward" not in vars(module) and (forward := _with_our_rope(type(module).forward)):
+def fuse(module: nn.Module, compiled: bool = False) -> None:
+    if "forward" not in vars(module) and (forward := _with_our_rope(type(module).forward, compiled)):
         module.forward = MethodType(forward, module)
 
 
-def _with_our_rope(forward: Callable[..., Any]) -> FunctionType | None:
+def _with_our_rope(forward: Callable[..., Any], compiled: bool) -> FunctionType | None:
     """Models call a global of their file. A copy of the forward gets other globals, so other models keep theirs."""
     bare = inspect.unwrap(forward)
     if not isinstance(bare, FunctionType) or _NAME not in bare.__code__.co_names:
@@ -28,9 +30,13 @@ def _with_our_rope(forward: Callable[..., Any]) -> FunctionType | None:
         return None
 
     def ours(*args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 4 or not _fits(*args):
+        if kwargs or len(args) != 4 or not _fits(*args) or not (compiled or args[0].dtype == torch.float32):
             return stock(*args, **kwargs)
-        return _Rope.apply(*args)
+        query, key, cos, sin = args
+        if query.is_cpu and not compiled:
+            return _Rope.apply(*args)
+        rows = query.squeeze(0).transpose(0, 1), key.squeeze(0).transpose(0, 1), cos.squeeze(0), sin.squeeze(0)
+        return tuple(states.transpose(0, 1).unsqueeze(0) for states in _rotated(rows, compiled=compiled))
 
     copy = FunctionType(bare.__code__, bare.__globals__ | {_NAME: ours}, None, bare.__defaults__, bare.__closure__)
     copy.__kwdefaults__ = bare.__kwdefaults__
@@ -50,10 +56,19 @@ def _rotates_halves(stock: Callable[..., Any]) -> bool:
 
 
 def _fits(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    """The whole head turns, by angles that are not learnt."""
-    is_fp32 = all(tensor.dtype == torch.float32 for tensor in (query, key, cos, sin))
+    """The whole head of one run of tokens turns, by angles that are not learnt."""
+    is_alike = all(tensor.dtype == query.dtype and len(tensor) == 1 for tensor in (query, key, cos, sin))
     turns_all = query.shape[2:] == key.shape[2:] == cos.shape[1:] == sin.shape[1:] and query.ndim == 4
-    return is_fp32 and turns_all and not (cos.requires_grad or sin.requires_grad)
+    return is_alike and turns_all and not (cos.requires_grad or sin.requires_grad)
+
+
+@row_kernel("RoPE")
+def _rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    """[tokens, heads, head size], which is how the projections leave them."""
+    halves = [(states, *states.chunk(2, -1)) for states in (query, key)]
+    return tuple(
+        whole * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None] for whole, first, second in halves
+    )
 
 
 class _Rope(torch.autograd.Function):

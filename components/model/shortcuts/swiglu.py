@@ -1,4 +1,4 @@
-"""The gated MLP's activation, in place where it can be."""
+"""The gated MLP's activation as one kernel, or on the CPU in place."""
 
 import copy
 from typing import Any
@@ -7,28 +7,43 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from meshtune.components.device.kernels import row_kernel
 from meshtune.components.model.structure import takes_one_input
 
 
-def fuse(mlp: Any) -> None:
+def fuse(mlp: Any, compiled: bool = False) -> None:
+    if (activation := _activation(mlp)) is None:
+        return
+
     def forward(hidden_states: Tensor) -> Tensor:
-        return mlp.down_proj(_SwiGlu.apply(mlp.gate_proj(hidden_states), mlp.up_proj(hidden_states)))
+        gate, up = mlp.gate_proj(hidden_states), mlp.up_proj(hidden_states)
+        if gate.is_cpu and not compiled and activation == "silu":
+            return mlp.down_proj(_SwiGlu.apply(gate, up))
+        rows = gate.flatten(0, -2), up.flatten(0, -2)
+        return mlp.down_proj(_gated(rows, activation, compiled=compiled).view(gate.shape))
 
-    if _is_swiglu(mlp):
-        mlp.forward = forward
+    mlp.forward = forward
 
 
-def _is_swiglu(module: nn.Module) -> bool:
+@row_kernel("gated activation")
+def _gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    return (nn.functional.silu(gate) if activation == "silu" else nn.functional.gelu(gate, approximate="tanh")) * up
+
+
+def _activation(module: nn.Module) -> str | None:
     """Tried without its projections, on values large enough for a clamp to show, which on a miniature it would not."""
     projections = dict.fromkeys(("gate_proj", "up_proj", "down_proj"), nn.Identity())
     if module._modules.keys() != {*projections, "act_fn"} or not takes_one_input(module):
-        return False
+        return None
     bare, given = copy.copy(module), torch.linspace(-200, 200, 4001).view(1, 1, -1)
     bare._modules = module._modules | projections
     try:
-        return torch.equal(type(module).forward(bare, given), nn.functional.silu(given) * given)
+        answer = type(module).forward(bare, given)
+        return next(
+            (name for name in ("silu", "gelu") if torch.equal(answer, _gated.function(given, given, name))), None
+        )
     except (RuntimeError, AttributeError):  # It has weights of its own, or looks into the projections.
-        return False
+        return None
 
 
 class _SwiGlu(torch.autograd.Function):

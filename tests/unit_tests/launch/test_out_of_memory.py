@@ -5,7 +5,8 @@ import torch
 
 from meshtune import load_config
 from meshtune.cli import main
-from meshtune.components.launch.out_of_memory import ways_to_save_memory
+from meshtune.components.errors import RunError
+from meshtune.components.launch.out_of_memory import explaining_out_of_memory, ways_to_save_memory
 from meshtune.recipes.train import FinetuneRecipe
 
 
@@ -41,3 +42,13 @@ def test_the_advice_can_be_pasted_and_leaves_out_what_is_done_already(job):
     assert len(advice) == 4
     then = re.findall(r"[\w.]+=\w+", ways_to_save_memory(load_config(job.yaml, advice)))
     assert then == ["step_scheduler.token_budget=256"]
+
+
+@pytest.mark.parametrize(("settings", "is_named"), [("", False), ("max_split_size_mb:64", True)])
+def test_torchs_figures_are_kept_and_a_fragmenting_allocator_is_named(job, monkeypatch, settings, is_named):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", settings)
+    facts = f"CUDA out of memory. {'Process 1 has 1 GiB memory in use. ' * 10}9 GiB is reserved but unallocated."
+    with pytest.raises(RunError) as error, explaining_out_of_memory(load_config(job.yaml)):
+        raise torch.OutOfMemoryError(f"{facts} If reserved but unallocated memory is large try setting something.")
+    assert f"{facts}\n" in str(error.value)
+    assert ("expandable_segments:True" in str(error.value)) == is_named

@@ -3,11 +3,14 @@ import pytest
 import torch
 
 from meshtune.components.data.micro_batch import Segment
-from meshtune.components.model.attention import block_sparse, cascade, flat_attention, tiles
+from meshtune.components.device.kernels import WrongResultError
+from meshtune.components.model.attention import block_sparse, cascade, flat_attention, segments, tiles
+from meshtune.components.model.attention.options import Options
 from meshtune.components.model.attention.segments import QUERY_TILE
 from meshtune.components.model.layout import Span, TokenLayout, using_layout
 from meshtune.components.model.structure import UnsupportedModelError
 from meshtune.components.parallel.context import deal
+from tests.kernels import compile_on_the_cpu, count_calls
 
 SEGMENTS = [Segment(3), Segment(5), Segment(7, parent=1), Segment(QUERY_TILE + 9, parent=2), Segment(3, parent=3)]
 SEGMENTS += [Segment(2, parent=1)]
@@ -90,7 +93,7 @@ def test_random_forests_on_any_rank(monkeypatch, kernel, seed):
 @pytest.mark.parametrize("seed", range(15))
 def test_the_gpu_kernels_tiles_and_rule_give_the_same_mask(seed, window):
     layout, own = random_share(seed)
-    mask = block_sparse.block_mask(layout, window, torch.device("cpu"))
+    mask = block_sparse.block_mask(block_sparse.mask_tables(layout, window, torch.device("cpu")))
     rule = mask.mask_mod(0, 0, torch.arange(mask.seq_lengths[0])[:, None], torch.arange(mask.seq_lengths[1]))
 
     def covered(name):
@@ -107,29 +110,45 @@ def test_the_gpu_kernels_tiles_and_rule_give_the_same_mask(seed, window):
 
 
 def test_the_gpu_kernel_skips_the_tiles_of_other_documents():
-    mask = block_sparse.block_mask(TokenLayout([Segment(512)] * 8), None, torch.device("cpu"))
+    layout = TokenLayout([Segment(512)] * 8)
+    mask = block_sparse.block_mask(block_sparse.mask_tables(layout, None, torch.device("cpu")))
     assert (mask.kv_num_blocks.sum(), mask.full_kv_num_blocks.sum()) == (8 * 4, 8 * 6)
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-@torch.no_grad()
-def test_the_gpu_kernel_runs_forward_on_the_cpu():
-    layout, own = random_share(4)
+def test_the_gpu_kernel_traces_with_a_soft_cap_a_window_and_sinks(monkeypatch):
+    compile_on_the_cpu(monkeypatch)
+    calls, (layout, own) = count_calls(monkeypatch), random_share(4)
     layout.block_sparse = True
-    query, key, value = (tensor.detach() for tensor in states(layout.starts[-1]))
-    options = {"sliding_window": 50, "softcap": 0.7}
-    expected = dense_attention(layout.segments, query, key, value, **options)[:, own]
-    torch.testing.assert_close(attend(layout, query[:, :, own], key, value, **options), expected)
+    query, key, value = inputs = states(layout.starts[-1])
+    options = {"sliding_window": 50, "softcap": 0.7, "s_aux": torch.randn(4, requires_grad=True)}
+    expected = dense_attention(layout.segments, *inputs, **options)[:, own]
+    found = attend(layout, query[:, :, own], key, value, **options)
+    assert_same_with_gradients(found, expected, [*inputs, options["s_aux"]])
+    assert calls["attention"] == 1
 
 
-def test_a_gpu_kernel_that_fails_or_is_wrong_is_not_used(monkeypatch):
-    arguments = (4, 2), (16, 16), None, torch.empty(0)
-    assert "does not support backward on CPU" in block_sparse.objection(*arguments)
-    general = block_sparse.segments.attend
-    monkeypatch.setattr(block_sparse, "attend", general)
-    assert block_sparse.objection(*arguments) is None
-    monkeypatch.setattr(block_sparse, "attend", lambda *given: general(*given[:4], given[4]._replace(window=None)))
-    assert "differ" in block_sparse.objection(*arguments)
+def test_the_gpu_kernels_trial_sees_a_forgotten_window():
+    def dense(query, key, value, sinks, tables, scale, cap):
+        visible = block_sparse.block_mask(tables).mask_mod(
+            0, 0, torch.arange(len(query))[:, None], torch.arange(len(key))
+        )
+        inputs = (tensor.transpose(0, 1) for tensor in (query, key, value))
+        return torch.nn.functional.scaled_dot_product_attention(*inputs, visible, scale=scale).transpose(0, 1)
+
+    def forgetful(query, key, value, sinks, tables, *rest):
+        return dense(query, key, value, sinks, tables | {"nearest": 0 * tables["nearest"]}, *rest)
+
+    like = [torch.empty(0, 2, 8, requires_grad=True)] * 3
+    block_sparse.trial(dense, like, Options(0.3))
+    with pytest.raises(WrongResultError):
+        block_sparse.trial(forgetful, like, Options(0.3))
+
+
+def test_the_marker_of_a_lower_right_mask_takes_no_memory():
+    assert segments._lower_right(2**15, 2**18).untyped_storage().nbytes() == 0
+    query, key, value = states(9)
+    found = segments._fused(query[:, :, 5:], key, value, segments._lower_right(4, 9), Options(0.3))
+    torch.testing.assert_close(found.transpose(1, 2), dense_attention([Segment(9)], query, key, value)[:, 5:])
 
 
 def elements_kept_for_backward(layout, query, key, value, **options):

@@ -25,7 +25,9 @@ def test_attention_models_get_the_fast_path(name):
 
 def test_a_recurrent_model_runs_one_sample_at_a_time_and_says_why(caplog):
     assert chosen("qwen3_next") == ForwardPath("sdpa", fused_head=True, shortcuts=False)
-    assert "one at a time, because" in caplog.text
+    (entry,) = caplog.records
+    assert entry.levelname == "WARNING"
+    assert "one at a time, because" in entry.message and "slower" in entry.message
 
 
 def test_the_probe_is_small_for_a_large_model():
@@ -50,7 +52,7 @@ def wrap_forward(monkeypatch, module_class, change):
     monkeypatch.setattr(module_class, "forward", lambda *args, **kwargs: change(forward(*args, **kwargs)))
 
 
-def test_unknown_logit_logic_gets_the_models_own_head(monkeypatch, tmp_path):
+def test_unknown_logit_logic_gets_the_models_own_head(monkeypatch, tmp_path, caplog):
     def bend(output):
         output.logits = torch.nn.functional.silu(output.logits)
         return output
@@ -58,6 +60,8 @@ def test_unknown_logit_logic_gets_the_models_own_head(monkeypatch, tmp_path):
     job = Job.create(tmp_path)
     wrap_forward(monkeypatch, modeling_llama.LlamaForCausalLM, bend)
     assert chosen("llama") == ForwardPath(fused_head=False, shortcuts=False)
+    assert [entry.levelname for entry in caplog.records] == ["WARNING"] * 2
+    assert "GiB for each 1,000 tokens" in caplog.messages[0] and "costs up to" in caplog.messages[1]
     reference.assert_same_training(job.trace(), job.expected())
 
 

@@ -99,7 +99,7 @@ def submodule_states_after_training(job, cases):
         trainer = job.trainer(f"{case} distributed.activation_checkpointing=true")
         record(trainer)
         state = trainer.sharder.model.model.model.layers[1].mlp.state_dict(prefix="model.layers.1.mlp.")
-        assert all(isinstance(tensor, DTensor) for tensor in state.values())
+        assert all(isinstance(tensor, DTensor) == (case != DDP) for tensor in state.values())
         states.append(
             {name: shards.gather(trainer.sharder.tensors[name], tensor, trainer.mesh) for name, tensor in state.items()}
         )

@@ -1,0 +1,37 @@
+"""Adding a product of bf16 matrices to an fp32 sum, which is what a weight's gradient is."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from meshtune.components.device.kernels import WrongResultError, passes
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, scale: float = 1, overwrite: bool = False) -> None:
+    """`overwrite` is for the first term, and spares a pass of zeros."""
+    beta = 0 if overwrite else 1
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=beta, alpha=scale)
+    elif _matmul_can_add(total.device):
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, alpha=scale, out=total)
+    elif not overwrite:
+        total.add_(left @ right, alpha=scale)
+    else:
+        total.copy_(left @ right if scale == 1 else left @ (right * scale))
+
+
+@functools.cache
+def _matmul_can_add(device: torch.device) -> bool:
+    """cuBLAS can, so that the product is never rounded or stored. torch's checks of that call differ by version."""
+
+    def trial() -> None:
+        left = (torch.arange(64 * 64, device=device) % 7).view(64, 64).bfloat16()
+        total = torch.full((64, 64), torch.nan, device=device)
+        for beta in (0, 1):
+            torch.addmm(total, left.T, left, out_dtype=torch.float32, beta=beta, alpha=0.5, out=total)
+        if not torch.equal(total, left.float().T @ left.float()):
+            raise WrongResultError("it gives another sum")
+
+    cost = "They are added in a pass of their own, which costs about a tenth of the speed in full fine-tuning."
+    return device.type == "cuda" and passes(trial, "The matmul that sums gradients in fp32", cost)
