@@ -15,7 +15,11 @@ torchrun_finetune() {
     local ranks=$1 gpus
     shift
     gpus=$(nvidia-smi --list-gpus 2>/dev/null | wc -l) || true
-    if ((gpus < ranks)); then local -x CUDA_VISIBLE_DEVICES=; fi
+    if ((gpus)); then gpus=$("$PYTHON" -c 'import torch; print(torch.cuda.device_count())'); fi # Those it may use.
+    if ((gpus < ranks)); then
+        if [[ -v L2_ONLY_ON_GPUS ]]; then exit 77; fi # Skipped.
+        local -x CUDA_VISIBLE_DEVICES=
+    fi
     "$PYTHON" -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node "$ranks" \
         "${FINETUNE[@]}" --output_dir "$RUN" "$@"
 }
@@ -28,7 +32,7 @@ make_one_device_run() {
 }
 
 compare_with_one_device() {
-    "$PYTHON" "$HERE/compare_runs.py" "$L2_SCRATCH/model" "$L2_SCRATCH/one_device" "$RUN"
+    "$PYTHON" "$HERE/compare_runs.py" "$L2_SCRATCH/model" "$L2_SCRATCH/one_device" "$RUN" "${L2_PRECISION:-fp32}"
 }
 
 # same_as_one_device RANKS [OVERRIDES...]

@@ -1,4 +1,4 @@
-"""compare_runs.py MODEL EXPECTED FOUND: fails unless two runs from MODEL agree in loss, norm and final weights."""
+"""compare_runs.py MODEL EXPECTED FOUND PRECISION: fails unless two runs agree in loss, norm and final weights."""
 
 import json
 import sys
@@ -6,6 +6,9 @@ from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file
+
+# For the loss, the norm and the weights' update. Two layouts round differently in bf16.
+TOLERANCES = {"fp32": (1e-5, 1e-5, 2e-3), "bf16": (3e-3, 2e-2, 6e-2)}
 
 
 def column(run, key):
@@ -17,11 +20,12 @@ def weights(folder):
 
 
 if __name__ == "__main__":
-    model, expected, found = map(Path, sys.argv[1:])
+    model, expected, found = map(Path, sys.argv[1:4])
+    of_loss, of_norm, of_update = TOLERANCES[sys.argv[4]]
     for key in ("step", "lr", "num_tokens", "num_label_tokens"):
         np.testing.assert_array_equal(column(found, key), column(expected, key), err_msg=key)
-    for key in ("loss", "grad_norm"):
-        np.testing.assert_allclose(column(found, key), column(expected, key), rtol=1e-5, equal_nan=False, err_msg=key)
+    for key, limit in (("loss", of_loss), ("grad_norm", of_norm)):
+        np.testing.assert_allclose(column(found, key), column(expected, key), rtol=limit, equal_nan=False, err_msg=key)
     update = np.linalg.norm(weights(expected / "final") - weights(model))
     error = np.linalg.norm(weights(expected / "final") - weights(found / "final"))
-    assert error < 2e-3 * update, f"the final weights differ by {error / update:.1e} of the update"
+    assert error < of_update * update, f"the final weights differ by {error / update:.1e} of the update"

@@ -22,7 +22,9 @@ def test_script(script, scratch):
     environment = os.environ | {"PYTHON": sys.executable, "L2_SCRATCH": str(scratch)}
     with subprocess.Popen(["bash", script], env=environment, start_new_session=True) as shell:
         try:
-            assert shell.wait(timeout=400) == 0
+            if (code := shell.wait(timeout=400)) == 77:
+                pytest.skip("needs more GPUs")
+            assert code == 0
         finally:
             if shell.returncode is None:
                 os.killpg(shell.pid, signal.SIGTERM)

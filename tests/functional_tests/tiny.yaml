@@ -1,4 +1,4 @@
-precision: fp32
+precision: ${oc.env:L2_PRECISION,fp32}
 model:
   pretrained_model_name_or_path: ${oc.env:L2_SCRATCH}/model
 dataset:

@@ -1,0 +1,179 @@
+"""`make gpu-check` runs these. Without a GPU they run at toy sizes, on kernels that are traced but not generated."""
+
+import importlib.util
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.models.llama import modeling_llama
+
+from meshtune import load_config
+from meshtune.components.device import matmul
+from meshtune.recipes.verify import BF16_MARGIN, verify
+from tests import reference
+from tests.harness import Job, record
+from tests.kernels import KERNELS, compile_on_the_cpu, count_calls, graphs_compiled, variants_tried
+from tests.ranks import run_in_fresh_process
+from tests.tiny_models import random_rows, write_rows
+
+ON_GPU = torch.cuda.device_count() > 0
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+pytestmark = pytest.mark.uses_gpu_if_any
+
+# The head sizes of Llama-3.1-8B, Gemma-2, Mixtral and gpt-oss. Every token goes to every expert, because a choice
+# that rounding has changed would hide any fault in the gradients.
+MODELS = {
+    "llama": {"head_dim": 128},
+    "gemma2": {"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 200, "attn_logit_softcapping": 2.0},
+    "mixtral": {"head_dim": 128, "num_experts_per_tok": 4},
+    "gpt_oss": {"head_dim": 64, "num_experts_per_tok": 4},
+}
+UNUSED = {"mixtral": {"activation"}, "gpt_oss": {"activation", "rope"}}
+LONGEST = 900 if ON_GPU else 290
+BF16 = f"precision=bf16 step_scheduler.token_budget={LONGEST * 3 // 2}"
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    if not ON_GPU:
+        compile_on_the_cpu(monkeypatch)
+    return count_calls(monkeypatch)
+
+
+def long_job(folder, model):
+    """Two steps of several micro-batches, whose samples span several tiles and share prefixes."""
+    changes = MODELS[model] | ({} if ON_GPU else {"head_dim": 16})
+    return Job.create(folder, model, rows=random_rows(10, longest=LONGEST), batch_size=5, **changes)
+
+
+def stock_model(job, dtype, adapters):
+    options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
+    model = AutoModelForCausalLM.from_pretrained(job.model, **options).train()
+    if adapters:
+        config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+        model = peft.get_peft_model(model, config, autocast_adapter_dtype=False).get_base_model()
+        model.load_state_dict(adapters, strict=False)
+    return model
+
+
+def assert_right_but_for_bf16(job, trace):
+    """Every gradient of both steps, by the measure of how far stock bf16 is from stock fp32."""
+    adapters = {name: weight for name, weight in trace.initial.items() if "lora_" in name}
+    expected = reference.train(stock_model(job, torch.float32, adapters), job.batches)
+    rounded = reference.train(stock_model(job, torch.bfloat16, adapters), job.batches[:1])
+    limit = BF16_MARGIN * max(reference.gradient_errors(rounded.gradients[0], expected.gradients[0]).values())
+    assert limit < 0.3, "this model rounds too much to judge by"
+    for found, wanted in zip(trace.gradients, expected.gradients, strict=True):
+        assert not {
+            name: error for name, error in reference.gradient_errors(found, wanted).items() if not error < limit
+        }
+    assert trace.losses == pytest.approx(expected.losses, rel=2e-3)
+    assert trace.norms == pytest.approx(expected.norms, rel=2e-2)
+
+
+def assert_only_these_kernels_ran(calls, names):
+    assert {name for name, count in calls.items() if count} == names
+    assert not [name for name in names if None in KERNELS[name].variants.values()], "a trial has failed"
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_bf16_runs_the_compiled_kernels_and_has_the_references_gradients(tmp_path, calls, model):
+    job = long_job(tmp_path, model)
+    graphs, variants = graphs_compiled(), variants_tried()
+    trainer = job.trainer(BF16)
+    assert len(trainer.splitter.split(trainer.batches[1])[0]) > 1
+    assert_right_but_for_bf16(job, record(trainer))
+    assert_only_these_kernels_ran(calls, set(KERNELS) - UNUSED.get(model, set()))
+    assert graphs_compiled() - graphs == variants_tried() - variants, "something was compiled outside a trial"
+    if ON_GPU:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            trainer.compute_gradients(1)
+        launched = {event.name for event in profile.events()}
+        assert any(name.startswith("triton_tem") and "flex_attention_backward" in name for name in launched)
+        assert not [name for name in launched if "scaled_dot_product" in name]
+
+
+def test_lora_with_activation_checkpointing(tmp_path, calls):
+    job = long_job(tmp_path, "llama")
+    trainer = job.trainer(f"{BF16} peft.dim=16 distributed.activation_checkpointing=true")
+    generator, shapes = torch.Generator().manual_seed(0), trainer.sharder.shapes
+    trainer.sharder.load(
+        (name, 0.02 * torch.randn(shapes[name], generator=generator)) for name in shapes if "lora_B" in name
+    )
+    assert_right_but_for_bf16(job, record(trainer))
+    assert_only_these_kernels_ran(calls, set(KERNELS))
+
+
+def test_compiled_blocks_keep_the_attention_kernel(tmp_path, calls, monkeypatch):
+    if not ON_GPU:
+        compile_ = torch.compile
+        monkeypatch.setattr(torch, "compile", lambda *args, **rest: compile_(*args, **rest | {"backend": "aot_eager"}))
+    job = long_job(tmp_path, "llama")
+    assert_right_but_for_bf16(job, job.trace(f"{BF16} compile.enabled=true"))
+    assert_only_these_kernels_ran(calls, {"attention", "log_sums", "logits_gradient"})
+
+
+def test_the_general_attention_kernel_in_bf16(tmp_path, calls, monkeypatch):
+    monkeypatch.setattr(KERNELS["attention"], "variant", lambda *_: None, raising=False)
+    job = long_job(tmp_path, "llama")
+    assert_right_but_for_bf16(job, job.trace(BF16))
+    assert not calls["attention"]
+
+
+def test_validation_resuming_and_export(tmp_path, calls):
+    job, held_out = long_job(tmp_path, "llama"), random_rows(3, seed=5, longest=LONGEST)
+    run = f"{BF16} validation_dataset.path={write_rows(tmp_path / 'held_out.jsonl', held_out)}"
+    job.run(f"{run} step_scheduler.max_steps=1")
+    job.run(f"{run} step_scheduler.max_steps=2")
+    assert_only_these_kernels_ran(calls, set(KERNELS))
+    final, expected = reference.load(job.output / "final"), job.expected()
+    assert [line["loss"] for line in job.metrics()] == pytest.approx(expected.losses, rel=2e-3)
+    assert job.metrics("val_loss")[-1]["val_loss"] == pytest.approx(
+        reference.mean_loss(final, held_out).item(), rel=2e-3
+    )
+    # Against an unbroken run in bf16, so that a lost optimizer state shows. A GPU sums some gradients in any order.
+    exported = reference.Trace(final=dict(final.named_parameters()))
+    assert reference.update_error(exported, job.trace(BF16)) < (2e-2 if ON_GPU else 1e-6)
+
+
+def test_verify_passes(tmp_path, calls):
+    assert verify(load_config(long_job(tmp_path, "llama").yaml, BF16.split()), steps=2)
+    assert calls["attention"]
+
+
+@needs_gpu
+def test_gradients_are_summed_inside_the_matmul():
+    assert matmul._matmul_can_add(torch.device("cuda", 0))
+
+
+@needs_gpu
+@pytest.mark.parametrize("model", ["llama", "qwen3", "mixtral", "gpt2", "gemma2", "mistral"])
+def test_fp32_equals_the_reference_though_tf32_is_on(tmp_path, model):
+    job = Job.create(tmp_path, model)
+    expected = job.expected()
+    torch.set_float32_matmul_precision("high")
+    try:
+        trainer = job.trainer("step_scheduler.token_budget=40")
+        trace = record(trainer)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert trainer.mesh.device.type == "cuda" and trainer.splitter.flat
+    reference.assert_same_training(trace, expected)
+
+
+def trace_with_transformer_engine_norms(job, overrides):
+    from transformer_engine.pytorch import RMSNorm
+
+    modeling_llama.LlamaRMSNorm = lambda size, eps: RMSNorm(size, eps=eps)
+    return job.trace(overrides)
+
+
+@needs_gpu
+@pytest.mark.parametrize("strategy", ["fsdp2", "megatron_fsdp"])
+def test_transformer_engines_norms_find_their_parameters(job, strategy):
+    if importlib.util.find_spec("transformer_engine") is None:
+        pytest.skip("needs Transformer Engine")
+    overrides = f"precision=bf16 distributed.strategy={strategy}"
+    found = run_in_fresh_process(trace_with_transformer_engine_norms, job, overrides)
+    assert max(reference.gradient_errors(found.gradients[0], job.expected().gradients[0]).values()) < 0.1
