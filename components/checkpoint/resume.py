@@ -111,11 +111,29 @@ def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) 
         differences += _changes(before, now, ("model",)) or [_changed_files(current)]
     if start.manifest.data_fingerprint != current.data_fingerprint and not differences:
         keys = ("dataset", "packed_sequence", "model.tokenizer")
+        if _is_from_an_earlier_version(before) and not _changes(before, now, keys):
+            raise UserError(
+                f"{start.folder} is from an earlier meshtune, and the dataset's rows or their tokens have changed. "
+                "If its files are as they were, this version corrects how they are read, and the run cannot go on "
+                f"exactly. To keep its weights, run `meshtune export {start.folder} -o DIR` (for LoRA, with --merge) "
+                "and start a new run from DIR. Or finish it with the earlier version, or start again with --overwrite."
+            )
         differences += _changes(before, now, keys) or ["dataset: its rows or their tokens have changed"]
     if differences:
         raise UserError(f"{start.folder} belongs to a different run: {'; '.join(differences)}. {_WAY_OUT}")
 
     compares_losses = before["checkpoint"]["keep_best"] and now["checkpoint"]["keep_best"]
+    if start.manifest.validation_fingerprint != current.validation_fingerprint and _is_from_an_earlier_version(before):
+        change = (
+            f"{start.folder} is from an earlier meshtune, and validation_dataset has changed or gives other tokens: "
+            "this version reads it as it does dataset, with its corrections. The earlier val_loss is not comparable."
+        )
+        if compares_losses:
+            raise UserError(
+                f"{change} To go on, set checkpoint.keep_best=false. Or give --config the config.yaml in the run's "
+                "folder, which keeps the keys that validation_dataset had."
+            )
+        logger.warning("%s", change)
     if compares_losses and start.manifest.validation_fingerprint != current.validation_fingerprint:
         raise UserError(f"validation_dataset has changed, so checkpoint.keep_best cannot compare losses. {_WAY_OUT}")
 
@@ -166,6 +184,11 @@ def _check_optimizer_goes_on(start: Checkpoint, current: Manifest, device: torch
         raise UserError(
             f"The optimizer's state in {start.folder} does not fit its arguments: {'; '.join(differences)}. {_WAY_OUT}"
         ) from None
+
+
+def _is_from_an_earlier_version(saved: dict[str, Any]) -> bool:
+    """A saved config has every key that its version knew."""
+    return dict(leaves(saved)).keys() < dict(leaves(validate(saved).model_dump(mode="json"))).keys()
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any], sections: tuple[str, ...]) -> list[str]:
