@@ -10,6 +10,7 @@ from meshtune.components.data.columns import ColumnTemplate, Record, is_empty
 from meshtune.components.data.examples import Chat, Example
 from meshtune.components.data.formats import FORMATS
 from meshtune.components.data.meaning import UnusedColumns
+from meshtune.components.data.messages import parse_chat
 from meshtune.components.data.rows import BrokenRow, Reading, column_key, excerpt
 from meshtune.components.data.tool_calls import parse_tools
 from meshtune.components.errors import UserError, suggest
@@ -85,7 +86,7 @@ class Converter:
 
     def _own_system(self, record: Record) -> str:
         present = set(map(column_key, record.cells))
-        texts = (record.text(column, typed=False) for column in self._system_columns if column_key(column) in present)
+        texts = (_system_text(record, column) for column in self._system_columns if column_key(column) in present)
         return next(filter(str.strip, texts), "")
 
     def _set_chat_column(self, column: str) -> None:
@@ -146,6 +147,13 @@ class Converter:
         else:
             problem = "no format fits"
         return f"{problem}. {found} {misfit.advice(record, self._section, chats)}"
+
+
+def _system_text(record: Record, column: str) -> str:
+    match record.structure(column):
+        case {"role": "system", "content": _} as turn:
+            return parse_chat([turn]).messages[0]["content"]
+    return record.text(column, typed=False)
 
 
 def _is_whole_chat(value: Any) -> bool:

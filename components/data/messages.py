@@ -19,6 +19,9 @@ def parse_chat(turns: list[Any], tools: Any = None, context: int = 0) -> Chat:
     messages: list[Message] = []
     untrained, notes = set(), set()
     for index, item in enumerate(turns):
+        if index >= context and _is_plain(item):  # Nearly every turn is, and needs none of what follows.
+            messages.append({"role": item["role"], "content": item["content"]})
+            continue
         try:
             for turn in _turns_in(item):
                 role, content = _role_and_content(turn)
@@ -47,6 +50,13 @@ def split_reasoning(text: str) -> tuple[str, str] | None:
         return None
     reasoning, closed, rest = text.partition("<think>")[2].partition("</think>")
     return (reasoning.strip(), rest.lstrip()) if closed else None
+
+
+def _is_plain(turn: Any) -> bool:
+    match turn:
+        case {"role": "system" | "user" | "assistant", "content": str(text)}:
+            return len(turn) == 2 and bool(text.strip())
+    return False
 
 
 def _turns_in(item: Any) -> list[Any]:

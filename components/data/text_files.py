@@ -69,7 +69,10 @@ def _detect_encoding(file: DataFile, reading: Reading) -> str:
         raise UserError(f"{file.name} does not look like text. If it is, name its encoding with {key}.")
     said = f"{file.name} is not UTF-8, so it is read as {encoding.replace('cp125', 'Windows-125')}."
     if not encoding.startswith("utf"):
-        reading.warn(f"{said} That is a guess: check the text with `meshtune data`, and set {key} if it is wrong.")
+        reading.warn(
+            f"{said} That is a guess: check the text with `meshtune data`, and if it is wrong, "
+            f"set {key} or save the file as UTF-8."
+        )
     elif said not in reading.remarks:
         reading.remarks.append(said)
     return encoding

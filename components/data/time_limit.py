@@ -2,17 +2,13 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
 
 
 class OutOfTime(BaseException):
     """No `Exception`, so that the code that is interrupted cannot catch it by accident."""
-
-
-def _interrupt(*_: object) -> NoReturn:
-    raise OutOfTime
 
 
 @contextmanager
@@ -21,8 +17,14 @@ def time_limit(seconds: float) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    handler = signal.signal(signal.SIGPROF, _interrupt)
-    timer = signal.setitimer(signal.ITIMER_PROF, seconds)
+    deadline = time.thread_time() + seconds
+
+    def interrupt(*_: object) -> None:
+        if time.thread_time() >= deadline:  # The timer also counts other threads, such as torch's many.
+            raise OutOfTime
+
+    handler = signal.signal(signal.SIGPROF, interrupt)
+    timer = signal.setitimer(signal.ITIMER_PROF, seconds, seconds / 10)
     try:
         yield
     finally:

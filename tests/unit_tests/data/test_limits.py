@@ -4,6 +4,8 @@ import json
 import random
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from meshtune.components.data import tokenizing
+from meshtune.components.data.time_limit import OutOfTime, time_limit
 from tests.tokenizers import CHAT_TEMPLATE
 from tests.unit_tests.data.helpers import TOKENIZER, assistant, load, tokens_of, user, write_jsonl
 
@@ -66,6 +69,18 @@ def test_under_a_cap_on_memory_and_time(tmp_path):
     for (_, expected), (outcome, seconds) in zip(cases, map(json.loads, result.stdout.splitlines()), strict=True):
         assert expected == outcome or expected in outcome
         assert seconds < 5
+
+
+def test_the_time_of_other_threads_does_not_count():
+    def busy(seconds):
+        end = time.thread_time() + seconds
+        while time.thread_time() < end:
+            pass
+
+    with time_limit(0.05), ThreadPoolExecutor() as pool:
+        pool.submit(busy, 0.2).result()
+    with pytest.raises(OutOfTime), time_limit(0.05):
+        busy(5)
 
 
 def metaspace_tokenizer(bpe):

@@ -116,6 +116,10 @@ def test_a_system_column_of_parts(rows, keys):
     assert tokens_of(rows({"system": parts, **PAIR}, **keys)) == tokens_of(rows([system("Be brief."), *CHAT]))
 
 
+def test_a_system_column_that_is_a_turn(rows):
+    assert tokens_of(rows({"system": system("Be brief."), **PAIR})) == tokens_of(rows([system("Be brief."), *CHAT]))
+
+
 def test_tools_beside_a_plain_prompt_are_shown(rows):
     tools = [{"name": "clock"}]
     assert texts_of(rows({**PAIR, "tools": tools})) == texts_of(rows({"messages": CHAT, "tools": tools}))
