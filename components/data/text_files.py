@@ -11,9 +11,10 @@ from meshtune.components.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenR
 from meshtune.components.errors import UserError
 
 _EVIDENCE_BYTES = 200_000
+_CONTEXT_BYTES = 48
 _LONGEST_LINE = 4 * MAX_ROW_CHARACTERS + 8
 # A few accents fit several code pages about equally well. The most widely used one takes a close call.
-_HEAD_START = {"cp1252": 1.5}
+_HEAD_START = {"cp1252": 1.25}
 
 
 def open_text(file: DataFile, reading: Reading) -> TextIO:
@@ -81,7 +82,7 @@ def _detect_encoding(file: DataFile, reading: Reading) -> str:
 def _evidence(file: DataFile) -> tuple[bytes, bool]:
     """What chardet should see, which is nothing for UTF-8, and whether there is UTF-8 beyond ASCII.
 
-    That is the lines that are not UTF-8, each after its neighbour: in a large file they may come late, and be few.
+    That is the lines that are not UTF-8, each with a little context: in a large file they may come late, and be few.
     """
     with _open_bytes(file) as stream:
         head = stream.read(4096)
@@ -92,7 +93,7 @@ def _evidence(file: DataFile) -> tuple[bytes, bool]:
         while len(evidence) < _EVIDENCE_BYTES and valid < 1000 and (line := stream.readline(_LONGEST_LINE)):
             try:
                 valid += not line.isascii() and bool(codecs.utf_8_decode(line)[0])
-                before = line[-200:]
+                before = (before + line[-_CONTEXT_BYTES:])[-_CONTEXT_BYTES:]
             except UnicodeDecodeError as error:
                 evidence += before + line[max(error.start - 1000, 0) :]
                 before, invalid = b"", invalid + 1

@@ -121,6 +121,13 @@ def test_code_pages_however_late_they_show(saved, encoding, text, rows_before):
     assert ["dataset.encoding" in warning for warning in warnings] == [True] * (encoding != "utf-8")
 
 
+@pytest.mark.parametrize("encoding", ["cp1250", "cp1251", "cp1252"])
+def test_a_code_page_is_found_among_the_english_words_of_json(saved, encoding):
+    turns = [user(CODE_PAGES[encoding][0]), assistant("ok")]
+    path = saved("a.jsonl", json.dumps({"messages": turns}, ensure_ascii=False).encode(encoding))
+    assert texts_of(load(path)) == [TOKENIZER.apply_chat_template(turns, tokenize=False)]
+
+
 def test_the_encoding_can_be_named_and_then_needs_no_chardet(saved, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "chardet", None)
     path = saved("a.csv", "text\nGröße\n".encode("cp850"))
