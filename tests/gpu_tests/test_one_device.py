@@ -48,7 +48,9 @@ def long_job(folder, model):
 
 
 def stock_model(job, dtype, adapters):
-    options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
+    # transformers' grouped experts sum a bias's gradient in bf16, and that rounding is part of the yardstick.
+    experts = {"experts_implementation": "eager"} if dtype == torch.float32 else {}
+    options = {"dtype": dtype, "attn_implementation": "eager", **experts}
     model = AutoModelForCausalLM.from_pretrained(job.model, **options).train()
     if adapters:
         config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
