@@ -55,8 +55,8 @@ def with_meshtune(path: Path, model: str) -> Measurement:
     from transformers import AutoTokenizer
 
     from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig
+    from meshtune.components.data.batching.global_batch import GlobalBatches
     from meshtune.components.data.corpus import load_corpus
-    from meshtune.components.data.global_batch import GlobalBatches
 
     tokenizer = AutoTokenizer.from_pretrained(model)
 

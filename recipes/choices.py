@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from meshtune.components.config.schema import Config
+from meshtune.components.data.batching.split import BatchSplitter
 from meshtune.components.data.corpus import Corpus, load_corpus
-from meshtune.components.data.split import BatchSplitter
 from meshtune.components.device.backends import has_bf16
 from meshtune.components.model.balance import coefficient
 from meshtune.components.model.settings import dropout_settings

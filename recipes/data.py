@@ -16,8 +16,8 @@ from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.config.schema import Config
 from meshtune.components.data import overview
+from meshtune.components.data.batching.global_batch import GlobalBatches, Mix
 from meshtune.components.data.corpus import Corpus
-from meshtune.components.data.global_batch import GlobalBatches, Mix
 from meshtune.components.data.sample import Sample
 from meshtune.components.errors import UserError
 from meshtune.components.model.source import ModelSource

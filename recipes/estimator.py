@@ -7,28 +7,28 @@ from torch import Tensor, nn
 
 from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.config.schema import Config
-from meshtune.components.data.global_batch import GlobalBatches
-from meshtune.components.data.split import BatchSplitter
+from meshtune.components.data.batching.global_batch import GlobalBatches
+from meshtune.components.data.batching.split import BatchSplitter
 from meshtune.components.device.backends import own_backends
+from meshtune.components.engine.miniature import quietly
+from meshtune.components.engine.probe import Probe
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.launch.process import silenced
 from meshtune.components.loggers.memory import peak_memory_gib
-from meshtune.components.model.activations import measure_activations
 from meshtune.components.model.attention import tiles
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.lora import add_adapters
-from meshtune.components.model.miniature import quietly
-from meshtune.components.model.probe import Probe
+from meshtune.components.model.patching.activations import measure_activations
+from meshtune.components.model.patching.stages import BlockOutputs
 from meshtune.components.model.settings import check_positions_fit
 from meshtune.components.model.source import ModelSource
-from meshtune.components.model.stages import BlockOutputs
 from meshtune.components.optim.optimizer import build_optimizer, check_optimizer
 from meshtune.components.parallel import tensor_plan
-from meshtune.components.parallel.footprint import Footprint, Load, Memory, Setting
-from meshtune.components.parallel.layouts import slowdown
-from meshtune.components.parallel.pipeline_plan import Pipeline
+from meshtune.components.parallel.pipeline_split import Pipeline
 from meshtune.components.parallel.tensor_styles import Style
+from meshtune.components.planning.footprint import Footprint, Load, Memory, Setting
+from meshtune.components.planning.layouts import slowdown
 from meshtune.recipes.choices import compute_dtype, corpus_of, splitter_of
 
 _CPU = torch.device("cpu")

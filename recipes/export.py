@@ -14,7 +14,6 @@ from transformers import PreTrainedModel
 from meshtune.components.checkpoint import export
 from meshtune.components.checkpoint.assets import Assets, tokenizes_alike
 from meshtune.components.checkpoint.resume import open_checkpoint
-from meshtune.components.checkpoint.run_folder import usable_path
 from meshtune.components.checkpoint.state import weight_key
 from meshtune.components.checkpoint.storage import Pieces, Reader
 from meshtune.components.config.schema import ModelConfig, PeftConfig
@@ -25,6 +24,7 @@ from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import stored_tensors, tied_names
 from meshtune.components.model.weights import by_layer, fingerprint, initial_weights, source_keys
 from meshtune.components.parallel.mesh import Mesh
+from meshtune.components.run.folder import usable_path
 
 logger = logging.getLogger(__name__)
 

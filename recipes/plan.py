@@ -12,9 +12,9 @@ from rich.table import Table
 
 from meshtune.components.config.schema import Config
 from meshtune.components.config.validation import validate
-from meshtune.components.data.split import TOKEN_BUDGET
+from meshtune.components.data.batching.split import TOKEN_BUDGET
 from meshtune.components.errors import UserError
-from meshtune.components.parallel.layouts import layouts
+from meshtune.components.planning.layouts import layouts
 from meshtune.recipes.estimator import Estimate, Estimator
 
 _GIB = 2**30

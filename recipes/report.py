@@ -9,13 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from meshtune.components.checkpoint.run_folder import RunFolder
 from meshtune.components.data import overview
 from meshtune.components.errors import UserError, root_cause
 from meshtune.components.loggers.logger import Outcome
 from meshtune.components.report.facts import Facts
 from meshtune.components.report.page import write_report
 from meshtune.components.report.run import Run
+from meshtune.components.run.folder import RunFolder
 
 if TYPE_CHECKING:
     from meshtune.recipes.trainer import Trainer

@@ -12,7 +12,6 @@ from meshtune.components.checkpoint import export, state
 from meshtune.components.checkpoint.assets import Assets
 from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.checkpoint.resume import find_start
-from meshtune.components.checkpoint.run_folder import RunFolder
 from meshtune.components.checkpoint.saver import Saver, best_checkpoint
 from meshtune.components.checkpoint.storage import Reader
 from meshtune.components.config.display import without_passwords
@@ -27,6 +26,7 @@ from meshtune.components.loggers.trackers import Trackers
 from meshtune.components.loggers.wandb import WandbTracker
 from meshtune.components.model.lora import is_adapter_weight
 from meshtune.components.model.weights import fingerprint, source_keys
+from meshtune.components.run.folder import RunFolder
 from meshtune.recipes.report import RunReport
 from meshtune.recipes.trainer import Trainer
 

@@ -14,12 +14,12 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from meshtune.components.checkpoint.run_folder import RunFolder
 from meshtune.components.config.schema import Config
 from meshtune.components.errors import RunError, Stopped, UserError
 from meshtune.components.launch.out_of_memory import after_sigkill
 from meshtune.components.launch.signals import StopRequest
 from meshtune.components.launch.sweep_syntax import Point, expand
+from meshtune.components.run.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ import time
 from contextlib import ExitStack, closing
 
 from meshtune.components.checkpoint.resume import commits_so_far
-from meshtune.components.checkpoint.run_folder import RunFolder
 from meshtune.components.config.schema import Config
 from meshtune.components.errors import Stopped, explaining_os_errors
 from meshtune.components.launch import process
@@ -14,6 +13,7 @@ from meshtune.components.launch.signals import StopRequest
 from meshtune.components.loggers.memory import memory_metrics
 from meshtune.components.model.flops import throughput
 from meshtune.components.model.source import ModelSource
+from meshtune.components.run.folder import RunFolder
 from meshtune.recipes.run_record import RunRecord
 from meshtune.recipes.trainer import Trainer
 

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 
 from meshtune.components.config.schema import Config
-from meshtune.components.data.global_batch import GlobalBatches
-from meshtune.components.data.micro_batch import MicroBatch
+from meshtune.components.data.batching.global_batch import GlobalBatches
+from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.data.sample import Sample
 from meshtune.components.device.backends import own_backends
+from meshtune.components.engine.layout_check import rehearse
+from meshtune.components.engine.probe import Probe
 from meshtune.components.errors import RunError
 from meshtune.components.launch import process
 from meshtune.components.launch.allocator import expand_segments, keep_freed_memory, limit_kernel_caches
@@ -22,7 +24,6 @@ from meshtune.components.model.build import build_empty
 from meshtune.components.model.flops import FlopCounter
 from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.lora import add_adapters, with_adapter_weights
-from meshtune.components.model.probe import Probe
 from meshtune.components.model.settings import check_positions_fit
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import blocks, tied_names
@@ -31,7 +32,6 @@ from meshtune.components.optim.optimizer import build_optimizer, check_optimizer
 from meshtune.components.optim.schedule import learning_rate
 from meshtune.components.parallel.mesh import build_mesh, local_device
 from meshtune.components.parallel.parallelize import parallelize
-from meshtune.components.parallel.rehearsal import rehearse
 from meshtune.recipes.choices import compute_dtype, corpus_of, dropouts, splitter_of
 
 logger = logging.getLogger(__name__)

@@ -4,10 +4,10 @@ import torch
 from torch.nn.attention import flex_attention
 
 from meshtune.components.device import kernels
+from meshtune.components.engine import probe
 from meshtune.components.loss import cross_entropy
-from meshtune.components.model import probe
 from meshtune.components.model.attention import block_sparse
-from meshtune.components.model.shortcuts import rms_norm, rope, swiglu
+from meshtune.components.model.patching import rms_norm, rope, swiglu
 
 KERNELS = {
     "attention": block_sparse.flex,

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
-from meshtune.components.model.miniature import roughen
-from meshtune.components.model.narrowing import Level, narrowed
+from meshtune.components.engine.miniature import perturb_weights
+from meshtune.components.engine.narrowing import Level, narrowed
 from meshtune.components.model.settings import layer_overrides, setting, settings
 from tests.tiny_models import VOCAB_SIZE
 
@@ -124,7 +124,7 @@ def _save_weights(folder: Path) -> None:
         raise ValueError(f"it has {count:,} parameters")
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, **options).train()
-    roughen(model)
+    perturb_weights(model)
     logits = model(input_ids=torch.arange(3, 26)[None], use_cache=False).logits
     if logits.shape[:2] != (1, 23) or not logits.isfinite().all():
         raise ValueError("it does not give finite logits for each token")

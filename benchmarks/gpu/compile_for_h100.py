@@ -25,13 +25,13 @@ from torch.nn.attention import flex_attention
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks.gpu.models import MODELS
-from meshtune.components.data.micro_batch import Segment
+from meshtune.components.data.batching.micro_batch import Segment
 from meshtune.components.device.kernels import INDUCTOR_OPTIONS, TYPICAL_ROWS, Kernel, of_any_length
 from meshtune.components.errors import first_line
 from meshtune.components.loss import cross_entropy
 from meshtune.components.model.attention import block_sparse
-from meshtune.components.model.layout import TokenLayout
-from meshtune.components.model.shortcuts import rms_norm, rope, swiglu
+from meshtune.components.model.forward_context import ForwardContext
+from meshtune.components.model.patching import rms_norm, rope, swiglu
 
 H100 = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
@@ -58,7 +58,7 @@ def cases(settings: dict[str, Any]) -> Iterator[Case]:
 
     heads, key_heads, size = (settings[key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim"))
     cap, window, kind = settings.get("attn_logit_softcapping"), settings.get("sliding_window"), settings["model_type"]
-    tables = block_sparse.mask_tables(TokenLayout([Segment(TYPICAL_ROWS)]), window, torch.device("cpu"))
+    tables = block_sparse.mask_tables(ForwardContext([Segment(TYPICAL_ROWS)]), window, torch.device("cpu"))
     for training in (True, False):
         states = [rows(count, size, grad=training) for count in (heads, key_heads, key_heads)]
         sinks = torch.empty(heads, requires_grad=training) if kind == "gpt_oss" else None

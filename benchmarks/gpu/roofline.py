@@ -22,16 +22,17 @@ from transformers import AutoConfig
 
 from benchmarks.gpu.workloads import LORA_RANK, WORKLOADS, Workload
 from meshtune.components.config.schema import OptimizerConfig, PeftConfig
-from meshtune.components.data.split import BatchSplitter
+from meshtune.components.data.batching.split import BatchSplitter
 from meshtune.components.device import kernels, matmul
 from meshtune.components.loss import cross_entropy
 from meshtune.components.loss.objective import LogitTransform
-from meshtune.components.model import head, language_model
+from meshtune.components.model import language_model
 from meshtune.components.model.attention import FLAT_ATTENTION, block_sparse
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.flops import FlopCounter
 from meshtune.components.model.language_model import ForwardPath, LanguageModel
 from meshtune.components.model.lora import add_adapters
+from meshtune.components.model.patching import head
 from meshtune.components.model.source import ModelSource
 from meshtune.components.optim.optimizer import build_optimizer
 from meshtune.components.parallel import parallelize

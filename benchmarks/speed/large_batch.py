@@ -10,7 +10,7 @@ from turns import WARM_UP_STEPS, Turn, now, worker
 from workloads import WORKLOADS, argument_parser, workload_config
 
 from meshtune.components.config.schema import Config
-from meshtune.components.data.global_batch import GlobalBatches
+from meshtune.components.data.batching.global_batch import GlobalBatches
 from meshtune.components.model.source import ModelSource
 from meshtune.recipes.trainer import Trainer
 

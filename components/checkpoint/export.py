@@ -12,7 +12,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from meshtune.components.checkpoint import atomic
 from meshtune.components.checkpoint.assets import Assets
 from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.checkpoint.model_card import write_model_card
@@ -21,6 +20,7 @@ from meshtune.components.errors import RunError, UserError, root_cause
 from meshtune.components.model import lora
 from meshtune.components.model.weights import by_layer, with_checkpoint_keys
 from meshtune.components.parallel.sharder import Sharder
+from meshtune.components.run import atomic
 
 Layers = Iterable[dict[str, Tensor]]
 

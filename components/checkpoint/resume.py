@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from meshtune.components.checkpoint.manifest import DamagedCheckpointError, Manifest
-from meshtune.components.checkpoint.run_folder import RunFolder
 from meshtune.components.config.display import leaves
 from meshtune.components.config.schema import ModelConfig, OptimizerConfig
 from meshtune.components.config.validation import validate
 from meshtune.components.errors import UserError
 from meshtune.components.optim.optimizer import build_optimizer
 from meshtune.components.parallel.mesh import Mesh
+from meshtune.components.run.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

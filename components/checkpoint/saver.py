@@ -13,14 +13,15 @@ from typing import Any
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from meshtune.components.checkpoint import atomic, state, storage
+from meshtune.components.checkpoint import state, storage
 from meshtune.components.checkpoint.assets import Assets
 from meshtune.components.checkpoint.manifest import Manifest, size_and_checksum
-from meshtune.components.checkpoint.run_folder import RunFolder
 from meshtune.components.checkpoint.staging import own_share
 from meshtune.components.config.schema import CheckpointConfig
 from meshtune.components.errors import RunError, UserError, root_cause
 from meshtune.components.parallel.sharder import Sharder
+from meshtune.components.run import atomic
+from meshtune.components.run.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

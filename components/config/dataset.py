@@ -11,10 +11,10 @@ from meshtune.components.config.section import Section
 Format = Literal[
     "auto", "messages", "sharegpt", "alpaca", "prompt_completion", "text", "squad", "hellaswag", "tokenized", "megatron"
 ]
-LAYOUT_KEYS = ("format", "prompt", "completion", "text", "messages")
+FORMAT_KEYS = ("format", "prompt", "completion", "text", "messages")
 """Together, these say what a row holds."""
 INHERITED_KEYS = (
-    *LAYOUT_KEYS,
+    *FORMAT_KEYS,
     *("system", "ignore_columns", "encoding", "quoting", "chat_template_kwargs", "join", "shifted_labels", "train_on"),
     *("parse_special_tokens", "max_length", "skip_broken_rows"),
 )
@@ -149,8 +149,8 @@ def with_inherited_keys(own: dict[str, Any], train: tuple[DatasetConfig, ...]) -
     keys = [*INHERITED_KEYS, *(("name", "revision") if same_path else ())]
     agreed = {key: getattr(first, key) for key in keys if all(getattr(it, key) == getattr(first, key) for it in others)}
     left_out = set(_FILE_KEYS if own.get("_target_") else ())
-    if not agreed.keys() >= set(LAYOUT_KEYS) or _layout_conflict(agreed | own):
-        left_out.update(LAYOUT_KEYS)
+    if not agreed.keys() >= set(FORMAT_KEYS) or _layout_conflict(agreed | own):
+        left_out.update(FORMAT_KEYS)
     if own.get("text") is not None or own.get("format") in ("text", "tokenized", "megatron"):
         left_out.add("system")
     if own.get("chat_template") == "none":

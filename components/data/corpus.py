@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig
-from meshtune.components.data.chat_template import find_chat_template
-from meshtune.components.data.global_batch import Mix, Part, permutation
-from meshtune.components.data.own_code import call_target
-from meshtune.components.data.packing import pack
-from meshtune.components.data.prepare import Preparation
-from meshtune.components.data.sources import find_source
-from meshtune.components.data.store import TokenStore
+from meshtune.components.data.batching.global_batch import Mix, Part, permutation
+from meshtune.components.data.batching.packing import pack
+from meshtune.components.data.reading.own_code import call_target
+from meshtune.components.data.reading.sources import find_source
+from meshtune.components.data.tokenizing.chat_template import find_chat_template
+from meshtune.components.data.tokenizing.prepare import Preparation
+from meshtune.components.data.tokenizing.store import TokenStore
 from meshtune.components.data.validation import fitted
 from meshtune.components.errors import UserError
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from meshtune.components.data.rows import printable
+from meshtune.components.data.reading.rows import printable
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
 
 if TYPE_CHECKING:

@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from meshtune.components.config.dataset import DatasetConfig
-from meshtune.components.data.chat_template import Templates
-from meshtune.components.data.columns import ColumnTemplate, Record
-from meshtune.components.data.converter import Converter
-from meshtune.components.data.examples import Chat, Document, Example, Message, Tokens
-from meshtune.components.data.formats import flatten_squad
-from meshtune.components.data.labelling import Labeller
-from meshtune.components.data.own_code import call_target
-from meshtune.components.data.readers import READERS, ending, read_file
-from meshtune.components.data.rows import BrokenRow, DataFile, Reading
+from meshtune.components.data.formats.columns import ColumnTemplate, Record
+from meshtune.components.data.formats.converter import Converter
+from meshtune.components.data.formats.examples import Chat, Document, Example, Message, Tokens
+from meshtune.components.data.formats.known import flatten_squad
+from meshtune.components.data.reading.own_code import call_target
+from meshtune.components.data.reading.readers import READERS, ending, read_file
+from meshtune.components.data.reading.rows import BrokenRow, DataFile, Reading
+from meshtune.components.data.reading.sources import find_source
+from meshtune.components.data.reading.text_files import bounded_lines, open_text
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
-from meshtune.components.data.sources import find_source
-from meshtune.components.data.text_files import bounded_lines, open_text
+from meshtune.components.data.tokenizing.chat_template import Templates
+from meshtune.components.data.tokenizing.labelling import Labeller
 from meshtune.components.errors import UserError
 
 if TYPE_CHECKING:

@@ -6,28 +6,28 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from meshtune.components.config.dataset import INHERITED_KEYS, LAYOUT_KEYS, DatasetConfig
-from meshtune.components.data.converter import Converter
-from meshtune.components.data.formats import flatten_squad
-from meshtune.components.data.rows import BrokenRow
-from meshtune.components.data.sources import Source
+from meshtune.components.config.dataset import FORMAT_KEYS, INHERITED_KEYS, DatasetConfig
+from meshtune.components.data.formats.converter import Converter
+from meshtune.components.data.formats.known import flatten_squad
+from meshtune.components.data.reading.rows import BrokenRow
+from meshtune.components.data.reading.sources import Source
 from meshtune.components.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_WORDING = (*LAYOUT_KEYS, "system")
+_WORDING = (*FORMAT_KEYS, "system")
 _DEFAULTS = DatasetConfig.model_validate({"path": "any"})
 
 
 def fitted(config: DatasetConfig, source: Source, train: Sequence[DatasetConfig]) -> DatasetConfig:
     """`config`, with the keys of the mix's dataset that its rows are like, or without those that they do not fit."""
     wordings = [_values(dataset, _WORDING) for dataset in train]
-    layout, unset = _values(config, LAYOUT_KEYS), _values(_DEFAULTS, LAYOUT_KEYS)
+    layout, unset = _values(config, FORMAT_KEYS), _values(_DEFAULTS, FORMAT_KEYS)
     if layout == unset and any(wording != wordings[0] for wording in wordings):
         # Templates that fit say more about a file than a format that is detected in it.
         formats = [_format_of(config.model_copy(update=wording), source) for wording in wordings]
         like = [dataset for dataset, name in zip(train, formats, strict=True) if name]
-        if like := sorted(like, key=lambda dataset: _values(dataset, LAYOUT_KEYS) == unset):
+        if like := sorted(like, key=lambda dataset: _values(dataset, FORMAT_KEYS) == unset):
             logger.info("%s is read as %s is.", source.label, like[0].origin)
             open_keys = [key for key in INHERITED_KEYS if getattr(config, key) == getattr(_DEFAULTS, key)]
             return config.model_copy(update=_values(like[0], open_keys))
@@ -35,7 +35,7 @@ def fitted(config: DatasetConfig, source: Source, train: Sequence[DatasetConfig]
     is_inherited = _values(config, _WORDING) in wordings and _values(config, _WORDING) != _values(_DEFAULTS, _WORDING)
     if not is_inherited or _format_of(config, source):
         return config
-    for keys in (LAYOUT_KEYS, _WORDING):
+    for keys in (FORMAT_KEYS, _WORDING):
         plain = config.model_copy(update=_values(_DEFAULTS, keys))
         if name := _format_of(plain, source, whole_row=True):
             dropped = ", ".join(f"dataset.{key}" for key in keys if getattr(config, key) != getattr(plain, key))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from meshtune.components.errors import UserError
-from meshtune.components.model.layout import current_layout
+from meshtune.components.model.forward_context import current_context
 from meshtune.components.model.settings import setting
 
 WAY_OUT = "Set model.overrides.output_router_logits=false to train on the token loss alone."
@@ -79,7 +79,7 @@ class Balance:
 
     @torch.compiler.disable
     def _on_logits(self, layer: int, position: int, _router: nn.Module, _args: Any, output: Any) -> None:
-        logits, layout = output if isinstance(output, Tensor) else output[position], current_layout()
+        logits, layout = output if isinstance(output, Tensor) else output[position], current_context()
         probabilities = logits.float().flatten(0, -2).softmax(-1)
         if self._totals is not None:
             chosen = _chosen(probabilities, self._top_k)

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from meshtune.components.data.micro_batch import MicroBatch
+from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.model.language_model import LanguageModel
+from meshtune.components.model.patching.last_block import last_mlp
 from meshtune.components.model.settings import setting
-from meshtune.components.model.shortcuts.last_block import last_mlp
 from meshtune.components.model.structure import blocks, output_head
 
 # Dense bf16 TFLOP/s from the makers' data sheets. The first entry whose words are all in the card's name counts.

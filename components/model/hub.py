@@ -19,7 +19,7 @@ from huggingface_hub import is_offline_mode, snapshot_download, try_to_load_from
 from transformers.utils import CHAT_TEMPLATE_DIR
 from transformers.utils.hub import cached_file, cached_files, extract_commit_hash
 
-from meshtune.components.data.cache import cache_root
+from meshtune.components.data.tokenizing.cache import cache_root
 from meshtune.components.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from meshtune.components.data.micro_batch import MicroBatch
+from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.loss.cross_entropy import cross_entropy_sum
 from meshtune.components.loss.objective import Objective
 from meshtune.components.model.attention import FLAT_ATTENTION
 from meshtune.components.model.balance import Balance, also_minimising, coefficient, turn_off_own_loss
-from meshtune.components.model.head import DeferredHead
-from meshtune.components.model.layout import TokenLayout, on_device, using_layout
+from meshtune.components.model.forward_context import ForwardContext, on_device, using_context
+from meshtune.components.model.patching import take_shortcuts
+from meshtune.components.model.patching.head import DeferredHead
+from meshtune.components.model.patching.stages import Stage
 from meshtune.components.model.settings import has_rope
-from meshtune.components.model.shortcuts import take_shortcuts
-from meshtune.components.model.stages import Stage
 from meshtune.components.model.structure import output_head
 
 
@@ -39,8 +39,8 @@ class ForwardPath:
         return self.attention == FLAT_ATTENTION
 
 
-def whole_batch(batch: MicroBatch) -> tuple[MicroBatch, TokenLayout]:
-    return batch, TokenLayout(batch.segments)
+def whole_batch(batch: MicroBatch) -> tuple[MicroBatch, ForwardContext]:
+    return batch, ForwardContext(batch.segments)
 
 
 class LanguageModel(nn.Module):
@@ -57,7 +57,7 @@ class LanguageModel(nn.Module):
         turn_off_own_loss(model.config)  # That one would balance each micro-batch by itself.
         if path.shortcuts:
             take_shortcuts(model, path.compiled)
-        self.local_share: Callable[[MicroBatch], tuple[MicroBatch, TokenLayout]] = whole_batch
+        self.local_share: Callable[[MicroBatch], tuple[MicroBatch, ForwardContext]] = whole_batch
         """The tokens that this rank runs. Axes that split the sequence replace it."""
 
     def forward(self, batch: MicroBatch, stage: Stage | None = None, received: Tensor | None = None) -> Tensor:
@@ -77,7 +77,7 @@ class LanguageModel(nn.Module):
             layout.occurrences = on_device(batch.occurrences.astype(np.float32), self.device)
         side_losses: list[Tensor] = []
         layout.side_losses = side_losses
-        with using_layout(layout):
+        with using_context(layout):
             output = forward() if stage is not None and not stage.is_last else self._loss(forward, batch)
         layout.side_losses = None
         return also_minimising(output, side_losses)

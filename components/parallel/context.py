@@ -6,15 +6,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from meshtune.components.data.micro_batch import MicroBatch
-from meshtune.components.model.layout import Span, TokenLayout
-from meshtune.components.parallel import collectives
+from meshtune.components.data.batching.micro_batch import MicroBatch
+from meshtune.components.device import collectives
+from meshtune.components.model.forward_context import ForwardContext, Span
 
 # A document shorter than this per piece is not worth cutting: its attention is cheap, and each piece is a call.
 SHORTEST_PIECE = 64
 
 
-def local_share(batch: MicroBatch, group: ProcessGroup, multiple: int) -> tuple[MicroBatch, TokenLayout]:
+def local_share(batch: MicroBatch, group: ProcessGroup, multiple: int) -> tuple[MicroBatch, ForwardContext]:
     """This rank's tokens, a multiple of `multiple` in number. They keep their true positions and their labels."""
     batch = batch.padded(-len(batch) % (group.size() * multiple))
     spans = deal([segment.length for segment in batch.segments], group.size())
@@ -34,7 +34,7 @@ def local_share(batch: MicroBatch, group: ProcessGroup, multiple: int) -> tuple[
         return both[..., : key.shape[-1]], both[..., key.shape[-1] :]
 
     share = MicroBatch(batch.input_ids[own], batch.positions[own], batch.segments, labels, batch.occurrences[own])
-    return share, TokenLayout(batch.segments, spans[group.rank()], gather)
+    return share, ForwardContext(batch.segments, spans[group.rank()], gather)
 
 
 def deal(lengths: list[int], ranks: int) -> list[list[Span]]:

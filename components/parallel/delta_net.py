@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor, Shard
 
+from meshtune.components.device import collectives
+from meshtune.components.model.patching.wrappers import around, viewing_parameters
 from meshtune.components.model.structure import unwrapped
-from meshtune.components.parallel import collectives
-from meshtune.components.parallel.scopes import around, viewing_parameters
 from meshtune.components.parallel.tensor_styles import DELTA_NET_SIZES, convolution_of, features, is_linear
 
 

@@ -12,15 +12,15 @@ from transformers import PreTrainedModel
 
 from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.config.schema import Config
+from meshtune.components.model.forward_context import current_context, using_context
 from meshtune.components.model.language_model import LanguageModel, whole_batch
-from meshtune.components.model.layout import current_layout, using_layout
 from meshtune.components.model.structure import blocks
 from meshtune.components.parallel import context, shards
 from meshtune.components.parallel.fsdp2 import Fsdp2Sharder
 from meshtune.components.parallel.megatron import MegatronSharder
 from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.parallel.pipeline import PipelinedStep
-from meshtune.components.parallel.pipeline_plan import Pipeline, keep_own_weights
+from meshtune.components.parallel.pipeline_split import Pipeline, keep_own_weights
 from meshtune.components.parallel.replicated import ReplicatedSharder
 from meshtune.components.parallel.sharder import Inventory, Sharder
 from meshtune.components.parallel.step import PlainStep, Step
@@ -90,5 +90,5 @@ def _fit_expert_kernel(model: PreTrainedModel) -> None:
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    contexts = nullcontext(), using_layout(current_layout())  # The second is entered for the recomputation.
+    contexts = nullcontext(), using_context(current_context())  # The second is entered for the recomputation.
     return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, ScheduleInterleaved1F1B
 from torch.nn.functional import pad
 
-from meshtune.components.data.micro_batch import MicroBatch
-from meshtune.components.model.stages import Stage
-from meshtune.components.parallel.pipeline_plan import Pipeline
+from meshtune.components.data.batching.micro_batch import MicroBatch
+from meshtune.components.model.patching.stages import Stage
+from meshtune.components.parallel.pipeline_split import Pipeline
 from meshtune.components.parallel.sharder import Sharder
 from meshtune.components.parallel.step import evaluating, total_loss
 

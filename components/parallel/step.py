@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from meshtune.components.data.micro_batch import MicroBatch
+from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.parallel.sharder import Sharder
 

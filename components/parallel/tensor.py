@@ -16,9 +16,10 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
+from meshtune.components.device import collectives
+from meshtune.components.model.patching.wrappers import Change, around, viewing_parameters
 from meshtune.components.model.structure import blocks, is_attention, retie, set_tensor, tied_names
-from meshtune.components.parallel import collectives, delta_net
-from meshtune.components.parallel.scopes import Change, around, viewing_parameters
+from meshtune.components.parallel import delta_net
 from meshtune.components.parallel.tensor_styles import (
     CUTS_OUTPUT,
     HEAD_COUNTS,

@@ -7,7 +7,7 @@ from typing import Self
 
 from pydantic import TypeAdapter
 
-from meshtune.components.checkpoint import atomic
+from meshtune.components.run import atomic
 
 
 @dataclass(frozen=True)

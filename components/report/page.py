@@ -5,11 +5,11 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from meshtune.components.checkpoint import atomic
-from meshtune.components.checkpoint.run_folder import REPORT_HEADER, is_report
 from meshtune.components.errors import UserError
 from meshtune.components.report import chart, summary
 from meshtune.components.report.run import Run
+from meshtune.components.run import atomic
+from meshtune.components.run.folder import REPORT_HEADER, is_report
 
 _TITLES = {
     "loss": "Loss",

@@ -11,12 +11,12 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from meshtune.components.checkpoint.run_folder import RunFolder
 from meshtune.components.config.display import flattened
 from meshtune.components.config.parsing import read, settled
 from meshtune.components.config.validation import keeps_spelling, validate
 from meshtune.components.errors import UserError, root_cause
 from meshtune.components.report.facts import Facts
+from meshtune.components.run.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 
 from meshtune.components.model.attention import block_sparse, cascade, segments, tiles
 from meshtune.components.model.attention.options import Options
-from meshtune.components.model.layout import current_layout
+from meshtune.components.model.forward_context import current_context
 from meshtune.components.model.structure import UnsupportedModelError
 
 FLAT_ATTENTION = "meshtune_flat"
@@ -43,7 +43,7 @@ def flat_attention(
     if unknown := [name for name, argument in others.items() if argument is not None and name not in _INERT]:
         raise UnsupportedModelError(f"the model's attention takes {', '.join(unknown)}")
 
-    layout = current_layout()
+    layout = current_context()
     options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap, s_aux)
     key, value = layout.gather(key, value)
     if layout.block_sparse and not dropout:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
-from meshtune.components.data.micro_batch import Segment
+from meshtune.components.data.batching.micro_batch import Segment
 from meshtune.components.device.kernels import (
     TYPICAL_ROWS,
     Function,
@@ -21,7 +21,7 @@ from meshtune.components.device.kernels import (
 )
 from meshtune.components.model.attention import segments
 from meshtune.components.model.attention.options import Options
-from meshtune.components.model.layout import TokenLayout, on_device
+from meshtune.components.model.forward_context import ForwardContext, on_device
 
 TILE = 128
 # Lengths are padded to whole tiles, so the kernel needs no bounds checks. A short one is no case for flex decoding.
@@ -30,7 +30,7 @@ _RULE = ("ends", "positions", "tokens", "nearest")
 Tables = dict[str, Tensor]
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layout: TokenLayout, options: Options) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, layout: ForwardContext, options: Options) -> Tensor:
     """The window is in the tables, so one compiled kernel serves layers with and without one."""
     rows = [_padded(states) for states in (query, key, value)]
     if any(states.requires_grad for states in rows):  # Under LoRA, the first layer would be a case of its own.
@@ -82,7 +82,7 @@ def block_mask(tables: Tables) -> BlockMask:
     return BlockMask(seq_lengths=(len(token_of), len(end_of)), BLOCK_SIZE=(TILE, TILE), mask_mod=sees, **lists)
 
 
-def mask_tables(layout: TokenLayout, window: int | None, device: torch.device) -> Tables:
+def mask_tables(layout: ForwardContext, window: int | None, device: torch.device) -> Tables:
     """What the rule reads, and the lists of tiles. They are built on the host, from each tile's extremes."""
     tokens, positions = layout.own_tokens, layout.positions
     # Padding queries repeat the last one, and padding keys are seen by none.
@@ -107,7 +107,7 @@ def trial(kernel: Function, like: list[Tensor], options: Options) -> None:
     generator = torch.Generator(device).manual_seed(0)
     options = options._replace(window=3 * TILE)
 
-    def arguments(layout: TokenLayout) -> list[Any]:
+    def arguments(layout: ForwardContext) -> list[Any]:
         rows = [
             torch.randn(layout.starts[-1], *states.shape[1:], generator=generator, device=device)
             .to(states.dtype)
@@ -130,9 +130,9 @@ def trial(kernel: Function, like: list[Tensor], options: Options) -> None:
 
     # Two lengths, because the kernel is compiled once for all.
     outputs_and_gradients(
-        kernel, arguments(TokenLayout([Segment(TYPICAL_ROWS if device.type == "cuda" else 2 * TILE)]))
+        kernel, arguments(ForwardContext([Segment(TYPICAL_ROWS if device.type == "cuda" else 2 * TILE)]))
     )
-    tree = TokenLayout([Segment(4 * TILE - 74), Segment(40, 0), Segment(200, 0), Segment(TILE - 38)])
+    tree = ForwardContext([Segment(4 * TILE - 74), Segment(40, 0), Segment(200, 0), Segment(TILE - 38)])
     compare(kernel, general, arguments(tree))
 
 

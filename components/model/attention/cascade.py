@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from meshtune.components.model.attention.options import Options
-from meshtune.components.model.layout import TokenLayout
+from meshtune.components.model.forward_context import ForwardContext
 
 _flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -26,19 +26,19 @@ class _Block(NamedTuple):
     mask: Tensor | None = None
 
 
-def supports(query: Tensor, value: Tensor, layout: TokenLayout, options: Options) -> bool:
+def supports(query: Tensor, value: Tensor, layout: ForwardContext, options: Options) -> bool:
     reaches_all = options.window is None or options.window >= layout.longest
     return query.is_cpu and options.is_plain_softmax and reaches_all and query.shape[-1] == value.shape[-1]
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layout: TokenLayout, options: Options) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, layout: ForwardContext, options: Options) -> Tensor:
     query, key, value = (states if states.stride(-1) == 1 else states.contiguous() for states in (query, key, value))
     # From here on, tensors are [key heads, query heads per key head, tokens, head size].
     grouped = query.squeeze(0).unflatten(0, (key.shape[1], -1)), key.transpose(0, 1), value.transpose(0, 1)
     return _Cascade.apply(*grouped, *layout.once(_blocks, query.dtype), options.scale).flatten(1, 2)[None]
 
 
-def _blocks(layout: TokenLayout, dtype: torch.dtype) -> tuple[list[_Block], list[_Block]]:
+def _blocks(layout: ForwardContext, dtype: torch.dtype) -> tuple[list[_Block], list[_Block]]:
     """The squares, which tile the queries, and the rectangles in which every query sees every key."""
     squares: list[_Block] = []
     rectangles: list[_Block] = []
@@ -62,7 +62,7 @@ def _blocks(layout: TokenLayout, dtype: torch.dtype) -> tuple[list[_Block], list
     return [_masked(square, layout, dtype) if square.is_bundle else square for square in squares], rectangles
 
 
-def _masked(square: _Block, layout: TokenLayout, dtype: torch.dtype) -> _Block:
+def _masked(square: _Block, layout: ForwardContext, dtype: torch.dtype) -> _Block:
     tokens, ends = torch.arange(square.keys.start, square.keys.stop), torch.from_numpy(layout.subtree_ends[square.keys])
     hidden = (tokens[:, None] < tokens) | (tokens[:, None] >= ends)
     return square._replace(mask=torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf))

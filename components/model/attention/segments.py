@@ -9,7 +9,7 @@ from torch.nn.functional import dropout, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from meshtune.components.model.attention.options import Options
-from meshtune.components.model.layout import TokenLayout
+from meshtune.components.model.forward_context import ForwardContext
 
 # Where a mask is needed, it spans this many queries at a time.
 QUERY_TILE = 256
@@ -18,7 +18,7 @@ QUERY_TILE = 256
 _KEYS_KEPT_PER_QUERY = 4
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layout: TokenLayout, options: Options) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, layout: ForwardContext, options: Options) -> Tensor:
     lengths = [segment.length for segment in layout.segments]
     keys, values = key.split(lengths, dim=2), value.split(lengths, dim=2)
     outputs = []
@@ -33,7 +33,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, layout: TokenLayout, optio
 
 
 def _attend_to_pieces(
-    options: Options, layout: TokenLayout, future: int, query: Tensor, *pieces: Tensor
+    options: Options, layout: ForwardContext, future: int, query: Tensor, *pieces: Tensor
 ) -> list[Tensor]:
     """`pieces` are keys and values in turn. Their last `future` tokens come after the queries."""
     joined = (torch.cat(states, dim=2) if len(states) > 1 else states[0] for states in (pieces[::2], pieces[1::2]))
@@ -41,7 +41,9 @@ def _attend_to_pieces(
     return _attend_to_last(query, key, value, options, layout)
 
 
-def _attend_to_last(query: Tensor, key: Tensor, value: Tensor, options: Options, layout: TokenLayout) -> list[Tensor]:
+def _attend_to_last(
+    query: Tensor, key: Tensor, value: Tensor, options: Options, layout: ForwardContext
+) -> list[Tensor]:
     """Attention for queries that belong to the last of the keys, as consecutive pieces."""
     query_count, key_count = query.shape[2], key.shape[2]
     window = options.window if options.window is not None and options.window < key_count else None
@@ -75,7 +77,7 @@ def _lower_right(query_count: int, key_count: int) -> Tensor:
     return marker
 
 
-def _mask_strip(layout: TokenLayout, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _mask_strip(layout: ForwardContext, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Its lower right corner of any size is the additive mask for queries that are the last of the keys."""
     keys_from_end = torch.arange(layout.longest - 1, -1, -1, device=device)
     queries_from_end = torch.arange(QUERY_TILE - 1, -1, -1, device=device)[:, None]

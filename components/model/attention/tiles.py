@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from meshtune.components.model.attention.options import Options
-from meshtune.components.model.layout import TokenLayout
+from meshtune.components.model.forward_context import ForwardContext
 
 LONGEST = 448
 _TILE = 96
@@ -31,16 +31,16 @@ class _Run(NamedTuple):
     tiles: list[_Tile]
 
 
-def supports(query: Tensor, layout: TokenLayout, options: Options) -> bool:
+def supports(query: Tensor, layout: ForwardContext, options: Options) -> bool:
     return query.is_cpu and query.dtype == torch.float32 and options.is_plain_softmax and layout.longest <= LONGEST
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layout: TokenLayout, options: Options) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, layout: ForwardContext, options: Options) -> Tensor:
     runs = layout.once(_runs, query.shape[1] // key.shape[1], options.window)
     return _Tiled.apply(query.squeeze(0), key.squeeze(0), value.squeeze(0), runs, options.scale)[None]
 
 
-def _runs(layout: TokenLayout, group: int, window: int | None) -> list[_Run]:
+def _runs(layout: ForwardContext, group: int, window: int | None) -> list[_Run]:
     # A run goes on into a child segment, and takes in any segment while it is short.
     bounds, previous = [0], None
     done = 0

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from meshtune import UserError
-from meshtune.components.checkpoint import atomic, state
+from meshtune.components.checkpoint import state
 from meshtune.components.errors import RunError
+from meshtune.components.run import atomic
 from meshtune.recipes.export import export_checkpoint
 from meshtune.recipes.trainer import Trainer
 from tests.harness import Job, results

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from meshtune.components.data import prepare
-from meshtune.components.data.cache import cache_root, cached
+from meshtune.components.data.tokenizing import prepare
+from meshtune.components.data.tokenizing.cache import cache_root, cached
 from meshtune.components.errors import UserError
 from tests.tokenizers import CHAT_TEMPLATE, chat_tokenizer
 from tests.unit_tests.data.helpers import load, tokens_of, write_jsonl
@@ -103,7 +103,7 @@ def read(folder):
 
 def test_a_builder_that_dies_leaves_neither_a_lock_nor_half_a_result():
     script = (
-        "import os; from meshtune.components.data.cache import cached;"
+        "import os; from meshtune.components.data.tokenizing.cache import cached;"
         "die = lambda folder: ((folder / 'result').write_text('half'), os._exit(9));"
         "cached('key', die, lambda folder: (folder / 'result').read_text())"
     )

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshtune.components.data.fitting import split_document
-from meshtune.components.data.global_batch import GlobalBatches
-from meshtune.components.data.packing import pack
+from meshtune.components.data.batching.global_batch import GlobalBatches
+from meshtune.components.data.batching.packing import pack
+from meshtune.components.data.tokenizing.fitting import split_document
 from meshtune.components.errors import UserError
 from tests.tokenizers import CHAT_TEMPLATE
 from tests.unit_tests.data.helpers import TOKENIZER, load, load_mix, samples_of, texts_of, tokens_of, write_jsonl

@@ -12,8 +12,8 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from meshtune.components.data import tokenizing
-from meshtune.components.data.time_limit import OutOfTime, time_limit
+from meshtune.components.data.tokenizing import encoder
+from meshtune.components.data.tokenizing.time_limit import OutOfTime, time_limit
 from tests.tokenizers import CHAT_TEMPLATE
 from tests.unit_tests.data.helpers import TOKENIZER, assistant, load, tokens_of, user, write_jsonl
 
@@ -115,8 +115,8 @@ def test_long_rows_get_the_tokens_that_they_would_get_whole(tmp_path, monkeypatc
     results = []
     for window, margin in ((10**9, 1000), (400, 20)):
         monkeypatch.setenv("MESHTUNE_CACHE", str(tmp_path / str(window)))
-        monkeypatch.setattr(tokenizing, "_WINDOW", window)
-        monkeypatch.setattr(tokenizing, "_MARGIN", margin)
+        monkeypatch.setattr(encoder, "_WINDOW", window)
+        monkeypatch.setattr(encoder, "_MARGIN", margin)
         corpora = [load(file, tokenizer=tokenizer, max_length=90) for file in files]
         results.append([(tokens_of(corpus), corpus.train[0].store.summary) for corpus in corpora])
     assert results[0] == results[1]

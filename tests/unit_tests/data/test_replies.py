@@ -10,8 +10,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from meshtune.components.config.dataset import DatasetConfig
-from meshtune.components.data.labelling import Labeller
-from meshtune.components.data.messages import parse_chat
+from meshtune.components.data.formats.messages import parse_chat
+from meshtune.components.data.tokenizing.labelling import Labeller
 from meshtune.components.errors import UserError
 from tests.tokenizers import CHAT_TEMPLATE, chat_tokenizer, plain_tokenizer, tokenizer_for
 from tests.unit_tests.data.helpers import (

@@ -10,7 +10,7 @@ import datasets
 import numpy as np
 import pytest
 
-from meshtune.components.data.global_batch import GlobalBatches
+from meshtune.components.data.batching.global_batch import GlobalBatches
 from meshtune.components.errors import UserError
 from tests.unit_tests.data.helpers import load, load_mix, samples_of, texts_of, tokens_of, write_jsonl
 

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from meshtune.components.data.batching.split import BatchSplitter
 from meshtune.components.data.sample import Sample
-from meshtune.components.data.split import BatchSplitter
 
 # Three token values, so that duplicates and samples that are prefixes of others are common.
 rows = st.lists(st.lists(st.tuples(st.integers(0, 2), st.booleans()), min_size=1, max_size=8), min_size=1, max_size=12)

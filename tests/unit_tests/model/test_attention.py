@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from meshtune.components.data.micro_batch import Segment
+from meshtune.components.data.batching.micro_batch import Segment
 from meshtune.components.device.kernels import WrongResultError
 from meshtune.components.model.attention import block_sparse, cascade, flat_attention, segments, tiles
 from meshtune.components.model.attention.options import Options
 from meshtune.components.model.attention.segments import QUERY_TILE
-from meshtune.components.model.layout import Span, TokenLayout, using_layout
+from meshtune.components.model.forward_context import ForwardContext, Span, using_context
 from meshtune.components.model.structure import UnsupportedModelError
 from meshtune.components.parallel.context import deal
 from tests.kernels import compile_on_the_cpu, count_calls
@@ -17,7 +17,7 @@ SEGMENTS += [Segment(2, parent=1)]
 
 
 def attend(layout, query, key, value, **options):
-    with using_layout(layout):
+    with using_context(layout):
         return flat_attention(None, query, key, value, None, scaling=0.3, **options)[0]
 
 
@@ -63,7 +63,7 @@ def random_share(seed):
         length = ranks * int(generator.choice([1, 2, 9, 30, 140]))
         segments.append(Segment(length, open_path[-1] if open_path else None))
         open_path.append(index)
-    layout = TokenLayout(segments, deal([segment.length for segment in segments], ranks)[generator.integers(ranks)])
+    layout = ForwardContext(segments, deal([segment.length for segment in segments], ranks)[generator.integers(ranks)])
     return layout, [layout.starts[index] + at for index, start, stop in layout.spans for at in range(start, stop)]
 
 
@@ -73,7 +73,10 @@ def test_tokens_see_their_ancestors_and_nothing_else(window, extra):
     inputs = states(sum(segment.length for segment in SEGMENTS))
     sinks = torch.randn(4, requires_grad=True)
     options = {"sliding_window": window} | {"none": {}, "cap": {"softcap": 0.7}, "sinks": {"s_aux": sinks}}[extra]
-    found, expected = attend(TokenLayout(SEGMENTS), *inputs, **options), dense_attention(SEGMENTS, *inputs, **options)
+    found, expected = (
+        attend(ForwardContext(SEGMENTS), *inputs, **options),
+        dense_attention(SEGMENTS, *inputs, **options),
+    )
     assert_same_with_gradients(found, expected, inputs + [sinks] * (extra == "sinks"))
 
 
@@ -110,7 +113,7 @@ def test_the_gpu_kernels_tiles_and_rule_give_the_same_mask(seed, window):
 
 
 def test_the_gpu_kernel_skips_the_tiles_of_other_documents():
-    layout = TokenLayout([Segment(512)] * 8)
+    layout = ForwardContext([Segment(512)] * 8)
     mask = block_sparse.block_mask(block_sparse.mask_tables(layout, None, torch.device("cpu")))
     assert (mask.kv_num_blocks.sum(), mask.full_kv_num_blocks.sum()) == (8 * 4, 8 * 6)
 
@@ -167,7 +170,7 @@ def elements_kept_for_backward(layout, query, key, value, **options):
 def test_samples_do_not_each_keep_a_copy_of_a_long_shared_prefix(options):
     one, many = (
         elements_kept_for_backward(
-            TokenLayout([Segment(500), *[Segment(4, 0)] * count]), *states(500 + 4 * count), **options
+            ForwardContext([Segment(500), *[Segment(4, 0)] * count]), *states(500 + 4 * count), **options
         )
         for count in (1, 64)
     )
@@ -178,11 +181,11 @@ def test_samples_do_not_each_keep_a_copy_of_a_long_shared_prefix(options):
 def test_what_is_kept_for_backward_is_far_from_sequence_by_sequence(options):
     length = 8192
     query, key, value = states(length)
-    layout = TokenLayout([Segment(length)], [Span(0, length // 2, length)])
+    layout = ForwardContext([Segment(length)], [Span(0, length // 2, length)])
     kept = elements_kept_for_backward(layout, query[:, :, length // 2 :], key, value, **options)
     assert 0 < kept < 3 * QUERY_TILE * length
 
 
 def test_an_argument_that_is_not_implemented_is_refused():
     with pytest.raises(UnsupportedModelError, match="position_bias"):
-        attend(TokenLayout([Segment(3)]), *states(3), position_bias=torch.ones(4))
+        attend(ForwardContext([Segment(3)]), *states(3), position_bias=torch.ones(4))

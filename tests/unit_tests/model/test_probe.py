@@ -5,9 +5,9 @@ import torch
 from transformers.models.llama import modeling_llama
 
 from meshtune import UserError
+from meshtune.components.engine.probe import Probe
 from meshtune.components.model import attention
 from meshtune.components.model.language_model import ForwardPath
-from meshtune.components.model.probe import Probe
 from meshtune.components.model.source import ModelSource
 from tests import reference
 from tests.harness import Job

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
-from meshtune.components.model.shortcuts import lora, rms_norm, rope, swiglu
+from meshtune.components.model.patching import lora, rms_norm, rope, swiglu
 from tests.tiny_models import tiny_config
 
 FUNCTIONS = {lora: "_Lora", rms_norm: "_RmsNorm", rope: "_Rope", swiglu: "_SwiGlu"}

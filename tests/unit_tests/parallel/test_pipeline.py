@@ -10,7 +10,7 @@ from transformers.models.llama import modeling_llama
 from meshtune import FinetuneRecipe, UserError, load_config
 from meshtune.components.model import weights
 from meshtune.components.parallel import shards
-from meshtune.components.parallel.pipeline_plan import balanced
+from meshtune.components.parallel.pipeline_split import balanced
 from meshtune.recipes.verify import verify
 from tests import reference
 from tests.harness import Job, held_share, record

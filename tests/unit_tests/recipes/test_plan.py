@@ -5,12 +5,12 @@ import torch
 
 from meshtune import load_config
 from meshtune.cli import main
-from meshtune.components.data.micro_batch import MicroBatch
+from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.data.sample import Sample
 from meshtune.components.model.attention import tiles
 from meshtune.components.model.structure import blocks
 from meshtune.components.parallel import shards
-from meshtune.components.parallel.footprint import Load
+from meshtune.components.planning.footprint import Load
 from meshtune.recipes.estimator import Estimator
 from tests.harness import Job
 from tests.ranks import run_on_ranks

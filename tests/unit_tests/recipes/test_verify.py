@@ -7,8 +7,8 @@ import pytest
 
 from meshtune import load_config
 from meshtune.cli import main
+from meshtune.components.engine.probe import Probe
 from meshtune.components.model import build
-from meshtune.components.model.probe import Probe
 from meshtune.components.parallel import tensor
 from meshtune.components.parallel.sharder import Sharder
 from meshtune.components.parallel.step import PlainStep

@@ -1,0 +1,1 @@
+"""Samples to global batches and micro-batches."""

@@ -1,0 +1,79 @@
+"""Which samples each optimizer step trains on. Nothing here knows about ranks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshtune.components.data.sample import Sample
+from meshtune.components.data.tokenizing.store import TokenStore
+
+
+def permutation(size: int, seed: int, purpose: str) -> NDArray[np.int64]:
+    """A random order for each seed and purpose. `RandomState` is the generator that NumPy promises never to change."""
+    return np.random.RandomState(list(f"{seed} {purpose}".encode())).permutation(size)
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One dataset's samples, grouped into the units that a batch counts: single samples, or packs."""
+
+    label: str
+    store: TokenStore
+    samples: NDArray[np.int64]
+    """Indices into the store, unit after unit."""
+    bounds: NDArray[np.int64]
+    """Where in `samples` each unit starts, and where the last one ends."""
+    quota: int
+    """Units per epoch. In a weighted mix, that is more or fewer than there are."""
+    shuffle: bool = False
+
+    @property
+    def num_units(self) -> int:
+        return len(self.bounds) - 1
+
+    def unit(self, index: int) -> list[Sample]:
+        return [self.store[sample] for sample in self.samples[self.bounds[index] : self.bounds[index + 1]].tolist()]
+
+    def units_of_epoch(self, epoch: int, seed: int, place: int) -> NDArray[np.int64]:
+        # Each epoch goes on where the last one stopped, so no unit comes again before all the others have come.
+        units = np.arange((epoch - 1) * self.quota, epoch * self.quota) % self.num_units
+        if not self.shuffle:
+            return units
+        chosen = permutation(self.num_units, seed, f"cycle of part {place}")[units]
+        return chosen[permutation(self.quota, seed, f"epoch {epoch} of part {place}")]
+
+
+Mix = tuple[Part, ...]
+
+
+class GlobalBatches:
+    """`batches[step]` is a pure function of the data, the seed and the step. Steps and epochs count from 1."""
+
+    def __init__(self, data: Mix, batch_size: int, seed: int) -> None:
+        self._parts, self._batch_size, self._seed = data, batch_size, seed
+        self.steps_per_epoch = -(-sum(part.quota for part in data) // batch_size)
+        self._planned: tuple[int, NDArray[np.int64]] | None = None
+
+    def epoch(self, step: int) -> int:
+        if step < 1:
+            raise IndexError(f"steps count from 1, but got {step}")
+        return (step - 1) // self.steps_per_epoch + 1
+
+    def __getitem__(self, step: int) -> list[Sample]:
+        epoch = self.epoch(step)
+        if self._planned is None or self._planned[0] != epoch:
+            self._planned = epoch, self._plan(epoch)
+        start = (step - 1) % self.steps_per_epoch * self._batch_size
+        batch = self._planned[1][start : start + self._batch_size].tolist()
+        return [sample for place, unit in batch for sample in self._parts[place].unit(unit)]
+
+    def _plan(self, epoch: int) -> NDArray[np.int64]:
+        """The epoch's (part, unit) pairs in order."""
+        places = np.repeat(np.arange(len(self._parts)), [part.quota for part in self._parts])
+        if any(part.shuffle for part in self._parts):
+            places = places[permutation(len(places), self._seed, f"epoch {epoch}")]
+        units = np.empty_like(places)
+        for place, part in enumerate(self._parts):
+            units[places == place] = part.units_of_epoch(epoch, self._seed, place)
+        return np.stack([places, units], axis=1)

@@ -1,0 +1,164 @@
+"""One dataset's rows to examples: choosing the format, and adding what a row says beside its turns."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from meshtune.components.config.dataset import DatasetConfig
+from meshtune.components.data.formats import dialects, misfit
+from meshtune.components.data.formats.columns import ColumnTemplate, Record, is_empty
+from meshtune.components.data.formats.examples import Chat, Example
+from meshtune.components.data.formats.known import FORMATS
+from meshtune.components.data.formats.meaning import UnusedColumns
+from meshtune.components.data.formats.messages import parse_chat
+from meshtune.components.data.formats.tool_calls import parse_tools
+from meshtune.components.data.reading.rows import BrokenRow, Reading, column_key, excerpt
+from meshtune.components.errors import UserError, suggest
+
+_OPTIONS = "chat_template_kwargs"
+
+
+class Converter:
+    """The first row decides the format."""
+
+    def __init__(self, config: DatasetConfig, section: str) -> None:
+        self._config, self._section = config, section
+        sources = {key: getattr(config, key) for key in ("system", "prompt", "completion", "text")}
+        self._templates = {
+            key: ColumnTemplate(source, f"{section}.{key}") for key, source in sources.items() if source is not None
+        }
+        self._is_worded = bool(self._templates.keys() - {"system"})
+        if config.messages is not None:
+            self._candidates: list[str] = ["messages"]
+            self._set_chat_column(config.messages)
+        elif config.format != "auto":
+            self._candidates = [config.format]
+        elif "prompt" in self._templates or "completion" in self._templates:
+            self._candidates = ["squad", "prompt_completion"]
+        else:
+            self._candidates = ["text"] if "text" in self._templates else list(FORMATS)
+        self._ignored = set(map(column_key, config.ignore_columns))
+        self.format: str | None = None
+        self.unused_columns: list[str] = []
+        self.warnings: list[str] = []
+
+    def reading(self) -> Reading:
+        config, detects = self._config, len(self._candidates) == len(FORMATS)
+        return Reading(self.fits, config.name, config.encoding, config.quoting, detects, self._section)
+
+    def fits(self, columns: Iterable[str]) -> bool:
+        return self._first_fit(columns) is not None
+
+    def convert(self, origin: str, cells: dict[str, Any]) -> tuple[Example, set[str]]:
+        """The example, and what the user should know about the row."""
+        if self._ignored:
+            cells = {column: cell for column, cell in cells.items() if column_key(column) not in self._ignored}
+        record = Record(cells)
+        name = self.format or self._choose(origin, record)
+        self._unused.check(origin, record, FORMATS[name].has_turns)
+        example = FORMATS[name].convert(record, self._templates)
+        if isinstance(example, Chat):
+            return self._completed(example, record, FORMATS[name].has_tools), record.notes | example.notes
+        if "system" in self._templates:
+            raise UserError(f"{self._section}.system is set, but {origin} is {name} data, with no turns. Remove it.")
+        return example, record.notes
+
+    def conclude(self) -> None:
+        if self.format:
+            self._unused.conclude()
+
+    def _completed(self, chat: Chat, record: Record, has_tools: bool) -> Chat:
+        present = {column_key(column) for column, cell in record.cells.items() if not is_empty(cell)}
+        # Beside a prompt template, a column called `tools` may be about anything.
+        if has_tools and not (self._is_worded and chat.separator is not None):
+            for column in dialects.TOOL_COLUMNS:
+                if column_key(column) in present and not chat.tools:
+                    chat = replace(chat, tools=parse_tools(record.nested(column)))
+        if _OPTIONS in present:
+            if not isinstance(options := record.nested(_OPTIONS), dict):
+                raise BrokenRow(f"the column {_OPTIONS!r} must be an object, but is {excerpt(options)}")
+            chat = replace(chat, options=options)
+        system = self._templates["system"].fill(record) if "system" in self._templates else self._own_system(record)
+        if not system.strip() or chat.messages[0]["role"] == "system":
+            return chat
+        messages = [{"role": "system", "content": system}, *chat.messages]
+        return replace(chat, messages=messages, untrained=frozenset(index + 1 for index in chat.untrained))
+
+    def _own_system(self, record: Record) -> str:
+        present = set(map(column_key, record.cells))
+        texts = (_system_text(record, column) for column in self._system_columns if column_key(column) in present)
+        return next(filter(str.strip, texts), "")
+
+    def _set_chat_column(self, column: str) -> None:
+        self._templates["messages"] = template = ColumnTemplate("", f"{self._section}.messages")
+        template.columns = [column]
+
+    def _needed(self, name: str) -> list[str]:
+        """The format's own columns, except where a template stands in, and those that the templates name."""
+        named = [column for template in self._templates.values() for column in template.columns]
+        own = [column for column in FORMATS[name].required if column not in self._templates]
+        return own + [column for column in named if (name, column) != ("squad", "answer")]
+
+    def _first_fit(self, columns: Iterable[str]) -> str | None:
+        present = set(map(column_key, columns))
+        return next((name for name in self._candidates if present >= set(map(column_key, self._needed(name)))), None)
+
+    def _choose(self, origin: str, record: Record) -> str:
+        for key, template in self._templates.items():
+            if key not in ("system", "messages") and template.source in record.cells:
+                raise UserError(f'{self._section}.{key} is a template. For the column, write "{{{template.source}}}".')
+        name = self._first_fit(record.cells)
+        chats = [column for column in record.cells if _is_whole_chat(record.structure(column))]
+        may_search = "messages" in self._candidates and "messages" not in self._templates
+        is_clear = len(chats) == 1 and not misfit.has_reply(record) and not column_key(chats[0]).startswith("rejected")
+        if name is None and may_search and is_clear:
+            self._set_chat_column(chats[0])
+            name = self._first_fit(record.cells)
+        if name is None:
+            raise UserError(f"{origin}: {self._explain_misfit(record, chats)}")
+        used = [*self._needed(name), *FORMATS[name].optional]
+        self._system_columns = [
+            column for column in dialects.SYSTEM_COLUMNS if column == "system" or column not in used
+        ]
+        if FORMATS[name].has_turns:
+            used += [*dialects.SYSTEM_COLUMNS, _OPTIONS]
+        if FORMATS[name].has_tools and not self._is_worded:
+            used += dialects.TOOL_COLUMNS
+        self._unused = UnusedColumns(self._section, used, self._is_worded)
+        self.format, self.unused_columns = name, self._unused.among(record.cells)
+        if may_search and chats and name not in ("messages", "sharegpt", "tokenized") and chats[0] not in used:
+            self.warnings.append(
+                f"{origin}: the column {excerpt(chats[0])} holds a chat, but the rows are read as {name}. "
+                f"To train on the chat, name the column with {self._section}.messages."
+            )
+        return name
+
+    def _explain_misfit(self, record: Record, chats: list[str]) -> str:
+        found, present = misfit.listing(record), set(map(column_key, record.cells))
+        for key, template in self._templates.items():
+            if missing := [column for column in template.columns if column_key(column) not in present]:
+                hint = suggest(missing[0], misfit.showable(record))
+                if not hint.startswith("Did") and key != "messages":
+                    hint = "Write {{ and }} for braces that are text."
+                return f"{self._section}.{key} names the column {missing[0]!r}, which is not there. {found} {hint}"
+        if len(self._candidates) < len(FORMATS):
+            name = self._candidates[-1]
+            problem = f"format {name} needs the columns {', '.join(map(repr, self._needed(name)))}"
+        else:
+            problem = "no format fits"
+        return f"{problem}. {found} {misfit.advice(record, self._section, chats)}"
+
+
+def _system_text(record: Record, column: str) -> str:
+    match record.structure(column):
+        case {"role": "system", "content": _} as turn:
+            return parse_chat([turn]).messages[0]["content"]
+    return record.text(column, typed=False)
+
+
+def _is_whole_chat(value: Any) -> bool:
+    """Whether it has a user's turn and a reply. The turns of a prompt, or of a completion, are only half a chat."""
+    if not dialects.is_chat(value):
+        return False
+    roles = [dialects.role_of(turn[key]) for turn in value if (key := dialects.role_key(turn))]
+    return not roles or ("user" in roles and not {"assistant", "call"}.isdisjoint(roles))

@@ -1,0 +1,59 @@
+"""What to tell a user whose rows fit no format. A hint that is followed has to give a run that makes sense."""
+
+from meshtune.components.data.formats.columns import Record, is_empty
+from meshtune.components.data.formats.dialects import MEDIA_KEYS, is_turn
+from meshtune.components.data.reading.rows import column_key, excerpt
+
+_PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input", "text")
+_REPLIES = ("completion", "answer", "response", "output", "chosen", "solution", "target", "ideal")
+_NEVER = ("id", "idx", "index", "uuid", "rejected", "system", *MEDIA_KEYS)
+
+
+def listing(record: Record) -> str:
+    return f"The columns are: {', '.join(map(excerpt, list(record.cells)[:30])) or 'none'}."
+
+
+def showable(record: Record) -> list[str]:
+    return [column for column in record.cells if column.isprintable() and len(column) < 60]
+
+
+def advice(record: Record, section: str, whole_chats: list[str]) -> str:
+    """`whole_chats` are the columns that hold both a prompt and a reply."""
+    if is_turn(record.cells):
+        return 'Each row is a single turn. Put the turns of one chat into one row, as in {"messages": [...]}.'
+    columns = [column for column in showable(record) if not _is_bookkeeping(column)]
+    chats = [column for column in columns if column in whole_chats]
+    if chats and not has_reply(record):
+        return f"Say which holds the chat to train on, for example:\n  {section}:\n    messages: {chats[0]}"
+    usable = [column for column in columns if record.turns(column) or _is_plain(record.cells[column])]
+    if not usable:
+        return "None of them holds plain text or a list of turns. docs/data.md shows the formats."
+    reply = _named(usable, _REPLIES)
+    others = [column for column in usable if column != reply] or usable
+    prompt = _named(others, _PROMPTS) or others[0]
+    reply = reply or next((column for column in usable if column != prompt), prompt)
+    pair = f'    prompt: "{{{prompt}}}"\n    completion: "{{{reply}}}"' if reply != prompt else ""
+    document = "" if record.turns(prompt) else f'    text: "{{{prompt}}}"'
+    if not pair and not document:
+        return f"The column {prompt!r} holds turns, but no prompt with a reply to train on."
+    examples = "\nor, for whole documents:\n".join(filter(None, (pair, document)))
+    examples += f"\nor, for that column's chat alone:\n    messages: {chats[0]}" if chats else ""
+    return f"Say which to train on, for example:\n  {section}:\n{examples}"
+
+
+def has_reply(record: Record) -> bool:
+    """Whether a column is named like a reply, and is text. A chat beside it may be only what came before."""
+    return any(column_key(name) in _REPLIES and _is_plain(record.structure(name)) for name in record.cells)
+
+
+def _is_bookkeeping(column: str) -> bool:
+    key = column_key(column)
+    return key in _NEVER or key.endswith("_id") or key.startswith(("unnamed", "rejected"))
+
+
+def _is_plain(cell: object) -> bool:
+    return not isinstance(cell, list | dict) and not is_empty(cell)
+
+
+def _named(columns: list[str], names: tuple[str, ...]) -> str | None:
+    return next((column for name in names for column in columns if column_key(column) == name), None)

@@ -1,0 +1,106 @@
+"""Rows that a function or class of the user's makes: `dataset._target_`."""
+
+import inspect
+import json
+import random
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+import numpy as np
+
+from meshtune.components.config.dataset import DatasetConfig
+from meshtune.components.config.targets import import_target
+from meshtune.components.data.reading.rows import DataFile, excerpt
+from meshtune.components.data.reading.sources import Source
+from meshtune.components.data.tokenizing.progress import progress
+from meshtune.components.errors import UserError, first_line
+
+# Keys of ours that a target gets too, if it has a parameter of that name.
+_ON_REQUEST = ("messages", "chat_template_kwargs", "ignore_columns")
+
+
+class _Spool:
+    """Rows in a temporary file. Nothing tells when code makes other rows, so the cache goes by this file's bytes."""
+
+    def __init__(self, rows: Iterable[Any], key: str) -> None:
+        self._file = NamedTemporaryFile("w", suffix=".jsonl")  # noqa: SIM115  It lasts as long as this object.
+        self.path = Path(self._file.name)
+        for number, row in enumerate(rows, 1):
+            if not isinstance(row, Mapping):
+                raise UserError(f"{key}: row {number} should be a dict of columns, but is {excerpt(row)}.")
+            print(json.dumps(dict(row), default=_as_json), file=self._file)
+        self._file.flush()
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        with self.path.open() as file:
+            yield from map(json.loads, file)
+
+
+def call_target(config: DatasetConfig, section: str, tokenizer: Any, seed: int) -> Source:
+    assert config.target is not None
+    key = f"{section}._target_"
+    target = import_target(config.target, key)
+    label = getattr(target, "__name__", config.target)
+    arguments = config.target_arguments
+    try:
+        parameters = inspect.signature(target).parameters
+        if "tokenizer" in parameters:
+            arguments.setdefault("tokenizer", tokenizer)
+        for name in parameters.keys() & _ON_REQUEST:
+            if getattr(config, name):
+                arguments.setdefault(name, getattr(config, name))
+        with _seeded(seed):
+            rows = islice(_rows_of(target(**arguments), key), config.limit)
+            with progress(rows, label, lambda: config.limit) as counted:
+                spool = _Spool(counted, key)
+    except UserError:
+        raise
+    except Exception as error:  # The target is the user's, and so is whatever it raises.
+        raise UserError(f"{key}: {config.target} fails with {_describe(error)}") from error
+    return Source(label, [DataFile(label, spool.path)], spool)
+
+
+def _rows_of(dataset: Any, key: str) -> Iterable[Any]:
+    if not isinstance(dataset, Mapping | str):
+        if isinstance(dataset, Iterable):
+            return dataset
+        if hasattr(dataset, "__len__"):  # torch's map-style datasets need not raise IndexError at their end.
+            return (dataset[index] for index in range(len(dataset)))
+    raise UserError(f"{key}: should return the rows of one split, but returned {excerpt(dataset)}.")
+
+
+def _as_json(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a row holds {excerpt(value)}, but only text, numbers, lists, dicts and tensors are read")
+    return value.tolist()
+
+
+def _describe(error: BaseException) -> str:
+    """The error, and where it is unless that is here."""
+    frames = inspect.getinnerframes(error.__traceback__, 0) if error.__traceback__ else []
+    places = [f" ({frame.filename}:{frame.lineno})" for frame in frames[-1:] if frame.filename != __file__]
+    return f"{type(error).__name__}: {first_line(error)}{''.join(places)}"
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Every rank, and every resumed run, calls the target anew and has to get the same rows."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    torch = sys.modules.get("torch")
+    torch_state = torch and torch.get_rng_state()
+    if torch:
+        torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if torch:
+            torch.set_rng_state(torch_state)

@@ -1,0 +1,201 @@
+"""From `path`, `name` and `split` to the files or the hub dataset that they mean."""
+
+import difflib
+import glob
+import logging
+import os
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from meshtune.components.config.dataset import DatasetConfig
+from meshtune.components.data.reading.readers import READERS, arrow_rows, ending, read_file
+from meshtune.components.data.reading.rows import DataFile, Reading, Row, printable
+from meshtune.components.errors import UserError, first_line, suggest
+
+logger = logging.getLogger(__name__)
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation)?(?![a-z])")
+_MEGATRON_ENDINGS = (".idx", ".bin")
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str
+    files: list[DataFile]
+    """The files whose bytes decide the rows."""
+    dataset: Any = None
+    """What yields their rows as dicts, such as a `datasets.Dataset`, if no reader of ours does."""
+
+    @property
+    def is_megatron(self) -> bool:
+        return self.dataset is None and all(ending(file.name) == ".idx" for file in self.files)
+
+    def rows(self, reading: Reading) -> Iterator[Row]:
+        if self.dataset is not None:
+            yield from arrow_rows(self.label, self.dataset)
+        else:
+            for file in self.files:
+                yield from read_file(file, reading)
+
+
+def find_source(config: DatasetConfig, section: str) -> Source:
+    """`section` is `dataset` or `validation_dataset`. It names the keys in messages, and picks the default split."""
+    try:
+        return _find_source(Path(config.path).expanduser(), config, section)
+    except OSError as error:
+        raise UserError(
+            f"{section}.path: {_shown(error.filename or config.path)} cannot be read: {error.strerror}."
+        ) from None
+    except (RuntimeError, ValueError) as error:  # Such as an unknown user after ~, or a null character.
+        raise UserError(f"{section}.path: {_shown(config.path)} cannot be read: {first_line(error)}") from None
+
+
+def _shown(path: object) -> str:
+    text = printable(str(path))
+    return text if len(text) <= 200 else f"{text[:100]}...{text[-50:]}"
+
+
+def _find_source(path: Path, config: DatasetConfig, section: str) -> Source:
+    if config.revision is not None and (path.exists() or _matching_files(path)):
+        raise UserError(f"{section}.revision applies to hub datasets, not to {config.path}. Remove it.")
+    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+        return _saved_dataset(path, config, section)
+    if path.is_dir() and _declares_configs(path / "README.md"):
+        return _hub_dataset(str(path), config, section)
+    if path.is_dir():
+        paths = _split_of_folder(path, config, section)
+    elif paths := _matching_files(path):
+        if config.split is not None:
+            raise UserError(f"{section}.split applies to hub datasets and folders, not to {config.path}. Remove it.")
+    elif _HUB_ID.fullmatch(config.path) and ending(config.path) not in (*READERS, *_MEGATRON_ENDINGS):
+        return _hub_dataset(config.path, config, section)
+    else:
+        siblings = [str(sibling) for sibling in path.parent.glob("*")]
+        hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(str(path), siblings, 1, 0.85))
+        raise UserError(f"{section}.path: no file matches {path.absolute()}.{hint}")
+
+    source = Source(printable(path.name or config.path), _named(paths, section))
+    if config.name is not None and any(ending(file.name) != ".xlsx" for file in source.files):
+        raise UserError(f"{section}.name applies to hub datasets and workbooks, not to {config.path}. Remove it.")
+    return source
+
+
+def _matching_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    if (index := Path(f"{path}.idx")).is_file():  # Megatron names a pair by its common prefix.
+        return [index]
+    matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207  Path.glob takes no absolute pattern.
+    return sorted(match for match in matches if match.is_file())
+
+
+def _named(paths: list[Path], section: str) -> list[DataFile]:
+    paths = list(dict.fromkeys(path.with_suffix(".idx") if path.suffix == ".bin" else path for path in paths))
+    root = os.path.commonpath([path.absolute().parent for path in paths])
+    files = [DataFile(printable(str(path.absolute().relative_to(root))), path) for path in paths]
+    unknown = [file.name for file in files if ending(file.name) not in READERS]
+    if unknown and any(ending(file.name) != ".idx" for file in files):
+        raise UserError(f"{section}.path: {unknown[0]} is not a kind of file that is read. Use {', '.join(READERS)}.")
+    return files
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    """Unlike `rglob`, this fails on a folder that cannot be opened, and does not leave its data out."""
+    for path in folder.iterdir():
+        if path.name.startswith((".", "~$", "__MACOSX", "lost+found")):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and not path.is_symlink():
+            yield from _files_under(path)
+
+
+def _split_of_folder(folder: Path, config: DatasetConfig, section: str) -> list[Path]:
+    """The folder's data files. Where their names say train and test, only one split's."""
+    names = [path.relative_to(folder) for path in sorted(_files_under(folder))]
+    data = [name for name in names if ending(name.name) in (*READERS, ".idx")]
+    # Beside other data, a text file is a licence or a note.
+    data = [name for name in data if ending(name.name) != ".txt"] or data
+    if not data:
+        raise UserError(f"{section}.path: {folder} holds no file that ends in {', '.join(READERS)} or .idx.")
+    splits: dict[str, list[Path]] = {}
+    for name in data:
+        word = _SPLIT_WORD.search(str(name).lower())
+        split = "train" if not word else word[1] if word[1] in ("train", "test") else "validation"
+        splits.setdefault(split, []).append(name)
+    chosen = splits[_choose_split(splits, config, section)]
+    if left_out := sorted(set(names) - set(chosen) - {name.with_suffix(".bin") for name in chosen}):
+        listing = printable(", ".join(map(str, left_out[:5])))
+        logger.info("%s: reading %d of its files, and not %d others (%s).", folder, len(chosen), len(left_out), listing)
+    return [folder / name for name in chosen]
+
+
+def _choose_split(available: Collection[str], config: DatasetConfig, section: str) -> str:
+    if config.split is None and len(available) == 1:
+        return next(iter(available))
+    split = config.split or ("train" if section == "dataset" else "validation")
+    if split not in available:
+        raise UserError(f"{section}.split: {config.path} has no split {split!r}. {suggest(split, available)}")
+    return split
+
+
+def _declares_configs(card: Path) -> bool:
+    return card.is_file() and re.search(rb"(?m)^configs:", card.read_bytes()) is not None
+
+
+def _datasets_library(config: DatasetConfig, section: str) -> Any:
+    try:
+        import datasets
+    except ImportError:
+        raise UserError(
+            f"{section}.path: {config.path} is no local data file. To load it as a Hugging Face dataset, run "
+            "`pip install datasets`."
+        ) from None
+    return datasets
+
+
+def _saved_dataset(folder: Path, config: DatasetConfig, section: str) -> Source:
+    datasets = _datasets_library(config, section)
+    if config.name is not None:
+        raise UserError(f"{section}.name applies to hub datasets and workbooks, not to {config.path}. Remove it.")
+    try:
+        saved = datasets.load_from_disk(str(folder))
+    except Exception as error:
+        raise UserError(f"{section}.path: {folder} cannot be loaded: {first_line(error)}") from error
+    splits = saved if isinstance(saved, dict) else {"train": saved}
+    split = _choose_split(splits, config, section)
+    return _arrow_source(f"{folder.absolute().name}[{split}]", splits[split])
+
+
+def _hub_dataset(location: str, config: DatasetConfig, section: str) -> Source:
+    datasets = _datasets_library(config, section)
+    pinned = {"revision": config.revision} if config.revision else {}
+    try:
+        builder = datasets.load_dataset_builder(location, config.name, **pinned)
+        files = {str(split): list(urls) for split, urls in (builder.config.data_files or {}).items()}
+        # Anything else in `split` is an expression such as `train[:10%]`, which the library checks.
+        plain = config.split is None or config.split.isidentifier()
+        available = files or builder.info.splits
+        split = _choose_split(available, config, section) if plain and available else config.split or "train"
+        label = f"{Path(location).name}[{split}]"
+        urls = files.get(split, [])
+        if urls and builder.name in ("csv", "json") and all(ending(url) in READERS for url in urls):
+            # The library would guess a type for each column, and turn `007` into 7.
+            paths = datasets.DownloadManager().download(urls)
+            return Source(label, [DataFile(Path(url).name, Path(path)) for url, path in zip(urls, paths, strict=True)])
+        return _arrow_source(label, datasets.load_dataset(location, config.name, split=split, **pinned))
+    except UserError:
+        raise
+    except Exception as error:  # The library raises a dozen kinds, for the network, the id, the name and the data.
+        local = "" if Path(location).exists() else "is no local file or folder, and "
+        cause = " ".join(str(error).split())[:400] or type(error).__name__
+        raise UserError(f"{section}.path: {location} {local}did not load as a hub dataset: {cause}") from error
+
+
+def _arrow_source(label: str, dataset: Any) -> Source:
+    paths = [Path(entry["filename"]) for entry in dataset.cache_files]
+    return Source(label, [DataFile(path.name, path) for path in paths], dataset)

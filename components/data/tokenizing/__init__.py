@@ -1,0 +1,1 @@
+"""Examples to samples, and their cache."""

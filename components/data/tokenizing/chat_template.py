@@ -1,0 +1,185 @@
+"""Finding the chat template, and rendering chats in the spelling that it understands."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from contextlib import suppress
+from copy import deepcopy
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jinja2
+
+from meshtune.components.data.formats.examples import Message
+from meshtune.components.data.formats.messages import split_reasoning
+from meshtune.components.data.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, excerpt, printable
+from meshtune.components.data.tokenizing.time_limit import OutOfTime, time_limit
+from meshtune.components.errors import UserError, first_line
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+MAX_SECONDS = 2
+_LONGEST_PROBE = 1_000_000
+Templates = str | dict[str, str]
+"""Jinja source, or a tokenizer's several by name."""
+
+# Turns with known texts, to learn a template's habits from.
+SYSTEM: Message = {"role": "system", "content": "ProbeSystem"}
+USER: Message = {"role": "user", "content": "ProbeUser"}
+REPLY: Message = {"role": "assistant", "content": "ProbeReply"}
+FOLLOW_UP: Message = {"role": "user", "content": "ProbeFollowUp"}
+RESULT: Message = {"role": "tool", "content": "ProbeResult", "name": "probe", "tool_call_id": "probecall"}
+ARGUMENT = "ProbeArgument"
+THOUGHT = "ProbeThought"
+_FUNCTION = {"name": "probe", "arguments": {"key": ARGUMENT}}
+CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "probecall", "type": "function", "function": _FUNCTION}],
+}
+
+
+def find_chat_template(setting: str | None, tokenizer: PreTrainedTokenizerBase | None, key: str) -> Templates | None:
+    """What `setting` means, or None for no template."""
+    own = getattr(tokenizer, "chat_template", None)
+    named = own if isinstance(own, dict) else {"default": own}
+    if setting is None or setting in named:
+        return (own if setting is None else named[setting]) or None
+    if setting == "none":
+        return None
+    if "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        source = Path(setting).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"{key}: {excerpt(setting)} is neither Jinja nor a readable file: {first_line(error)}"
+        ) from None
+    if Path(setting).suffix == ".json":
+        raise UserError(f"{key}: {setting} is JSON. Put the template itself into a .jinja file.")
+    return source
+
+
+def choose_template(templates: Templates, has_tools: bool, key: str) -> str:
+    """One chat's template, by the rule of `apply_chat_template`."""
+    if isinstance(templates, str):
+        return templates
+    name = "tool_use" if has_tools and "tool_use" in templates else "default"
+    if name not in templates:
+        raise UserError(f"The tokenizer has no default chat template. Set {key} to one of: {', '.join(templates)}.")
+    return templates[name]
+
+
+class _CallStyle(NamedTuple):
+    """Templates disagree on how a turn with tool calls is spelled."""
+
+    as_json: bool
+    """Whether arguments are JSON text instead of a mapping."""
+    with_content: bool
+    """Whether a turn without text keeps its empty `content`."""
+
+    def spell(self, message: Message) -> Message:
+        if "tool_calls" not in message:
+            return message
+        spelled = {key: value for key, value in message.items() if value or self.with_content}
+        if self.as_json:
+            spelled["tool_calls"] = deepcopy(message["tool_calls"])
+            for call in spelled["tool_calls"]:
+                call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return spelled
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokenizer: PreTrainedTokenizerBase, key: str, options: dict[str, Any]) -> None:
+        """`options` are the template's variables, which `apply_chat_template` takes as keywords."""
+        self.key = key
+        self._source, self._tokenizer, self._options = source, tokenizer, options
+        taken = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages", "conversations", "self"}
+        if reserved := sorted(options.keys() & (taken - {"documents"})):
+            raise UserError(
+                f"{key}_kwargs: {reserved[0]!r} is no option of a template, and is set by meshtune. Remove it."
+            )
+        # Templates of multimodal models read content only as a list of parts.
+        self._wants_parts = False
+        if not self._shows_text():
+            self._wants_parts = True
+            self._wants_parts = self._shows_text()
+
+    def render(
+        self, chats: list[list[Message]], tools: Any = None, options: Any = None, *, generation_prompt: bool = False
+    ) -> list[str]:
+        if any("tool_calls" in message for message in chats[0]):
+            chats = [[self._call_style.spell(message) for message in chat] for chat in chats]
+        return self._apply(chats, tools, generation_prompt, options)
+
+    def probe(self, chat: list[Message], *, generation_prompt: bool = False) -> str:
+        """The text of a made-up chat, which is empty if the template refuses it."""
+        try:
+            (text,) = self.render([chat], generation_prompt=generation_prompt)
+        except BrokenRow:
+            return ""
+        if len(text) > _LONGEST_PROBE:
+            raise UserError(f"{self.key}: the template adds over {_LONGEST_PROBE:,} characters to a chat. Use another.")
+        return text
+
+    def with_reasoning_apart(self, message: Message) -> Message:
+        """A reply's `<think>` block as its reasoning, for a template that would not look for it in the text."""
+        is_candidate = message["role"] == "assistant" and "reasoning_content" not in message
+        if not is_candidate or not (parts := split_reasoning(message["content"])) or not self._wants_reasoning_apart:
+            return message
+        if not parts[1] and "tool_calls" not in message:
+            raise BrokenRow("a reply holds reasoning, but no answer after it")
+        return {**message, "content": parts[1], **({"reasoning_content": parts[0]} if parts[0] else {})}
+
+    @cached_property
+    def _wants_reasoning_apart(self) -> bool:
+        apart = self.probe([USER, {**REPLY, "reasoning_content": THOUGHT}])
+        inline = self.probe([USER, {**REPLY, "content": f"<think>{THOUGHT}</think>{REPLY['content']}"}])
+        return THOUGHT in apart and inline.count("</think>") > apart.count("</think>")
+
+    def _shows_text(self) -> bool:
+        text = self.probe([USER, REPLY])
+        return USER["content"] in text and REPLY["content"] in text
+
+    @cached_property
+    def _call_style(self) -> _CallStyle:
+        styles = [_CallStyle(as_json, with_content) for as_json in (False, True) for with_content in (True, False)]
+        for style in styles:
+            with suppress(BrokenRow):
+                chat = [style.spell(message) for message in (USER, CALL, RESULT, REPLY, FOLLOW_UP, CALL)]
+                (text,) = self._apply([chat], None, False)
+                # A template that expects JSON text would paste a mapping in as Python spells it.
+                if text.count(ARGUMENT) == 2 and repr(_FUNCTION["arguments"]) not in text:
+                    return style
+        return styles[0]
+
+    def _spell(self, message: Message) -> Message:
+        if "reasoning_content" in message:
+            message = {**message, "thinking": message["reasoning_content"]}
+        if self._wants_parts and "content" in message:
+            message = {**message, "content": [{"type": "text", "text": message["content"]}]}
+        return message
+
+    def _apply(self, chats: list[list[Message]], tools: Any, generation_prompt: bool, options: Any = None) -> list[str]:
+        chats = [[self._spell(message) for message in chat] for chat in chats]
+        options = self._options | (options or {}) | {"tools": tools, "add_generation_prompt": generation_prompt}
+        try:
+            with time_limit(MAX_SECONDS):
+                texts = self._tokenizer.apply_chat_template(
+                    chats, chat_template=self._source, tokenize=False, **options
+                )
+        except OutOfTime:
+            raise UserError(
+                f"{self.key}: the template takes longer than the limit of {MAX_SECONDS} seconds for one chat. "
+                "Use another, or split a chat of very many turns."
+            ) from None
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(f"{self.key}: line {error.lineno} is not valid Jinja: {error.message}") from None
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise BrokenRow(f"the chat template refuses this chat: {printable(first_line(error)[:200])}") from None
+        if len(texts[0]) > 2 * MAX_ROW_CHARACTERS:  # Marks may have made it longer than the row.
+            raise BrokenRow(TOO_LARGE)
+        return texts

@@ -1,0 +1,180 @@
+"""Examples to tokens and labels."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from meshtune.components.config.dataset import DatasetConfig
+from meshtune.components.data.formats.examples import Chat, Document, Tokens
+from meshtune.components.data.formats.tool_calls import parse_tools
+from meshtune.components.data.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, excerpt
+from meshtune.components.data.sample import IGNORE_INDEX
+from meshtune.components.data.tokenizing.chat_template import ChatTemplate, Templates, choose_template
+from meshtune.components.data.tokenizing.encoder import Encoded, TextEncoder
+from meshtune.components.data.tokenizing.replies import Rendering, ReplyFinder
+from meshtune.components.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Replies carry their reasoning between these, and mean the tokens.
+_REASONING_TAGS = ("<think>", "</think>")
+
+
+class Draft(NamedTuple):
+    """An example as text, waiting to be tokenised with others."""
+
+    rendering: Rendering
+    plain: bool
+    """Whether BOS and EOS are still to be added, as no chat template did."""
+    label_all: bool
+    reply: Rendering | None = None
+    """Under `join: tokens`, the reply. `rendering` is then the prompt alone."""
+    is_document: bool = False
+
+
+class Labeller:
+    def __init__(
+        self, config: DatasetConfig, section: str, tokenizer: PreTrainedTokenizerBase, chat_template: Templates | None
+    ) -> None:
+        self._config, self._section = config, section
+        self._tokenizer, self._chat_template = tokenizer, chat_template
+        self._encoder = TextEncoder(tokenizer)
+        spellings = sorted(self._encoder.special_tokens.keys() - _REASONING_TAGS, key=len, reverse=True)
+        self._special = re.compile("|".join(re.escape(text) for text in spellings if text.strip()) or "(?!)")
+        self.stop_token_ids: set[int] = set()
+        self.used_chat_template = False
+        self._finder = lru_cache(maxsize=32)(self._new_finder)
+
+    def draft(self, example: Chat | Document) -> Draft:
+        """Does all that can fail for one row, so that `finish` can work on many."""
+        if isinstance(example, Document):
+            parse = self._config.parse_special_tokens is not False
+            draft = Draft(self._plain(example.text, parse), plain=True, label_all=True, is_document=True)
+        elif self._chat_template is None:
+            draft = self._join(example)
+        else:
+            draft = Draft(self._render(example), plain=False, label_all=self._config.train_on == "all")
+        self._check(draft.rendering)
+        if draft.reply is not None:
+            self._check(draft.reply)
+        return draft
+
+    def shortened(self, draft: Draft, max_length: int) -> Draft:
+        """Without the text that lies far beyond `max_length` tokens. A document is split instead, and stays whole."""
+        if draft.is_document:
+            return draft
+        reply = draft.reply and self._encoder.beginning(draft.reply, max_length)
+        return draft._replace(rendering=self._encoder.beginning(draft.rendering, max_length), reply=reply)
+
+    def finish(self, drafts: list[Draft]) -> list[Tokens]:
+        encoded = self._encoder.encode([draft.rendering for draft in drafts])
+        replies = iter(self._encoder.encode([draft.reply for draft in drafts if draft.reply is not None]))
+        return [
+            self._label(draft, tokens, None if draft.reply is None else next(replies).ids)
+            for draft, tokens in zip(drafts, encoded, strict=True)
+        ]
+
+    def _new_finder(self, source: str, options: str) -> ReplyFinder:
+        """Options can change how a template opens and closes a reply, so each set of them is probed anew."""
+        template = ChatTemplate(source, self._tokenizer, f"{self._section}.chat_template", json.loads(options))
+        literal = None if self._config.parse_special_tokens else self._special
+        return ReplyFinder(template, self._encoder.added_tokens, literal)
+
+    def _render(self, chat: Chat) -> Rendering:
+        replies = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        if not replies and self._config.train_on != "all":
+            raise BrokenRow("the chat has no assistant turn to train on")
+        trained = [turn for turn in replies if turn not in chat.untrained]
+        options = self._config.chat_template_kwargs | chat.options
+        tools = chat.tools or parse_tools(options.get("tools"))
+        chat = replace(chat, tools=tools, options={key: value for key, value in chat.options.items() if key != "tools"})
+        options.pop("tools", None)
+        assert self._chat_template is not None
+        source = choose_template(self._chat_template, bool(tools), f"{self._section}.chat_template")
+        finder = self._finder(source, json.dumps(options, default=str))
+        rendering = finder.render(chat, set(trained[-1:] if self._config.train_on == "last_reply" else trained))
+        for option in options:
+            if option not in source:
+                rendering.notes.add(f"get the option {excerpt(option)}, which the chat template does not read")
+        self.used_chat_template = True
+        for stop in rendering.stops:
+            if stop in self._encoder.added_tokens:
+                self.stop_token_ids.add(self._encoder.added_tokens[stop])
+            else:
+                rendering.notes.add(
+                    f"end a reply with {stop}, which is not one token of this tokenizer, so generation will not stop "
+                    f"there. Use a {self._section}.chat_template that ends replies with {{{{ eos_token }}}}"
+                )
+        return rendering
+
+    def _join(self, chat: Chat) -> Draft:
+        if chat.separator is None or chat.tools or chat.options or self._config.chat_template_kwargs:
+            raise UserError(
+                f"{self._config.origin} has chats, tools or chat_template_kwargs, but no chat template to render them. "
+                f"Set {self._section}.chat_template to a Jinja string or file, or use an instruction-tuned model."
+            )
+        *system, prompt, reply = (message["content"] for message in chat.messages)
+        context = "".join(text if text[-1].isspace() else f"{text}\n\n" for text in system) + prompt
+        parse, label_all = bool(self._config.parse_special_tokens), self._config.train_on == "all"
+        if self._config.join == "tokens":
+            return Draft(self._plain(context, parse), True, label_all, reply=self._plain(reply, parse))
+        # A space belongs to the word after it, as tokenizers see it. A line break belongs to the prompt.
+        start = len(context) + len(chat.separator.rstrip(" "))
+        rendering = self._plain(context + chat.separator + reply, parse)
+        rendering.spans.append((start, len(rendering.text)))
+        return Draft(rendering, True, label_all)
+
+    def _plain(self, text: str, parse_special_tokens: bool) -> Rendering:
+        if self._tokenizer.eos_token_id is None:
+            raise UserError("The tokenizer has no EOS token to end a sample with. Set model.tokenizer to one that has.")
+        self.stop_token_ids.add(self._tokenizer.eos_token_id)
+        rendering = Rendering(text)
+        if not parse_special_tokens:
+            rendering.literals = [token.start() for token in self._special.finditer(text)]
+        elif self._config.parse_special_tokens is None and self._special.search(text):
+            rendering.notes.add(
+                f"spell special tokens, which become those tokens ({self._section}.parse_special_tokens: false keeps "
+                "them as text)"
+            )
+        return rendering
+
+    def _check(self, rendering: Rendering) -> None:
+        text, key = rendering.text, f"{self._section}.parse_special_tokens"
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise BrokenRow(TOO_LARGE)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            near = excerpt(text[max(error.start - 15, 0) : error.end + 15])
+            raise BrokenRow(f"the text is not valid Unicode near {near}. Save the whole file as UTF-8") from None
+        if rendering.literals and not self._encoder.can_keep_literals:
+            raise BrokenRow(f"the text spells a special token, which this tokenizer cannot keep as text. Set {key}")
+        if rendering.literals and self._config.parse_special_tokens is None:
+            rendering.notes.add(f"spell special tokens, which are kept as text ({key}: true makes them tokens)")
+
+    def _label(self, draft: Draft, encoded: Encoded, reply: list[int] | None) -> Tokens:
+        ids, spans = encoded
+        if draft.plain:
+            # Text that was rendered beforehand brings its own BOS and EOS.
+            prefix, eos = self._encoder.prefix, [self._tokenizer.eos_token_id]
+            prefix = [] if ids[: len(prefix)] == prefix else prefix
+            if reply is None:
+                starts, tail = [start for start, _ in spans], [] if ids[-1:] == eos else eos
+            else:
+                starts, tail = [len(ids)], reply
+            ids = prefix + ids + tail
+            spans = [(len(prefix) + start, len(ids)) for start in starts]
+        input_ids = np.array(ids, dtype=np.int64)
+        if draft.label_all:
+            return Tokens(input_ids, input_ids)
+        labels = np.full(len(ids), IGNORE_INDEX, dtype=np.int64)
+        for start, end in spans:
+            labels[start:end] = input_ids[start:end]
+        return Tokens(input_ids, labels)

@@ -1,0 +1,149 @@
+"""A narrow, random-weight copy of a model, on which a way of running it can be tried in about a second."""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from meshtune.components.config.schema import PeftConfig
+from meshtune.components.data.batching.micro_batch import MicroBatch
+from meshtune.components.data.batching.split import BatchSplitter
+from meshtune.components.data.sample import IGNORE_INDEX, Sample
+from meshtune.components.engine.narrowing import Level, narrowed
+from meshtune.components.errors import UserError, first_line
+from meshtune.components.model.balance import coefficient, own_probabilities
+from meshtune.components.model.language_model import ForwardPath, LanguageModel
+from meshtune.components.model.lora import add_adapters
+from meshtune.components.model.source import ModelSource
+from meshtune.components.model.structure import UnsupportedModelError
+
+# Rounding stays far below this through a hundred layers, and a real difference far above.
+TOLERANCE = 1e-3
+_MAX_PARAMETERS = 200_000_000
+_LENGTHS = (19, 16, 7, 11)
+
+
+class Miniature:
+    """Has all the model's layers under their real names. Its own forward, on each sample alone, is the truth."""
+
+    def __init__(self, source: ModelSource, device: torch.device, divisor: int, peft: PeftConfig | None) -> None:
+        """Its widths and head counts are multiples of `divisor`, so that it can be sharded that many ways."""
+        self.device = device
+        self._peft = peft and peft.model_copy(update={"dropout": 0})
+        self.samples = _samples(source.vocab_size)
+        failure = f"it would have over {_MAX_PARAMETERS:,} parameters"
+        for level in Level:
+            try:
+                with quietly():
+                    self.source = replace(source, config=narrowed(source.config, level, divisor))
+                    if self._parameter_count() <= _MAX_PARAMETERS:
+                        self._run_own_forward()
+                        return
+            except UserError:
+                raise
+            except Exception as error:  # A model may need sizes that fit together in ways that we cannot see.
+                failure = first_line(error)
+        raise UnsupportedModelError(f"no small copy of the model could be built to check it on: {failure}")
+
+    def build(self, path: ForwardPath) -> LanguageModel:
+        model = self._model(path.attention)
+        model.load_state_dict(self._weights)
+        built = LanguageModel(model, path, self.device)
+        if built.balance:
+            built.balance.prices = self._prices(built.balance.experts)
+        return built
+
+    def micro_batches(self, path: ForwardPath) -> list[MicroBatch]:
+        return BatchSplitter(flat=path.flat, whole_samples=bool(coefficient(self.source.config))).split(self.samples)[0]
+
+    def difference(self, loss: float, gradients: dict[str, Tensor]) -> str | None:
+        """How a result differs from that of the model's own forward, if it does."""
+        if not math.isclose(loss, self._loss, rel_tol=TOLERANCE):
+            return f"the loss is off by {abs(loss / self._loss - 1):.0e}"
+        floor = 1e-2 * float(torch.stack([grad.abs().max() for grad in self.gradients.values()]).median())
+        for name, expected in self.gradients.items():
+            found = gradients.get(name, torch.zeros_like(expected)).reshape(expected.shape)
+            error = float((found - expected).abs().max()) / max(float(expected.abs().max()), floor, 1e-30)
+            if not error <= TOLERANCE:
+                return f"the gradient of {name} is off by {error:.0e}"
+        return None
+
+    def _prices(self, experts: int) -> Tensor:
+        """Further apart than a real balance loss's, so that a fault in it shows beside the token loss."""
+        return torch.linspace(-1, 1, experts, device=self.device)
+
+    def _parameter_count(self) -> int:
+        with torch.device("meta"):
+            return self._stock_model("eager").num_parameters()
+
+    def _model(self, attention: str) -> PreTrainedModel:
+        model = self._stock_model(attention)
+        add_adapters(model, self._peft)
+        return model.to(self.device).train()
+
+    def _stock_model(self, attention: str) -> PreTrainedModel:
+        return AutoModelForCausalLM.from_config(
+            copy.deepcopy(self.source.config),
+            dtype=torch.float32,
+            attn_implementation=attention,
+            trust_remote_code=self.source.trust_remote_code,
+        )
+
+    def _run_own_forward(self) -> None:
+        model = self._model("eager")
+        perturb_weights(model)
+        self._weights = model.state_dict()
+        losses, side_losses = [], []
+        for sample in self.samples:
+            input_ids, labels = (torch.tensor(array, device=self.device) for array in (sample.input_ids, sample.labels))
+            output = model(input_ids=input_ids[None], use_cache=False)
+            losses.append(cross_entropy(output.logits[0, :-1].float(), labels[1:], reduction="sum"))
+            if coefficient(model.config):
+                probabilities = own_probabilities(output, model.config)
+                side_losses.append(probabilities.sum(0) @ self._prices(probabilities.shape[1]))
+        loss = torch.stack(losses).sum()
+        sum(side_losses, loss).backward()
+        self._loss = loss.item()
+        self.gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """A trial leaves no warnings about a model that the user never asked for, and draws the same on every rank."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _samples(vocab_size: int) -> list[Sample]:
+    """Unequal lengths, a shared prefix, and unlabelled prompts."""
+    generator = np.random.default_rng(0)
+    tokens = [generator.integers(0, vocab_size, length) for length in _LENGTHS]
+    tokens[1][:6] = tokens[0][:6]
+    return [Sample(ids, np.where(np.arange(len(ids)) < 3, IGNORE_INDEX, ids)) for ids in tokens]
+
+
+@torch.no_grad()
+def perturb_weights(model: nn.Module) -> None:
+    """Fresh weights hide faults: attention is nearly uniform, and a gate or bias at zero does nothing."""
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            if parameter.ndim < 2:
+                # A small scale is one that the model multiplies up. More noise would make it chaotic.
+                spread = 0.1 * min(1, float(parameter.abs().max()) or 1)
+            else:
+                spread = 0.5 * parameter.shape[-1] ** -0.5
+            parameter.add_(torch.randn(parameter.shape).to(parameter.device), alpha=spread)

@@ -1,0 +1,153 @@
+"""Choosing the fastest way to run a model that gives what its own forward gives, by trying them on a small copy."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshtune.components.config.schema import PeftConfig
+from meshtune.components.device.kernels import compiles_kernels
+from meshtune.components.engine.miniature import Miniature, quietly
+from meshtune.components.errors import UserError, first_line
+from meshtune.components.model.attention import FLAT_ATTENTION
+from meshtune.components.model.balance import WAY_OUT, coefficient
+from meshtune.components.model.language_model import ForwardPath, LanguageModel
+from meshtune.components.model.patching.stages import BlockOutputs
+from meshtune.components.model.settings import attention_dropout, rope_depends_on_length, setting
+from meshtune.components.model.source import ModelSource
+from meshtune.components.model.structure import UnsupportedModelError, blocks
+
+logger = logging.getLogger(__name__)
+
+Gradients = dict[str, Tensor]
+_BYTES_PER_LOGIT = 20  # The logits, their fp32 copy, its exponential and their gradients.
+
+
+def local_gradients(model: LanguageModel) -> Gradients:
+    return {name: weight.grad for name, weight in model.model.named_parameters() if weight.grad is not None}
+
+
+class Probe:
+    def __init__(
+        self, source: ModelSource, device: torch.device, divisor: int = 1, peft: PeftConfig | None = None
+    ) -> None:
+        self._source, self._device = source, device
+        self._miniature: Miniature | None = None
+        try:
+            self._miniature = Miniature(source, device, divisor, peft)
+        except UnsupportedModelError as error:
+            self._why_no_miniature = str(error)
+            if coefficient(source.config):
+                raise UserError(f"model: the balance loss cannot be checked, because {error}. {WAY_OUT}") from None
+
+    def choose_path(self, longest: int, dtype: torch.dtype = torch.float32) -> ForwardPath:
+        """The fastest exact path for samples of up to `longest` tokens. Warns of what is lost, and why."""
+        path = self._exact_path(longest)
+        compiled = compiles_kernels(self._device, dtype)
+        if self._device.type == "cuda" and not compiled:
+            logger.warning("fp32 uses no tensor cores and no compiled kernels, so it is many times slower than bf16.")
+        elif compiled and path.flat and (dropout := attention_dropout(self._source.config)):
+            logger.warning(
+                "With %s, attention runs one segment at a time. On short samples, that is several times slower.",
+                dropout,
+            )
+        return replace(path, compiled=compiled)
+
+    def _exact_path(self, longest: int) -> ForwardPath:
+        reason: str | None = f"the model's RoPE changes for samples as long as {longest} tokens"
+        length_matters = rope_depends_on_length(self._source.config, longest)
+        if not length_matters and not (reason := self.objection(ForwardPath())):
+            logger.info("Fast path: checked against the model's own forward.")
+            return ForwardPath()
+
+        plain = ForwardPath("eager", shortcuts=False)
+        if of_head := self.objection(plain):
+            logger.warning(
+                "Plain path for the loss, which takes about %.1f GiB for each 1,000 tokens of a micro-batch: the model "
+                "computes its full logits, because %s.",
+                _BYTES_PER_LOGIT * 1000 * self._source.vocab_size / 2**30,
+                of_head,
+            )
+            plain = replace(plain, fused_head=False)
+            if coefficient(self._source.config) and (of_balance := self.objection(plain)):
+                raise UserError(f"model: the balance loss would not be exact: {of_balance}. {WAY_OUT}")
+        flat, of_shortcuts = replace(plain, attention=FLAT_ATTENTION), reason
+        if not length_matters and not (reason := self.objection(flat)):
+            logger.warning(
+                "Fast path for attention. Everything else in the model runs as it is written, because %s. That costs "
+                "up to a fifth of the speed.",
+                of_shortcuts,
+            )
+            return flat
+        fused = replace(plain, attention="sdpa")
+        path = plain if self.objection(fused) else fused
+        logger.warning(
+            "Plain path for attention, which shares no prefix and is several times slower on short samples%s: samples "
+            "run one at a time, because %s.",
+            ", and whose memory grows with the square of the length" if path is plain else "",
+            reason,
+        )
+        return path
+
+    def objection(
+        self,
+        path: ForwardPath,
+        prepare: Callable[[LanguageModel], None] = lambda model: None,
+        collect: Callable[[LanguageModel, Tensor], tuple[Tensor, Gradients]] | None = None,
+    ) -> str | None:
+        """Why the model cannot be run this way, or None if it can.
+
+        A parallel layout is tried by applying it in `prepare`, and by summing and gathering in `collect`.
+        """
+        if self._miniature is None:
+            return self._why_no_miniature
+        try:
+            with quietly():
+                model = self._miniature.build(path)
+                prepare(model)
+                loss = torch.stack([model(batch) for batch in self._miniature.micro_batches(path)]).sum()
+                loss.backward()
+        except UnsupportedModelError as error:
+            return str(error)
+        except Exception as error:  # Model code that is run in a way it was not written for may raise anything.
+            return f"a small copy of the model fails that way ({type(error).__name__}: {first_line(error)})"
+        loss, gradients = collect(model, loss.detach()) if collect else (loss, local_gradients(model))
+        difference = self._miniature.difference(loss.item(), gradients)
+        return difference and f"on a small copy of the model, run that way, {difference}"
+
+    def block_outputs(self, path: ForwardPath) -> BlockOutputs:
+        if self._miniature is None:
+            raise UnsupportedModelError(self._why_no_miniature)
+        outputs: dict[Any, Any] = {}
+        with quietly(), torch.no_grad():
+            model, batch = self._miniature.build(path), self._miniature.micro_batches(path)[0]
+            for block in blocks(model.model).values():
+                outputs[block] = None
+                block.register_forward_hook(lambda block, _, output: outputs.update({block: output}))
+            model(batch)
+        lengths = tuple(len(output) if isinstance(output, tuple | list) else None for output in outputs.values())
+        hidden = [output[0] if length else output for output, length in zip(outputs.values(), lengths, strict=True)]
+        hidden_size = setting(model.model.config.get_text_config(), "hidden_size")
+        sizes = [states.numel() for states in hidden if isinstance(states, Tensor)]
+        if not sizes or not isinstance(hidden_size, int):
+            raise UnsupportedModelError("the model has no blocks that hand hidden states on")
+        return BlockOutputs(lengths, math.ceil(max(sizes) / (len(batch) * hidden_size)))
+
+    def freeze_unused(self, model: LanguageModel) -> None:
+        """Text never reaches parts such as a vision tower. Left trainable, they would only decay."""
+        if self._miniature is None:
+            return
+        in_blocks = {parameter for block in blocks(model.model).values() for parameter in block.parameters()}
+        unused = [
+            (name, parameter)
+            for name, parameter in model.model.named_parameters()
+            if parameter.requires_grad and parameter not in in_blocks and name not in self._miniature.gradients
+        ]
+        for _, parameter in unused:
+            parameter.requires_grad_(False)
+        if unused:
+            logger.info("Frozen, because text does not use them: %d weights, such as %s.", len(unused), unused[0][0])

@@ -1,0 +1,109 @@
+"""How the tokens of the running micro-batch lie, for the parts deep inside a stock model that need to know."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from meshtune.components.data.batching.micro_batch import Segment
+
+T = TypeVar("T")
+
+
+class Span(NamedTuple):
+    """Tokens `start` to `stop` of a segment."""
+
+    segment: int
+    start: int
+    stop: int
+
+
+class ForwardContext:
+    """Which tokens this rank has queries for, and how it gets everyone's keys and values. By default it has all."""
+
+    def __init__(
+        self,
+        segments: Sequence[Segment],
+        spans: Sequence[Span] | None = None,
+        gather: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = lambda key, value: (key, value),
+    ) -> None:
+        self.segments = segments
+        self.starts = [0, *accumulate(segment.length for segment in segments)]
+        self.depths: list[int] = []
+        """The position of each segment's first token."""
+        for _, parent in segments:
+            self.depths.append(0 if parent is None else self.depths[parent] + segments[parent].length)
+        self.longest = max(depth + segment.length for depth, segment in zip(self.depths, segments, strict=True))
+        self.spans = spans or [Span(index, 0, segment.length) for index, segment in enumerate(segments)]
+        self.gather = gather
+        self.block_sparse = False
+        """Whether attention is to use its block-sparse kernel."""
+        self.predicting: Tensor | None = None
+        """This rank's tokens that something is predicted from. None stands for all of them."""
+        self.occurrences = torch.empty(0)
+        """How many samples each of this rank's tokens stands for. Set where there is a balance loss."""
+        self.side_losses: list[Tensor] | None = None
+        """Collects losses from inside the model, during the first forward pass."""
+        self._memo: dict[Hashable, Any] = {}
+
+    def lineage(self, segment: int) -> list[int]:
+        """The segment's ancestors from the root on, and itself."""
+        lineage = [segment]
+        while (parent := self.segments[lineage[-1]].parent) is not None:
+            lineage.append(parent)
+        return lineage[::-1]
+
+    @cached_property
+    def positions(self) -> NDArray[np.int64]:
+        runs = zip(self.depths, self.segments, strict=True)
+        return np.concatenate([depth + np.arange(segment.length) for depth, segment in runs])
+
+    @cached_property
+    def own_tokens(self) -> NDArray[np.int64]:
+        """Those that this rank has queries for, in its order."""
+        return np.concatenate([self.starts[index] + np.arange(start, stop) for index, start, stop in self.spans])
+
+    @cached_property
+    def subtree_ends(self) -> NDArray[np.int64]:
+        """Segments lie in depth-first order, so the tokens that see a token are one run: from it to this end."""
+        ends = self.starts[1:]
+        for index, (_, parent) in reversed(list(enumerate(self.segments))):
+            if parent is not None:
+                ends[parent] = max(ends[parent], ends[index])
+        return np.repeat(ends, [segment.length for segment in self.segments])
+
+    def once(self, work: Callable[..., T], *arguments: Hashable) -> T:
+        """`work(self, *arguments)`, worked out by the first layer that asks and shared with the others."""
+        if (work, arguments) not in self._memo:
+            self._memo[work, arguments] = work(self, *arguments)
+        return self._memo[work, arguments]
+
+
+# Not an argument of the model, because many models do not hand extra arguments down.
+_current: ContextVar[ForwardContext] = ContextVar("layout")
+
+
+def current_context() -> ForwardContext:
+    return _current.get()
+
+
+@contextmanager
+def using_context(layout: ForwardContext) -> Iterator[None]:
+    token = _current.set(layout)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """From pinned memory, so that the host does not wait for the GPU's queue to drain."""
+    tensor = torch.from_numpy(np.array(array, order="C"))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

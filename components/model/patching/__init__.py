@@ -1,0 +1,20 @@
+"""Cheaper ways to the same result inside a stock model. The start-up probe checks them with everything else.
+
+Each `fuse` replaces the forward of a module that it recognises by what it computes, and leaves any other alone.
+RMSNorm, RoPE and SwiGLU each have a formula, which a GPU compiles, and a form in few passes for the CPU.
+"""
+
+from torch import nn
+
+from meshtune.components.model.patching import lora, rms_norm, rope, swiglu
+from meshtune.components.model.patching.last_block import last_mlp, run_on_predicting_tokens
+
+
+def take_shortcuts(model: nn.Module, compiled: bool) -> None:
+    mlp = last_mlp(model)
+    for module in model.modules():
+        lora.fuse(module)
+        for shortcut in (rms_norm, rope, swiglu):
+            shortcut.fuse(module, compiled)
+    if mlp is not None:
+        run_on_predicting_tokens(mlp)

@@ -1,0 +1,1 @@
+"""Estimates of memory and speed, for layouts that are not run."""

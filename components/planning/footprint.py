@@ -1,0 +1,215 @@
+"""How much memory a rank needs under a layout, from the model's shapes alone."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from meshtune.components.config.distributed import DistributedConfig
+from meshtune.components.loss.cross_entropy import CHUNK_ROWS
+from meshtune.components.model.language_model import LanguageModel
+from meshtune.components.model.patching.activations import Kept
+from meshtune.components.model.structure import blocks, unwrapped
+from meshtune.components.parallel.tensor_plan import Plan
+from meshtune.components.parallel.tensor_styles import NEEDS_PARTNER, Style, all_cuts, parent_of
+
+_FP32 = 4
+# On the CPU, freed memory is kept but not all of it can be used again. These shares of a micro-batch's activations, and
+# of the weights that a sharder gathers in each pass, are fitted to runs of benchmarks/plan_accuracy.py.
+_SLACK_OF_ACTIVATIONS, _SLACK_OF_GATHERED = 0.25, 2.0
+
+
+class Load(NamedTuple):
+    """The largest micro-batch before context parallelism splits it, and how many a rank runs in a step."""
+
+    tokens: int
+    labels: int
+    micro_batches: int
+    longest: int
+    """Tokens in the longest sample."""
+    longest_tiled: int
+    """The same among the micro-batches whose samples are all short enough for the CPU's tiled attention."""
+
+
+class Memory(NamedTuple):
+    """Bytes. Each part is given at its largest, so `peak` can be less than their sum."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    buffers: float
+    runtime: float
+    peak: float
+    checkpoint: float
+    """The copy in host memory that a save makes."""
+
+
+class _Size(NamedTuple):
+    """Elements on one tensor-parallel rank."""
+
+    total: float
+    trained: float
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: str
+    compute_bytes: int
+    optimizer_bytes: float
+    """For each trained element."""
+    runtime_bytes: float
+
+
+class Footprint:
+    """Of one model under one tensor-parallel plan."""
+
+    def __init__(
+        self, model: LanguageModel, kept: dict[str, list[Kept]], plan: Plan, tp_size: int, setting: Setting
+    ) -> None:
+        self._setting, self._path, self._tp_size = setting, model.path, tp_size
+        stock = model.model
+        cut, block_of = (
+            all_cuts(stock, plan),
+            {weight: name for name, block in blocks(stock).items() for weight in block.parameters()},
+        )
+        sizes = {
+            weight: _Size(count := weight.numel() / (tp_size if name in cut else 1), count * weight.requires_grad)
+            for name, weight in stock.named_parameters()
+        }
+        ends = stock.get_input_embeddings(), stock.get_output_embeddings()
+        embedding, head = (unwrapped(module).get_parameter("weight") for module in ends)
+        self._embedding, self._head, self._is_tied = sizes[embedding], sizes[head], embedding is head
+        self._vocabulary, self._hidden = head.shape
+        self._own_vocabulary = self._head.total / self._hidden
+        self._heads = getattr(stock.config.get_text_config(), "num_attention_heads", 0)
+        by_block: dict[str | None, list[_Size]] = {name: [] for name in (*kept, None)}
+        for weight, size in sizes.items():
+            if weight is not embedding and weight is not head:
+                by_block[block_of.get(weight)].append(size)
+        self._others = _sum(by_block.pop(None))
+        self._blocks = [_sum(of_block) for of_block in by_block.values()]
+        self._kept = [self._split_kept(name, tensors, plan) for name, tensors in kept.items()]
+
+    def _split_kept(self, block: str, tensors: list[Kept], plan: Plan) -> dict[str, float]:
+        """A block's bytes on one tensor-parallel rank, by what they grow with."""
+        own = {name.removeprefix(f"{block}."): style for name, style in plan.items() if name.startswith(f"{block}.")}
+        regions = tuple(f"{parent_of(name)}." for name, style in own.items() if style in NEEDS_PARTNER)
+        experts = tuple(f"{name}." for name, style in own.items() if style is Style.EXPERTS)
+        gathering = tuple(f"{name.partition('.')[0]}." for name in own)
+        found: dict[str, float] = defaultdict(float)
+        for maker, user, width, size, grows_with in tensors:
+            is_cut = f"{maker}.".startswith(regions) or (f"{maker}.".startswith(experts) and width != self._hidden)
+            own_size = size / (self._tp_size if is_cut else 1)
+            is_between_regions = grows_with == "tokens" and not f"{user}.".startswith(gathering)
+            found["tokens between regions" if is_between_regions else grows_with] += own_size
+            found["uncut pairs"] += size * (grows_with == "pairs")
+            found["widest"] = max(found["widest"], own_size * (grows_with == "tokens"))
+        return found
+
+    def memory(self, config: DistributedConfig, dp_size: int, load: Load, stages: Sequence[range]) -> Memory:
+        """The fullest rank's. `stages` are runs of blocks, which the pipeline's ranks take in turn."""
+        by_rank = [
+            [index for stage in stages[rank :: config.pp_size] for index in stage] for rank in range(config.pp_size)
+        ]
+        memories = (self._of_rank(config, dp_size, load, rank, own) for rank, own in enumerate(by_rank))
+        return max(memories, key=lambda memory: memory.peak)
+
+    def _of_rank(self, config: DistributedConfig, dp_size: int, load: Load, pp_rank: int, own: list[int]) -> Memory:
+        compute, group = self._setting.compute_bytes, dp_size * config.cp_size
+        shards = 1 if config.strategy == "ddp" else group // config.dp_replicate_size
+        has_embedding, has_head = pp_rank == 0, pp_rank == config.pp_size - 1
+        ends = [self._embedding] * has_embedding + [self._head] * has_head
+        root = _sum([self._others, *(ends[:1] if self._is_tied else ends)])
+        total, trained = _sum([root, *(self._blocks[index] for index in own)])
+        block = max((self._blocks[index] for index in own), default=_Size(0, 0))
+
+        masters = _FP32 * trained + compute * (total - trained)
+        weights, gradients = masters / shards, _FP32 * trained / shards
+        optimizer = self._setting.optimizer_bytes * trained / shards
+        is_replicated = shards == 1 and config.strategy != "megatron_fsdp"
+        # Gradients grow while activations shrink, unless they stay allocated or an earlier micro-batch left them.
+        gradients_stay = load.micro_batches > 1 or is_replicated
+        head_gradient = _FP32 * self._head.trained * has_head
+        if config.pp_size > 1 and config.pipeline.pp_schedule == "gpipe":
+            head_gradient *= load.micro_batches  # The loss makes it in the forward pass.
+        if config.strategy == "megatron_fsdp":
+            stage = config.zero_dp_strategy
+            weights = _FP32 * trained / (shards if stage else 1) + compute * total / (shards if stage == 3 else 1)
+            gradients, gradients_stay = _FP32 * trained / (shards if stage >= 2 else 1), True
+            optimizer = self._setting.optimizer_bytes * trained / (shards if stage else 1)
+            gathered = compute * (root.total + 2 * block.total) * (stage == 3)
+            at_head = gathered + head_gradient
+            at_end = gathered + compute * root.trained + _FP32 * (root.trained + block.trained) * (stage >= 2)
+        elif is_replicated:
+            is_summed_in_place = self._path.shortcuts and self._path.fused_head
+            at_head = at_end = compute * trained * (compute != _FP32) + head_gradient * (not is_summed_in_place)
+        else:
+            # FSDP2 gathers all that is outside the blocks for the whole pass, and a block ahead of the running one.
+            gathered = compute * (root.total + 2 * block.total)
+            at_head = gathered + head_gradient + (compute + _FP32) * block.trained
+            at_end = compute * root.total + (compute + _FP32) * (root.trained + block.trained)
+
+        activations = (
+            self._activations(config, load, own, _in_flight(config, load, pp_rank))
+            + self._logits(config, load) * has_head
+        )
+        runtime = self._setting.runtime_bytes
+        if self._setting.device == "cpu":
+            runtime += _SLACK_OF_ACTIVATIONS * sum(self.kept_by_block(config, load, own))
+            runtime += 0 if is_replicated else masters * _SLACK_OF_GATHERED
+        resting = runtime + weights + optimizer
+        peak = resting + max(gradients * gradients_stay + activations + at_head, gradients + at_end)
+        saved = (_FP32 + self._setting.optimizer_bytes) * trained / shards
+        return Memory(weights, gradients, optimizer, activations, max(at_head, at_end), runtime, peak, saved)
+
+    def kept_by_block(self, config: DistributedConfig, load: Load, own: list[int]) -> list[float]:
+        """What each block keeps of one micro-batch, unless it is recomputed."""
+        tokens, sequence_shards = load.tokens / config.cp_size, self._tp_size if config.splits_sequence else 1
+        return [
+            tokens * (block["tokens"] + block["tokens between regions"] / sequence_shards)
+            + tokens * self._keys_kept(block, load) * block["pairs"]
+            + block["nothing"]
+            for block in (self._kept[index] for index in own)
+        ]
+
+    def _keys_kept(self, block: dict[str, float], load: Load) -> float:
+        """For how many keys a query's probabilities are kept, by an attention that kept any when it was measured."""
+        if self._path.flat and self._setting.device != "cpu":
+            return 0
+        is_tiled = self._path.flat and block["uncut pairs"] <= _FP32 * self._heads  # Dropout keeps more.
+        if not is_tiled:
+            return load.longest
+        # Tiles cover the half that is not masked, and overhang it. Longer samples take a kernel that keeps none.
+        return min(load.longest_tiled, load.longest_tiled / 2 + 40)
+
+    def _activations(self, config: DistributedConfig, load: Load, own: list[int], in_flight: float) -> float:
+        tokens, by_block = load.tokens / config.cp_size, self.kept_by_block(config, load, own)
+        hidden = tokens * self._hidden * self._setting.compute_bytes
+        held = in_flight * sum(by_block)
+        if config.activation_checkpointing:
+            inputs = len(own) * hidden / (self._tp_size if config.splits_sequence else 1)
+            held = in_flight * inputs + max(by_block, default=0)
+        # The embedding's and the last norm's outputs, and the gradients that the running layer has in hand.
+        return held + 4 * hidden + 2 * tokens * max((self._kept[index]["widest"] for index in own), default=0)
+
+    def _logits(self, config: DistributedConfig, load: Load) -> float:
+        labels, compute = load.labels / config.cp_size, self._setting.compute_bytes
+        if not self._path.fused_head:
+            return (2 * compute * load.tokens / config.cp_size + 4 * _FP32 * labels) * self._vocabulary
+        rows = labels / max(1, math.ceil(labels / CHUNK_ROWS[self._setting.device]))
+        return rows * self._own_vocabulary * (_FP32 if compute == _FP32 else _FP32 + compute)
+
+
+def _in_flight(config: DistributedConfig, load: Load, pp_rank: int) -> float:
+    """How many micro-batches a rank has run forward, and not yet backward."""
+    if config.pp_size == 1:
+        return 1
+    later_ranks = config.pp_size - 1 - pp_rank
+    most = {"gpipe": math.inf, "1f1b": later_ranks + 1, "interleaved1f1b": later_ranks + (config.pp_size + 1) / 2}
+    return min(load.micro_batches, most[config.pipeline.pp_schedule])
+
+
+def _sum(sizes: list[_Size]) -> _Size:
+    return _Size(sum(size.total for size in sizes), sum(size.trained for size in sizes))

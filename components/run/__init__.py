@@ -1,0 +1,1 @@
+"""A run's folder: its config, its metrics and its results."""

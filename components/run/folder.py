@@ -1,0 +1,170 @@
+"""A run's `output_dir`: who may write to it, and what lies where."""
+
+import itertools
+import json
+import logging
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from meshtune.components.config.loader import load_config
+from meshtune.components.errors import RunError, UserError, root_cause
+from meshtune.components.run import atomic
+
+logger = logging.getLogger(__name__)
+
+_CONFIG_HEADER = "# The resolved config of a meshtune run. Running it repeats the run.\n"
+REPORT_HEADER = "<!doctype html>\n<!-- A meshtune report. -->\n"
+_SECONDS_FOR_A_KILLED_RUN_TO_END = 2
+
+
+class RunFolder:
+    def __init__(self, path: str | Path, key: str = "output_dir") -> None:
+        self.path = usable_path(path, key)
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.final = self.path / "final"
+        self.facts = self.path / "run_facts.json"
+        self.report = self.path / "report.html"
+        # The system releases this lock when its process ends, however it ends.
+        self._lock = FileLock(self.path / ".lock")
+        self._locked_file: os.stat_result | None = None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(timeout=_SECONDS_FOR_A_KILLED_RUN_TO_END)
+            self._locked_file = Path(self._lock.lock_file).stat()
+        except Timeout:
+            raise UserError(f"output_dir: another run is writing to {self.path}. Wait, or choose another.") from None
+        except OSError as error:
+            raise UserError(f"output_dir: cannot write to {self.path}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    @property
+    def is_ours(self) -> bool:
+        """False once the folder that this process locked is gone: another run may be at its path by now."""
+        try:
+            return self._locked_file is None or os.path.samestat(self._locked_file, Path(self._lock.lock_file).stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:  # That says nothing of whose it is. If it lasts, the next write will report it.
+            return True
+
+    def check_is_ours(self) -> None:
+        if not self.is_ours:
+            raise self.replaced_error()
+
+    def replaced_error(self) -> RunError:
+        return RunError(f"{self.path} was deleted, moved or replaced during this run, which therefore stops.")
+
+    def check_is_writable(self) -> None:
+        """Before the work. A resumed run's lock file may well be writable in a folder that is not."""
+        for path in filter(os.path.lexists, (self.path, self.checkpoints, self.final)):
+            if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
+                raise UserError(
+                    f"output_dir: cannot write to {path}. Change its permissions, or choose another output_dir and "
+                    "name this one in checkpoint.restore_from."
+                )
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step_{step}"
+
+    def saved_checkpoints(self) -> list[Path]:
+        """Newest first. One that is still being written, or that was set aside, has another name."""
+        steps = [re.fullmatch(r"step_(\d+)", path.name) for path in self.checkpoints.glob("step_*")]
+        return [self.checkpoint(step) for step in sorted((int(match[1]) for match in steps if match), reverse=True)]
+
+    def saved_config(self) -> dict[str, Any] | None:
+        """None unless a run wrote it."""
+        is_ours = self.config.is_file() and self.config.read_bytes().startswith(_CONFIG_HEADER.encode())
+        return load_config(self.config).model_dump(mode="json") if is_ours else None
+
+    def final_facts(self) -> dict[str, Any]:
+        """Which weights `final/` holds. Empty if there is none, or if no run wrote it."""
+        try:
+            return json.loads((self.final / "training.json").read_text())
+        except (OSError, ValueError):
+            return {}
+
+    def results(self) -> list[Path]:
+        """What starting afresh would destroy."""
+        found = {
+            self.final: self.final.exists(),
+            self.checkpoints: bool(self.saved_checkpoints()),
+            self.metrics: self.metrics.is_file() and self.metrics.stat().st_size > 0,
+            self.config: self.config.exists() and self.saved_config() is None,
+        }
+        return [path for path, exists in found.items() if exists]
+
+    def start(self, config_yaml: str, checkpoint: Path | None, step: int, overwrite: bool) -> None:
+        """Put the folder in the state of `step`. The order is such that a kill at any point can be resumed from."""
+        for leftover in (
+            *self.path.glob(".*.partial"),
+            *self.path.glob(".*.discarded"),
+            *self.checkpoints.glob(".step_*"),
+        ):
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+        metrics = (checkpoint / "metrics.jsonl").read_text(encoding="utf-8") if checkpoint else ""
+        if overwrite:
+            atomic.discard(self.final)
+        elif self.final.is_dir() and self.final_facts().get("step", math.inf) > step:
+            if self.metrics.exists():
+                shutil.copy(self.metrics, self.final)
+            _set_aside(self.final)
+        for folder in self.saved_checkpoints():
+            if checkpoint is not None and folder.samefile(checkpoint):
+                break
+            if overwrite:
+                atomic.discard(folder)
+            elif int(folder.name.removeprefix("step_")) > step:
+                _set_aside(folder)
+        # A run that is killed writes no report, and must not leave one of the steps that it replaced.
+        self.facts.unlink(missing_ok=True)
+        if is_report(self.report):
+            self.report.unlink()
+        atomic.write_text(self.metrics, metrics)
+        atomic.write_text(self.config, _CONFIG_HEADER + config_yaml)
+
+
+def usable_path(path: str | Path, key: str) -> Path:
+    """With `~` expanded. It need not exist, but the system has to be able to say whether it does."""
+    try:
+        expanded = Path(path).expanduser()
+        with suppress(FileNotFoundError, NotADirectoryError):
+            expanded.stat()
+    except RuntimeError:
+        raise UserError(
+            f"{key}: '{path}' starts with the home of a user who does not exist. Is it ~/ or ./~?"
+        ) from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"{key}: cannot use {str(path)[:300]!r}: {root_cause(error)}.") from None
+    return expanded
+
+
+def is_report(path: Path) -> bool:
+    """Whether meshtune wrote the file, and so may replace it."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(REPORT_HEADER)) == REPORT_HEADER.encode()
+    return False
+
+
+def _set_aside(folder: Path) -> None:
+    """It is damaged, or the run has been rewound past it. Either way, deleting it is for the user to do."""
+    names = (folder.with_name(f"{folder.name}.unused{'' if number == 1 else number}") for number in itertools.count(1))
+    aside = folder.rename(next(name for name in names if not name.exists()))
+    logger.info("The run goes on from before %s, which is now %s.", folder.name, aside)
