@@ -3,11 +3,12 @@
 import argparse
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from meshtune.components.config.paths import path_problem
+from meshtune.components.config.validation import path_problem
 
 # Without allow_abbrev=False, an override could be taken for the start of an option's name.
 _TAKES_OVERRIDES: dict[str, Any] = {
@@ -142,33 +143,23 @@ def _path_or_name(text: str) -> str:
     return text
 
 
-def _port(text: str) -> int:
-    if _count(text) > 65535:
-        raise argparse.ArgumentTypeError(f"should be a port from 1 to 65535, but got '{text}'")
-    return int(text)
+def _number(kind: type, meaning: str, accepts: Callable[[float], bool]) -> Callable[[str], Any]:
+    def read(text: str) -> Any:
+        with suppress(ValueError):
+            if accepts(value := kind(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"should be {meaning}, but got '{text}'")
+
+    return read
 
 
-def _not_negative(text: str) -> float:
-    with suppress(ValueError):
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"should be a number from 0, but got '{text}'")
+_count = _number(int, "a whole number from 1 to 999999999", lambda value: 1 <= value < 10**9)
+_port = _number(int, "a port from 1 to 65535", lambda value: 1 <= value <= 65535)
+_fraction = _number(float, "a number between 0 and 1", lambda value: 0 < value < 1)
+_not_negative = _number(float, "a number from 0", lambda value: 0 <= value < math.inf)
 
 
 def _gibibytes(text: str) -> float:
     if (match := re.fullmatch(r"(\d*\.?\d+) *(g|gb|gib)?", text, re.IGNORECASE)) and float(match[1]):
         return float(match[1])
     raise argparse.ArgumentTypeError(f"should be a number of GiB, such as 80, but got '{text}'")
-
-
-def _count(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"should be a whole number from 1 to 999999999, but got '{text}'")
-    return int(text)
-
-
-def _fraction(text: str) -> float:
-    with suppress(ValueError):
-        if 0 < float(text) < 1:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"should be a number between 0 and 1, but got '{text}'")

@@ -1,48 +1,31 @@
 """What each command calls. Heavy imports wait until the config has been found good."""
 
+import pkgutil
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from meshtune.arguments import command_parser, script_parser
-from meshtune.components.config.blame import blaming_model_settings
 from meshtune.components.config.loader import load_config, to_yaml
 from meshtune.components.config.schema import Config
+from meshtune.components.config.targets import blaming_model_settings
 from meshtune.components.errors import RunError, UserError, explaining_os_errors
 from meshtune.components.launch import process
 from meshtune.components.launch.out_of_memory import explaining_out_of_memory
+from meshtune.recipes import slurm, sweep
+
+Command = Callable[[Namespace], int | None]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    arguments, overrides = command_parser().parse_known_args(words)
+    arguments, arguments.overrides = command_parser().parse_known_args(words, Namespace(words=words))
+    if "config" not in arguments:
+        command_parser().parse_args(words)  # These take no overrides.
     with process.reporting_errors(), explaining_os_errors():
-        if "config" not in arguments:
-            _use_results(command_parser().parse_args(words))  # These take no overrides.
-        elif arguments.command == "slurm":
-            _submit(arguments, overrides)
-        elif arguments.multirun:
-            ranks = f"--nproc-per-node={arguments.nproc_per_node}"
-            _sweep(arguments, overrides, [sys.executable, "-m", "meshtune", "train", ranks])
-        elif arguments.command in ("train", "verify"):
-            should_launch = arguments.nproc_per_node * arguments.nnodes > 1 and not process.under_launcher()
-            with process.silenced() if should_launch else nullcontext():  # Rank 0 will say the same.
-                config = _load(arguments, overrides)
-            _check_ranks(arguments, config, should_launch)
-            if should_launch:
-                from meshtune.components.launch.torchrun import Nodes, launch
-
-                nodes = Nodes(arguments.nnodes, arguments.node_rank, arguments.master_addr, arguments.master_port)
-                return launch(arguments.nproc_per_node, nodes, words, config)
-            with blaming_model_settings(config.model), explaining_out_of_memory(config):
-                _run_as_rank(arguments, config)
-        else:
-            config = _load(arguments, overrides)
-            with blaming_model_settings(config.model):
-                _inspect(arguments, config)
-    return 0
+        return _COMMANDS[arguments.command](arguments) or 0
 
 
 @contextmanager
@@ -51,13 +34,13 @@ def command_line() -> Iterator[Config]:
 
     With `--multirun`, the script is started again for each run, and this process exits without entering the block.
     """
-    arguments, overrides = script_parser().parse_known_args()
+    arguments, arguments.overrides = script_parser().parse_known_args()
     with process.reporting_errors(), explaining_os_errors():
         if arguments.multirun:
             interpreter_and_script = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
-            _sweep(arguments, overrides, [sys.executable, *interpreter_and_script])
+            _sweep(arguments, [sys.executable, *interpreter_and_script])
             sys.exit(0)
-        config = _load(arguments, overrides)
+        config = _load(arguments, arguments.overrides)
         config.distributed.resolve_dp_size(process.world_size())
         with blaming_model_settings(config.model), explaining_out_of_memory(config):
             yield config
@@ -67,9 +50,27 @@ def _load(arguments: Namespace, overrides: list[str]) -> Config:
     return load_config(arguments.config, [*overrides, "overwrite=true"] if arguments.overwrite else overrides)
 
 
-def _check_ranks(arguments: Namespace, config: Config, should_launch: bool) -> None:
-    """Whether this process starts ranks or is one, the axes have to fit their number."""
+def _recipe(name: str, options: str) -> Command:
+    """Calls the function `module:name` in `recipes/` with the config, if the command has one, and these options."""
+
+    def command(arguments: Namespace) -> None:
+        values = [getattr(arguments, option) for option in options.split()]
+        config = _load(arguments, arguments.overrides) if "config" in arguments else None
+        with blaming_model_settings(config.model) if config else nullcontext():
+            pkgutil.resolve_name(f"meshtune.recipes.{name}")(*([config] if config else []), *values)
+
+    return command
+
+
+def _on_ranks(work: Callable[[Config, Namespace], None], arguments: Namespace) -> int | None:
+    """Start the ranks, each of which comes here again, or be one."""
     ranks, nodes = arguments.nproc_per_node, arguments.nnodes
+    if arguments.multirun:
+        _sweep(arguments, [sys.executable, "-m", "meshtune", "train", f"--nproc-per-node={ranks}"])
+        return None
+    should_launch = ranks * nodes > 1 and not process.under_launcher()
+    with process.silenced() if should_launch else nullcontext():  # Rank 0 will say the same.
+        config = _load(arguments, arguments.overrides)
     if nodes > 1 and (arguments.node_rank not in range(nodes) or not arguments.master_addr):
         raise UserError(f"--nnodes {nodes} needs --master-addr, and a --node-rank from 0 to {nodes - 1}.")
     if nodes == 1 and arguments.node_rank:
@@ -80,76 +81,46 @@ def _check_ranks(arguments: Namespace, config: Config, should_launch: bool) -> N
             "Unset them, or start several nodes with torchrun."
         )
     config.distributed.resolve_dp_size(ranks * nodes if should_launch else process.world_size())
+    if should_launch:
+        from meshtune.components.launch.torchrun import Nodes, launch
+
+        meeting = Nodes(nodes, arguments.node_rank, arguments.master_addr, arguments.master_port)
+        return launch(ranks, meeting, arguments.words, config)
+    with blaming_model_settings(config.model), explaining_out_of_memory(config):
+        return work(config, arguments)
 
 
-def _run_as_rank(arguments: Namespace, config: Config) -> None:
-    if arguments.command == "verify":
-        from meshtune.recipes.verify import verify
+def _train(config: Config, _arguments: Namespace) -> None:
+    from meshtune.recipes.train import FinetuneRecipe
 
-        if not verify(config, arguments.steps, arguments.layers, arguments.tolerance):
-            raise RunError("The layout differs from the reference.")
-    else:
-        from meshtune.recipes.train import FinetuneRecipe
-
-        recipe = FinetuneRecipe(config)
-        recipe.setup()
-        recipe.run_train_validation_loop()
+    recipe = FinetuneRecipe(config)
+    recipe.setup()
+    recipe.run_train_validation_loop()
 
 
-def _sweep(arguments: Namespace, overrides: list[str], command: list[str]) -> None:
-    from meshtune.recipes.sweep import runs_of, sweep
+def _verify(config: Config, arguments: Namespace) -> None:
+    from meshtune.recipes.verify import verify
 
+    if not verify(config, arguments.steps, arguments.layers, arguments.tolerance):
+        raise RunError("The layout differs from the reference.")
+
+
+def _sweep(arguments: Namespace, command: list[str]) -> None:
     if process.under_launcher() or getattr(arguments, "nnodes", 1) > 1:
         raise UserError(
             "--multirun starts each run's ranks itself, on one machine. Use `meshtune train --multirun "
             "--nproc-per-node N` without torchrun and --nnodes, or `meshtune slurm --multirun`."
         )
     options = [f"--config={arguments.config}", *(["--overwrite"] if arguments.overwrite else [])]
-    sweep(runs_of(overrides, partial(_load, arguments)), [*command, *options])
+    sweep.sweep(sweep.runs_of(arguments.overrides, partial(_load, arguments)), [*command, *options])
 
 
-def _submit(arguments: Namespace, overrides: list[str]) -> None:
-    from meshtune.recipes.slurm import submit
-    from meshtune.recipes.sweep import runs_of
-
+def _submit(arguments: Namespace) -> None:
     if arguments.multirun:
-        configs = [run.config for run in runs_of(overrides, partial(_load, arguments)) if run.config]
+        configs = [run.config for run in sweep.runs_of(arguments.overrides, partial(_load, arguments)) if run.config]
     else:
-        configs = [_load(arguments, overrides)]
-    submit(configs, arguments.dry_run)
-
-
-def _inspect(arguments: Namespace, config: Config) -> None:
-    if arguments.command == "config":
-        sys.stdout.write(to_yaml(config))
-    elif arguments.command == "data":
-        from meshtune.recipes.data import show_data
-
-        show_data(config, arguments.dump)
-    else:
-        from meshtune.recipes.plan import show_plan
-
-        show_plan(config, arguments.world_size, arguments.memory, arguments.device)
-
-
-def _use_results(arguments: Namespace) -> None:
-    if arguments.command == "export":
-        from meshtune.recipes.export import export_checkpoint
-
-        export_checkpoint(
-            arguments.checkpoint,
-            arguments.output,
-            arguments.merge,
-            arguments.dtype,
-            arguments.base_model,
-            arguments.trust_remote_code,
-        )
-    elif arguments.command == "report":
-        from meshtune.recipes.report import compare_runs
-
-        compare_runs(arguments.runs, arguments.output)
-    else:
-        _generate(arguments)
+        configs = [_load(arguments, arguments.overrides)]
+    slurm.submit(configs, arguments.dry_run)
 
 
 def _generate(arguments: Namespace) -> None:
@@ -169,3 +140,16 @@ def _generate(arguments: Namespace) -> None:
         run.answer(arguments.prompt)
     else:
         run.chat()
+
+
+_COMMANDS: dict[str, Command] = {
+    "train": partial(_on_ranks, _train),
+    "verify": partial(_on_ranks, _verify),
+    "slurm": _submit,
+    "generate": _generate,
+    "config": lambda arguments: print(to_yaml(_load(arguments, arguments.overrides)), end=""),
+    "data": _recipe("data:show_data", "dump"),
+    "plan": _recipe("plan:show_plan", "world_size memory device"),
+    "export": _recipe("export:export_checkpoint", "checkpoint output merge dtype base_model trust_remote_code"),
+    "report": _recipe("report:compare_runs", "runs output"),
+}

@@ -13,8 +13,8 @@ from meshtune.components.device.backends import own_backends
 from meshtune.components.engine.miniature import quietly
 from meshtune.components.engine.probe import Probe
 from meshtune.components.errors import UserError, first_line
+from meshtune.components.launch.allocator import peak_memory_gib
 from meshtune.components.launch.process import silenced
-from meshtune.components.loggers.memory import peak_memory_gib
 from meshtune.components.model.attention import tiles
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.language_model import LanguageModel

@@ -1,11 +1,11 @@
 """`meshtune export`: any checkpoint to a Hugging Face folder, in one process."""
 
 import logging
-import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import stored_tensors, tied_names
 from meshtune.components.model.weights import by_layer, fingerprint, initial_weights, source_keys
 from meshtune.components.parallel.mesh import Mesh
-from meshtune.components.run.folder import usable_path
+from meshtune.components.run.folder import RunFolder, usable_path
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +37,10 @@ def export_checkpoint(
         if output.exists() and not (output.is_dir() and not any(output.iterdir())):
             raise UserError(f"--output: {output} exists already. Name a new folder.")
         parent = next(parent for parent in output.resolve().parents if parent.exists())
-        if not (parent.is_dir() and os.access(parent, os.W_OK)):
-            raise UserError(f"--output: cannot write to {parent}. Name another folder.")
+        try:
+            TemporaryDirectory(dir=parent).cleanup()
+        except OSError as error:
+            raise UserError(f"--output: cannot write to {parent}: {error.strerror}. Name another folder.") from None
         folder, manifest = open_checkpoint(path, Mesh(torch.device("cpu")))
     peft = PeftConfig.model_validate(manifest.config["peft"]) if manifest.config["peft"] else None
     if merge and peft is None:
@@ -84,7 +86,7 @@ def export_checkpoint(
         manifest = replace(manifest, source_keys=keys)
     else:
         assets = Assets(saved, model)
-    layers, metrics = map(read, by_layer(names).values()), (folder / "metrics.jsonl").read_bytes()
+    layers, metrics = map(read, by_layer(names).values()), RunFolder(folder).metrics.read_bytes()
     export.write(output.resolve(), layers, assets, dtype, None if merge else peft, manifest, metrics)
     logger.info("Step %d is in %s.", manifest.step, output)
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TextIO
 
 from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.config.dataset import PackedSequenceConfig
-from meshtune.components.config.loader import load_saved
 from meshtune.components.config.schema import ModelConfig
+from meshtune.components.config.validation import validate
 from meshtune.components.data.corpus import load_corpus
 from meshtune.components.data.formats.examples import Message
 from meshtune.components.data.prompts import Prompter, before_last_reply
@@ -47,7 +47,7 @@ class TrainedRun:
         if not folder.final.is_dir():
             raise UserError(f"{folder.path} has no final/ yet. Run its training command again to finish it.")
         self._folder, self._options = folder, options
-        self._config = config = load_saved(folder.config)
+        self._config = config = validate(folder.read_config())
         self._source = self._base() if config.peft else self._open(ModelConfig(**_weights_at(str(folder.final))))
         if self._source.tokenizer is None:
             raise UserError(f"{folder.final} has no tokenizer, so text cannot be put to it.")

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING
 
 from meshtune.components.data import overview
 from meshtune.components.errors import UserError, root_cause
-from meshtune.components.loggers.logger import Outcome
-from meshtune.components.report.facts import Facts
+from meshtune.components.loggers.trackers import Outcome
 from meshtune.components.report.page import write_report
-from meshtune.components.report.run import Run
+from meshtune.components.report.run import Facts, Run
 from meshtune.components.run.folder import RunFolder
 
 if TYPE_CHECKING:

@@ -14,19 +14,18 @@ from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.checkpoint.resume import find_start
 from meshtune.components.checkpoint.saver import Saver, best_checkpoint
 from meshtune.components.checkpoint.storage import Reader
-from meshtune.components.config.display import without_passwords
 from meshtune.components.config.loader import to_yaml
+from meshtune.components.config.tree import without_passwords
 from meshtune.components.errors import RunError, UserError, explaining_os_errors, first_line
 from meshtune.components.loggers.console import ConsoleLogger
-from meshtune.components.loggers.jsonl import JsonlLogger
-from meshtune.components.loggers.logger import MetricLogger, Outcome, TrackedRun, Tracker
 from meshtune.components.loggers.mlflow import MlflowTracker
 from meshtune.components.loggers.tensorboard import TensorBoardTracker
-from meshtune.components.loggers.trackers import Trackers
+from meshtune.components.loggers.trackers import Outcome, TrackedRun, Tracker, Trackers
 from meshtune.components.loggers.wandb import WandbTracker
 from meshtune.components.model.lora import is_adapter_weight
 from meshtune.components.model.weights import fingerprint, source_keys
 from meshtune.components.run.folder import RunFolder
+from meshtune.components.run.metrics import JsonlLogger
 from meshtune.recipes.report import RunReport
 from meshtune.recipes.trainer import Trainer
 
@@ -39,7 +38,7 @@ class RunRecord:
     def __init__(self, folder: RunFolder, trainer: Trainer) -> None:
         self._folder, self._trainer = folder, trainer
         self._config = config = trainer.config
-        self._loggers: list[MetricLogger] = []
+        self._loggers: list[JsonlLogger | ConsoleLogger] = []
         self._jsonl: JsonlLogger | None = None
         self._trackers = Trackers(())
         self._to_close = ExitStack()
@@ -96,8 +95,8 @@ class RunRecord:
             self._to_close.callback(lambda: self._trackers.close(self._outcome))
             report = RunReport(self._folder, self._trainer)
             self._to_close.callback(self._write_report, report)
-            self._add_logger(self._jsonl)
-            self._add_logger(ConsoleLogger(self.step, manifest.total_steps))
+            console = self._to_close.enter_context(closing(ConsoleLogger(self.step, manifest.total_steps)))
+            self._loggers += [self._jsonl, console]
 
     def close(self) -> None:
         """Call it while the exception that ends the run, if any, is being handled: the report quotes it."""
@@ -193,9 +192,6 @@ class RunRecord:
         if config.mlflow:
             trackers.append(MlflowTracker(config.mlflow, run))
         return trackers
-
-    def _add_logger(self, metric_logger: MetricLogger) -> None:
-        self._loggers.append(self._to_close.enter_context(closing(metric_logger)))
 
     def _check_settings(self) -> None:
         config, folder, base_model = self._config, self._folder, self._trainer.source.base_model

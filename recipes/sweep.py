@@ -1,6 +1,5 @@
 """`--multirun`: one run per combination of values, each in a process and a folder of its own, and then a table."""
 
-import json
 import logging
 import math
 import shlex
@@ -17,9 +16,10 @@ from rich.table import Table
 from meshtune.components.config.schema import Config
 from meshtune.components.errors import RunError, Stopped, UserError
 from meshtune.components.launch.out_of_memory import after_sigkill
-from meshtune.components.launch.signals import StopRequest
+from meshtune.components.launch.process import StopRequest
 from meshtune.components.launch.sweep_syntax import Point, expand
 from meshtune.components.run.folder import RunFolder
+from meshtune.components.run.metrics import latest
 
 logger = logging.getLogger(__name__)
 
@@ -110,8 +110,6 @@ def _show(runs: Sequence[Run]) -> None:
 
 
 def _last_metrics(config: Config) -> dict[str, float]:
-    latest: dict[str, float] = {}
-    with suppress(OSError, ValueError), RunFolder(config.output_dir).metrics.open(encoding="utf-8") as lines:
-        for line in lines:  # A kill may have cut the last one short.
-            latest |= json.loads(line)
-    return latest
+    with suppress(OSError):
+        return latest(RunFolder(config.output_dir).read_metrics())
+    return {}

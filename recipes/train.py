@@ -9,8 +9,8 @@ from meshtune.components.checkpoint.resume import commits_so_far
 from meshtune.components.config.schema import Config
 from meshtune.components.errors import Stopped, explaining_os_errors
 from meshtune.components.launch import process
-from meshtune.components.launch.signals import StopRequest
-from meshtune.components.loggers.memory import memory_metrics
+from meshtune.components.launch.allocator import memory_metrics
+from meshtune.components.launch.process import StopRequest
 from meshtune.components.model.flops import throughput
 from meshtune.components.model.source import ModelSource
 from meshtune.components.run.folder import RunFolder

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.gpu.workloads import BATCH_SIZE, LORA_RANK, WORKLOADS, Workload
 from meshtune.components.config.validation import validate
 from meshtune.components.data.sample import Sample
-from meshtune.components.loggers.memory import peak_memory_gib
+from meshtune.components.launch.allocator import peak_memory_gib
 from meshtune.components.model.flops import matmul_flops
 from meshtune.components.model.source import ModelSource
 from meshtune.components.parallel.mesh import local_device

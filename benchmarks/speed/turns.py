@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from meshtune.components.config.schema import Config
-from meshtune.components.loggers.memory import peak_memory_gib
+from meshtune.components.launch.allocator import peak_memory_gib
 from meshtune.components.model.source import ModelSource
 from meshtune.components.parallel.mesh import local_device
 from meshtune.recipes.trainer import Trainer

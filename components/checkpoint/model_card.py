@@ -8,14 +8,13 @@ from typing import Any
 import yaml
 
 from meshtune.components.checkpoint.manifest import Manifest
+from meshtune.components.run.metrics import latest, parse_metrics
 
 _SETTINGS = ("seed", "precision", "step_scheduler", "optimizer", "lr_scheduler", "clip_grad_norm", "peft")
 
 
 def write_model_card(folder: Path, manifest: Manifest, metric_lines: bytes, is_adapter: bool) -> None:
-    metrics: dict[str, Any] = {}
-    for line in metric_lines.splitlines():
-        metrics |= json.loads(line)
+    metrics = latest(parse_metrics(metric_lines))
     facts = {
         "Base model": manifest.config["model"] | {"revision": manifest.base_commit},
         "Data": {key: manifest.config[key] for key in ("dataset", "validation_dataset", "packed_sequence")},

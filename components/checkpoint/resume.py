@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from meshtune.components.checkpoint.manifest import DamagedCheckpointError, Manifest
-from meshtune.components.config.display import leaves
 from meshtune.components.config.schema import ModelConfig, OptimizerConfig
+from meshtune.components.config.tree import leaves
 from meshtune.components.config.validation import validate
 from meshtune.components.errors import UserError
 from meshtune.components.optim.optimizer import build_optimizer

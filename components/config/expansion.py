@@ -13,7 +13,8 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 
 from meshtune.components.config.limits import LONGEST_CHAIN, Budget
-from meshtune.components.config.parsing import read, settled
+from meshtune.components.config.parsing import read, resolve_scalars
+from meshtune.components.config.tree import mapped
 from meshtune.components.errors import UserError
 
 SCHEME = "meshtune"
@@ -36,35 +37,34 @@ class Expansion:
     def counted_file(self, contents: Any) -> Any:
         """Its `defaults:` are names, and Hydra resolves those by rules of its own."""
         if isinstance(contents, dict) and "defaults" in contents:
-            return self.counted(contents) | {"defaults": settled(contents["defaults"], lambda *_: True)}
+            return self.counted(contents) | {"defaults": resolve_scalars(contents["defaults"], lambda *_: True)}
         return self.counted(contents)
 
-    def counted(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self.counted(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.counted(item) for item in value]
+    def counted(self, node: Any) -> Any:
+        return mapped(node, self._as_a_call)
+
+    def _as_a_call(self, _key: str, value: Any) -> Any:
         if not isinstance(value, str) or ("${" not in value and len(value) < _LONG_TEXT):
             return value
         self._texts.append(value)
         return f"${{{SCHEME}:{len(self._texts) - 1}}}"
 
-    def resolve(self, index: int, parent: Any, node: Any) -> Any:
-        text, key, call = self._texts[index], node._key(), node._value()
+    def resolve(self, index: int, *, _parent_: Any, _node_: Any) -> Any:
+        text, key, call = self._texts[index], _node_._key(), _node_._value()
         self._chain += 1
         try:
             if self._chain > LONGEST_CHAIN:
                 raise UserError(f"{self.budget.name}: a ${{..}} leads through more than {LONGEST_CHAIN} others.")
             self.budget.spend("references", len(_REFERENCE.findall(text)))
-            parent[key] = text
-            value = parent[key]
+            _parent_[key] = text
+            value = _parent_[key]
             self.budget.count_all(OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value)
         except UserError as refusal:
             self.refusal = refusal
             raise
         finally:
             self._chain -= 1
-            parent[key] = call
+            _parent_[key] = call
         return value
 
 
@@ -73,20 +73,16 @@ _current: ContextVar[Expansion] = ContextVar("expansion")
 
 @contextmanager
 def expanding(name: str) -> Iterator[Expansion]:
-    # Each time, because a program's tests may have cleared these registries.
-    OmegaConf.register_new_resolver(SCHEME, _resolve, replace=True)
-    Plugins.instance().register(_Source)
     token = _current.set(expansion := Expansion(name))
+    # Each time, because a program's tests may have cleared these registries.
+    OmegaConf.register_new_resolver(SCHEME, expansion.resolve, replace=True)
+    Plugins.instance().register(_Source)
     try:
         yield expansion
     finally:
         _current.reset(token)
         if expansion.refusal:  # OmegaConf has wrapped it in an error of its own, or dropped it.
             raise expansion.refusal from None
-
-
-def _resolve(index: int, *, _parent_: Any, _node_: Any) -> Any:
-    return _current.get().resolve(index, _parent_, _node_)
 
 
 class _Source(FileConfigSource):

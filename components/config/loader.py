@@ -19,10 +19,11 @@ from meshtune.components.config.automodel import dialect
 from meshtune.components.config.automodel.translate import translate
 from meshtune.components.config.expansion import SCHEME, expanding
 from meshtune.components.config.limits import Budget
-from meshtune.components.config.overrides import parse_value, split_overrides
-from meshtune.components.config.parsing import RepeatedKeyError, read, settled
+from meshtune.components.config.overrides import parse_value, set_key, split_overrides
+from meshtune.components.config.parsing import RepeatedKeyError, read, resolve_scalars
 from meshtune.components.config.schema import Config
 from meshtune.components.config.targets import check_library_keys
+from meshtune.components.config.tree import replaced
 from meshtune.components.config.validation import check_values, keeps_spelling, validate
 from meshtune.components.errors import UserError, explaining_os_errors, first_line, suggest
 
@@ -51,14 +52,14 @@ def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
     return config
 
 
-def load_saved(path: Path) -> Config:
-    """A run's `config.yaml`, without importing the code that it names."""
-    return validate(_expand(path, _read(path), [], {}, keeps_spelling))
-
-
 def to_yaml(config: Config) -> str:
     """YAML that loads to the same config."""
     return OmegaConf.to_yaml(_escape_interpolations(config.model_dump(mode="json")))
+
+
+def from_yaml(path: Path) -> dict[str, Any]:
+    """The keys that `to_yaml` wrote, unchecked. Unlike `load_config`, it imports nothing and looks nothing up."""
+    return replaced(resolve_scalars(_read(path), keeps_spelling), r"(\\*)\1\\\$\{", r"\1${")
 
 
 def _find(path: Path) -> Path:
@@ -96,9 +97,9 @@ def _expand(
             keys = _compose(path, expansion.counted_file(written), groups)
             for key, text in pairs:
                 if key not in groups:
-                    _set(keys, key, expansion.counted(parse_value(key, text)))
+                    set_key(keys, key, expansion.counted(parse_value(key, text)))
             Budget(f"{path}, with its overrides,").count_all(keys)
-            keys = expansion.counted(_escape_interpolations(defaults)) | settled(keys, is_text)
+            keys = expansion.counted(_escape_interpolations(defaults)) | resolve_scalars(keys, is_text)
             resolved: Any = OmegaConf.to_container(OmegaConf.create(keys), resolve=True, throw_on_missing=True)
     except (OmegaConfBaseException, RecursionError) as error:
         raise UserError(_describe(error, path)) from None
@@ -152,32 +153,5 @@ def _compose(path: Path, keys: dict[str, Any], groups: dict[str, str]) -> dict[s
     return merged
 
 
-def _set(keys: dict[str, Any], key: str, value: Any) -> None:
-    """Set a dotted key, creating the sections on the way."""
-    # A plan's keys are module patterns, which have dots of their own.
-    *parents, last = key.split(".", 2 if key.startswith("distributed.tp_plan.") else -1)
-    node: Any = keys
-    for part in parents:
-        slot = _slot(node, part, key)
-        if isinstance(node, dict) and node.get(slot) is None:
-            node[slot] = {}
-        node = node[slot]
-    node[_slot(node, last, key)] = value
-
-
-def _slot(node: Any, part: str, key: str) -> int | str:
-    if isinstance(node, dict):
-        return part
-    if not isinstance(node, list):
-        raise UserError(f"{key}: cannot set '{part}' inside a single value. Set that whole key instead.")
-    if part not in map(str, range(len(node))):
-        raise UserError(f"{key}: this is a list, so '{part}' should be an index from 0 to {len(node) - 1}.")
-    return int(part)
-
-
-def _escape_interpolations(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _escape_interpolations(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escape_interpolations(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+def _escape_interpolations(node: Any) -> Any:
+    return replaced(node, r"(\\*)\$\{", r"\1\1\\${")

@@ -38,3 +38,21 @@ def parse_value(key: str, text: str) -> Any:
     if (as_text and text != "null" and not is_quoted) or text.startswith("*"):
         return text
     return parse(text, f"{key}={text:.60}")
+
+
+def set_key(keys: dict[str, Any], key: str, value: Any) -> None:
+    """Creates the sections on the way. `OmegaConf.update` would drop a single value there, or write through a ${..}."""
+    # A TP plan's keys are module patterns, which have dots of their own.
+    parts = key.split(".", 2 if key.startswith("distributed.tp_plan.") else -1)
+    node: Any = keys
+    for depth, part in enumerate(parts, start=1):
+        if not isinstance(node, dict | list):
+            raise UserError(f"{key}: cannot set '{part}' inside a single value. Set that whole key instead.")
+        if isinstance(node, list) and part not in map(str, range(len(node))):
+            raise UserError(f"{key}: this is a list, so '{part}' should be an index from 0 to {len(node) - 1}.")
+        slot: Any = int(part) if isinstance(node, list) else part
+        if depth == len(parts):
+            node[slot] = value
+        elif isinstance(node, dict) and node.get(slot) is None:
+            node[slot] = {}
+        node = node[slot]

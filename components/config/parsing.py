@@ -1,8 +1,8 @@
 """YAML text to plain values, within the limits, and without losing how a value was spelled.
 
 YAML reads `1.10` as 1.1, `1:30` as 90 and `off` as false. Whether that was meant depends on the key, and a file's keys
-are known only once Hydra has placed it. Until `settled`, such a value is therefore the bytes of its spelling, which is
-a type that Hydra carries and that no key takes.
+are known only once Hydra has placed it. Until `resolve_scalars`, such a value is therefore the bytes of its spelling,
+which is a type that Hydra carries and that no key takes.
 """
 
 import io
@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import yaml
 
 from meshtune.components.config.limits import MOST, Budget
+from meshtune.components.config.tree import mapped
 from meshtune.components.errors import UserError
 
 _TAG = "tag:yaml.org,2002:"
@@ -122,13 +123,11 @@ def read(path: Path, allow_repeats: bool = False) -> Any:
     return {} if contents is None else contents
 
 
-def settled(value: Any, keeps_spelling: Callable[[str, Any], bool], key: str = "") -> Any:
+def resolve_scalars(keys: Any, keeps_spelling: Callable[[str, Any], bool]) -> Any:
     """`keeps_spelling` gets a dotted key and YAML's reading of its value, and says whether the text is meant."""
-    if isinstance(value, dict):
-        return {name: settled(item, keeps_spelling, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
-    if isinstance(value, list):
-        return [settled(item, keeps_spelling, f"{key}.{index}") for index, item in enumerate(value)]
-    if not isinstance(value, bytes):
-        return value
-    reading = yaml.load(value, _Scalars)
-    return value.decode() if keeps_spelling(key, reading) else reading
+
+    def meant(key: str, spelling: bytes) -> Any:
+        reading = yaml.load(spelling, _Scalars)
+        return spelling.decode() if keeps_spelling(key, reading) else reading
+
+    return mapped(keys, lambda key, value: meant(key, value) if isinstance(value, bytes) else value)

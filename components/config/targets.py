@@ -6,19 +6,24 @@ Checking them takes a slow import, so it happens last, and only for a config tha
 import importlib.util
 import inspect
 import pkgutil
+import re
 import sys
-from collections.abc import Iterable, Mapping
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from meshtune.components.config.schema import Config, OptimizerConfig
-from meshtune.components.errors import UserError, first_line, suggest
+from meshtune.components.config.schema import Config, ModelConfig, OptimizerConfig
+from meshtune.components.errors import RunError, UserError, first_line, suggest
 
 # Spellings that transformers converts on the way in, so that they are not attributes afterwards.
 _OLDER_MODEL_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "torch_dtype", "head_dim", "use_cache")
 _DTYPES = ("float32", "bfloat16", "float16", "float64", "float", "half", "double")
 _MOST_LAYERS = 10_000
+_MODEL_CODE = ("transformers", "meshtune.components.model.")
+_OTHER_CAUSES = re.compile(r"gloo|nccl|cuda|by peer|broken pipe|timed out", re.IGNORECASE)
 
 
 def check_library_keys(config: Config) -> None:
@@ -109,3 +114,25 @@ def _wanted_instead(key: str, value: Any) -> str | None:
     if key in ("dtype", "torch_dtype") and value is not None and value not in _DTYPES:
         return f"one of {', '.join(_DTYPES)}"
     return None
+
+
+@contextmanager
+def blaming_model_settings(model: ModelConfig) -> Iterator[None]:
+    """transformers checks few settings, and fails when it uses one. Only those that the user wrote are blamed."""
+    written = {
+        "model.config": model.config if isinstance(model.config, dict) else {},
+        "model.overrides": model.overrides,
+    }
+    try:
+        yield
+    except (RunError, OSError):
+        raise
+    except Exception as error:
+        keys = " and ".join(key for key, settings in written.items() if settings)
+        modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if not keys or _OTHER_CAUSES.search(str(error)) or not any(name.startswith(_MODEL_CODE) for name in modules):
+            raise
+        raise UserError(
+            f"{keys}: the model fails with these settings ({type(error).__name__}: {first_line(error):.300}). "
+            f"Check the values of {', '.join(name for settings in written.values() for name in settings)}."
+        ) from None

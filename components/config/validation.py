@@ -1,19 +1,25 @@
 """Plain keys to a `Config`, with pydantic's findings reworded to name the key and the fix."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from meshtune.components.config.paths import PATH_KEYS, path_problem
 from meshtune.components.config.schema import Config
 from meshtune.components.config.section import Section, alternatives
 from meshtune.components.errors import UserError, suggest
 
 _WRONG_SHAPE = ("model_type", "tuple_type")
+_PATH_KEYS = (
+    *("output_dir", "restore_from", "path", "pretrained_model_name_or_path", "config", "tokenizer"),
+    *("dir", "log_dir", "job_dir", "hf_home"),
+)
+_LONGEST_NAME, _LONGEST_PATH = 255, 4000
 
 
 def validate(keys: dict[str, Any]) -> Config:
@@ -43,9 +49,20 @@ def check_values(value: Any, key: str = "") -> None:
     elif isinstance(value, str):
         if found := re.search("[\0\ud800-\udfff]", value):
             raise UserError(f"{key}: has {found[0]!a}, which is not a character of any text. Remove it.")
-        is_path = key.rpartition(".")[2] in PATH_KEYS and str in _kinds(key) and "://" not in value
+        is_path = key.rpartition(".")[2] in _PATH_KEYS and str in _kinds(key) and "://" not in value
         if (is_path or key == "wandb.save_dir") and (problem := path_problem(value)):
             raise UserError(f"{key}: {problem}.")
+
+
+def path_problem(path: str) -> str | None:
+    if "\0" in path:
+        return "a path cannot hold the character NUL"
+    if os.path.expanduser(path).startswith("~") and (first := PurePath(path).parts[0]) != "~":  # noqa: PTH111
+        return f"'{first}' means the home of a user '{first[1:]}', and there is none. For your own home, write ~/"
+    sizes = [len(os.fsencode(name)) for name in PurePath(path).parts]
+    if max(sizes, default=0) > _LONGEST_NAME or len(os.fsencode(path)) > _LONGEST_PATH:
+        return f"the path is too long. A name in it can have {_LONGEST_NAME} bytes, and all of it {_LONGEST_PATH}"
+    return None
 
 
 def takes_only_text(key: str) -> bool:

@@ -1,4 +1,4 @@
-"""Keeping freed memory for the next micro-batch, as torch does on a GPU, without letting the heap creep."""
+"""The process's memory: keeping what is freed for the next micro-batch without letting the heap creep, and its peak."""
 
 import ctypes
 import functools
@@ -6,6 +6,8 @@ import math
 import mmap
 import os
 import platform
+import resource
+import sys
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -77,3 +79,16 @@ def _mapping(size: int) -> mmap.mmap:
     with suppress(OSError):  # A kernel without huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """Allocated memory on a GPU; resident memory on the CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+
+
+def memory_metrics(device: torch.device) -> dict[str, float]:
+    """What a GPU reserves beyond what is allocated is lost to fragmentation."""
+    reserved = {"peak_reserved_gib": torch.cuda.max_memory_reserved(device) / 2**30} if device.type == "cuda" else {}
+    return {"peak_memory_gib": peak_memory_gib(device), **reserved}

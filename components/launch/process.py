@@ -3,16 +3,19 @@
 import logging
 import os
 import re
+import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from types import FrameType
+from typing import NoReturn, Self
 
 from meshtune.components.errors import RunError, Stopped
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _SECONDS_FOR_RANK_ZERO_TO_REPORT = 10
 
 
@@ -34,6 +37,29 @@ def local_rank() -> int:
 
 def local_world_size() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+class StopRequest:
+    """Turns a signal to stop into a flag that the loop looks at between steps."""
+
+    def __init__(self) -> None:
+        self.signal_number = 0
+        """0 until one arrives."""
+
+    def __enter__(self) -> Self:
+        can_handle = threading.current_thread() is threading.main_thread()
+        self._earlier = {number: signal.signal(number, self._note) for number in STOP_SIGNALS if can_handle}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _frame: FrameType | None) -> None:
+        # A scheduler's signal may well arrive twice, directly and through the launcher. A second Ctrl-C is meant.
+        if number == signal.SIGINT == self.signal_number:
+            raise KeyboardInterrupt
+        self.signal_number = number
 
 
 class _Console(logging.Handler):

@@ -20,7 +20,7 @@ from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 from meshtune.components.config.schema import Config
 from meshtune.components.errors import RunError, first_line
 from meshtune.components.launch.out_of_memory import after_sigkill
-from meshtune.components.launch.signals import STOP_SIGNALS
+from meshtune.components.launch.process import STOP_SIGNALS
 
 _SECONDS_THAT_SLURM_MAY_SIGNAL_EARLY = 60
 

@@ -2,44 +2,42 @@
 
 import logging
 import sys
-from collections import deque
-from datetime import timedelta
-from statistics import fmean
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from meshtune.components.loggers.logger import Metrics
+from meshtune.components.run.metrics import Metrics
 
 logger = logging.getLogger(__name__)
+
+_SECONDS_TO_ESTIMATE_FROM = 3600
 
 
 class ConsoleLogger:
     def __init__(self, steps_done: int, total_steps: int) -> None:
-        self._total_steps = total_steps
-        self._recent_seconds: deque[float] = deque(maxlen=20)
-        self._bar = None
-        if sys.stderr.isatty():
-            columns = "step", MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}")
-            self._bar = Progress(*columns, console=Console(stderr=True), auto_refresh=False)
-            self._task = self._bar.add_task("", total=total_steps, completed=steps_done)
-            self._bar.start()
+        self._total_steps, self._time_left = total_steps, TimeRemainingColumn()
+        self._bar = Progress(
+            *("step", MofNCompleteColumn(), BarColumn(), "{task.description}", self._time_left, "left"),
+            console=Console(stderr=True),
+            speed_estimate_period=_SECONDS_TO_ESTIMATE_FROM,
+            auto_refresh=False,
+            disable=not sys.stderr.isatty(),
+        )
+        self._task = self._bar.add_task("", total=total_steps, completed=steps_done)
+        self._bar.advance(self._task, 0)  # The estimate starts here, so that the first step has one.
+        self._bar.start()
 
     def log(self, metrics: Metrics) -> None:
         step = int(metrics["step"])
         if "val_loss" in metrics:
             logger.info("step %d/%d  val_loss %.4f", step, self._total_steps, metrics["val_loss"])
             return
-        self._recent_seconds.append(metrics["step_seconds"])
-        seconds = round(fmean(self._recent_seconds) * (self._total_steps - step))
-        left = timedelta(seconds=min(seconds, timedelta.max.days * 86400))  # A huge max_steps means "until max_time".
-        loss, speed = f"loss {metrics['loss']:.4f}", f"{metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
-        if self._bar is not None:
-            self._bar.update(self._task, completed=step, description=f"{loss}  {speed}", refresh=True)
-        else:
+        loss, speed = f"loss {metrics['loss']:.4f}", f"{metrics['tokens_per_second']:,.0f} tokens/s"
+        self._bar.update(self._task, completed=step, description=f"{loss}  {speed} ", refresh=True)
+        if self._bar.disable:
             details = f"grad_norm {metrics['grad_norm']:.3f}  lr {metrics['lr']:.2e}"
-            logger.info("step %d/%d  %s  %s  %s", step, self._total_steps, loss, details, speed)
+            left = self._time_left.render(self._bar.tasks[0])
+            logger.info("step %d/%d  %s  %s  %s  %s left", step, self._total_steps, loss, details, speed, left)
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.stop()
+        self._bar.stop()

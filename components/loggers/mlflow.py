@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from meshtune.components.config.display import flattened, without_passwords
 from meshtune.components.config.trackers import MlflowConfig
+from meshtune.components.config.tree import flattened, without_passwords
 from meshtune.components.errors import import_extra
-from meshtune.components.loggers.logger import Line, Outcome, TrackedRun
+from meshtune.components.loggers.trackers import Line, Outcome, TrackedRun
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ import yaml
 
 from meshtune.components.config.trackers import TensorBoardConfig
 from meshtune.components.errors import import_extra
-from meshtune.components.loggers.logger import Line, Outcome, TrackedRun
+from meshtune.components.loggers.trackers import Line, Outcome, TrackedRun
 
 
 class TensorBoardTracker:

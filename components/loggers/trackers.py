@@ -5,17 +5,53 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
 
-from meshtune.components.config.display import without_passwords
+from meshtune.components.config.tree import without_passwords
 from meshtune.components.errors import first_line
-from meshtune.components.loggers.logger import Line, Metrics, Outcome, Tracker
+from meshtune.components.run.metrics import Metrics
 
 logger = logging.getLogger(__name__)
+
+Outcome = Literal["finished", "stopped", "failed"]
 
 _SECONDS_TO_FINISH = 20
 """Less than the 30 that torchrun and Slurm leave between SIGTERM and SIGKILL."""
 _SECONDS_BETWEEN_SENDS, _MOST_SECONDS_BETWEEN_TRIES = 1.0, 60.0
 _LINES_PER_SEND = 64
+
+
+class Line(NamedTuple):
+    """A line of `metrics.jsonl` on its way to a tracker."""
+
+    step: int
+    values: Metrics
+    time: float
+    """When it was logged, in seconds since 1970."""
+
+
+class TrackedRun(NamedTuple):
+    id: str
+    """The same after a resume."""
+    folder: Path
+    config: dict[str, Any]
+    first_step: int
+
+
+class Tracker(Protocol):
+    """An experiment tracker's client. Its constructor may refuse with a `UserError`, but never uses the network.
+
+    The methods run in a thread of their own, so they may fail or hang. `start` and `send` are then tried again.
+    """
+
+    name: str
+
+    def start(self) -> None: ...
+
+    def send(self, lines: Sequence[Line]) -> None: ...
+
+    def finish(self, outcome: Outcome) -> None: ...
 
 
 class Trackers:

@@ -8,7 +8,7 @@ from typing import Any
 
 from meshtune.components.config.trackers import WandbConfig
 from meshtune.components.errors import UserError, first_line, import_extra
-from meshtune.components.loggers.logger import Line, Outcome, TrackedRun
+from meshtune.components.loggers.trackers import Line, Outcome, TrackedRun
 
 logger = logging.getLogger(__name__)
 

@@ -3,22 +3,41 @@
 import json
 import logging
 from collections import defaultdict
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
-from meshtune.components.config.display import flattened
-from meshtune.components.config.parsing import read, settled
-from meshtune.components.config.validation import keeps_spelling, validate
+from meshtune.components.config.tree import flattened
 from meshtune.components.errors import UserError, root_cause
-from meshtune.components.report.facts import Facts
+from meshtune.components.run import atomic
 from meshtune.components.run.folder import RunFolder
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Facts:
+    """`run_facts.json`. Every field has a default, since a folder from an earlier release has no such file."""
+
+    outcome: str = ""
+    """`running`, `finished`, `stopped` or `failed`. A run that was killed stays `running`."""
+    reason: str = ""
+    total_steps: int | None = None
+    layout: str = ""
+    trained_parameters: int | None = None
+    data: list[tuple[str, dict[str, int]]] = field(default_factory=list)
+    sample_origin: str = ""
+    sample: list[tuple[str, bool]] = field(default_factory=list)
+    """Stretches of text, each with whether it is labelled."""
+
+    def write(self, path: Path) -> None:
+        atomic.write_text(path, json.dumps(asdict(self), indent=1))
 
 
 class Series(NamedTuple):
@@ -43,18 +62,14 @@ class Run:
         if not folder.metrics.is_file():
             raise UserError(f"{folder.path} is not a run's folder: it has no metrics.jsonl. Name a run's output_dir.")
         try:
-            metrics = _read_metrics(folder.metrics)
+            metrics = _by_key(folder.read_metrics())
         except OSError as error:
             raise UserError(f"{folder.metrics} cannot be read: {error.strerror}.") from None
         config, facts = {}, Facts()
-        try:
-            config = _read_config(folder.config)
-        except (OSError, ValueError, UserError) as error:
-            logger.warning("The report leaves out %s: %s", folder.config, root_cause(error))
-        try:
-            facts = Facts.read(folder.facts) if folder.facts.exists() else facts
-        except (OSError, ValueError) as error:
-            logger.warning("The report leaves out %s: %s", folder.facts, root_cause(error))
+        with _left_out_if_damaged(folder.config):
+            config = flattened(folder.read_config())
+        with _left_out_if_damaged(folder.facts), suppress(FileNotFoundError):
+            facts = TypeAdapter(Facts).validate_python(json.loads(folder.facts.read_bytes()))
         return cls(folder.path, config, metrics, facts)
 
     @property
@@ -72,37 +87,21 @@ class Run:
         return Series(steps, gaps) if len(steps) else None
 
 
-def _read_config(path: Path) -> dict[str, str]:
-    """Not through `load_config`, which imports the modules that a config names: looking at a run runs no code."""
-    keys = settled(read(path), keeps_spelling)
-    if not keys or not isinstance(keys, dict):
-        raise ValueError("it holds no config.")
-    # The schema adds the defaults of keys that are newer than the run, which would otherwise show as differences.
-    with suppress(UserError):
-        keys = validate(keys).model_dump(mode="json")
-    return flattened(keys)
+@contextmanager
+def _left_out_if_damaged(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, UserError) as error:
+        logger.warning("The report leaves out %s: %s", path, root_cause(error))
 
 
-def _read_metrics(path: Path) -> dict[str, Series]:
+def _by_key(lines: list[dict[str, float]]) -> dict[str, Series]:
     by_key: dict[str, dict[int, float]] = defaultdict(dict)
-    unreadable = []
-    with path.open("rb") as file:
-        for number, text in enumerate(file, start=1):
-            try:
-                line = json.loads(text)
-                step = int(line.pop("step"))
-            except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
-                if text.strip() and text.endswith(b"\n"):  # A last line without its end is still being written.
-                    unreadable.append(number)
-                continue
-            for key, value in line.items():
-                if type(value) in (float, int):
-                    by_key[key][step] = value
-    if unreadable:
-        logger.warning("%s: skipping %d unreadable line(s). First: line %d.", path, len(unreadable), unreadable[0])
-    metrics = {}
-    for key, by_step in by_key.items():
-        steps, values = np.fromiter(by_step, np.int64), np.fromiter(by_step.values(), np.float64)
-        order = np.argsort(steps)
-        metrics[key] = Series(steps[order], values[order])
-    return metrics
+    for line in sorted(lines, key=lambda line: line["step"]):
+        for key, value in line.items():
+            if key != "step" and type(value) in (float, int):
+                by_key[key][int(line["step"])] = value
+    return {
+        key: Series(np.fromiter(by_step, np.int64), np.fromiter(by_step.values(), np.float64))
+        for key, by_step in by_key.items()
+    }

@@ -14,9 +14,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from meshtune.components.config.loader import load_config
+from meshtune.components.config.loader import from_yaml
+from meshtune.components.config.validation import path_problem, validate
 from meshtune.components.errors import RunError, UserError, root_cause
 from meshtune.components.run import atomic
+from meshtune.components.run.metrics import parse_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -87,10 +89,19 @@ class RunFolder:
         steps = [re.fullmatch(r"step_(\d+)", path.name) for path in self.checkpoints.glob("step_*")]
         return [self.checkpoint(step) for step in sorted((int(match[1]) for match in steps if match), reverse=True)]
 
+    def read_metrics(self) -> list[dict[str, float]]:
+        return parse_metrics(self.metrics.read_bytes(), self.metrics)
+
+    def read_config(self) -> dict[str, Any]:
+        """With the defaults of keys that are newer than the run. A newer release's config stays as it is written."""
+        keys = from_yaml(self.config)
+        with suppress(UserError):
+            keys = validate(keys).model_dump(mode="json")
+        return keys
+
     def saved_config(self) -> dict[str, Any] | None:
         """None unless a run wrote it."""
-        is_ours = self.config.is_file() and self.config.read_bytes().startswith(_CONFIG_HEADER.encode())
-        return load_config(self.config).model_dump(mode="json") if is_ours else None
+        return self.read_config() if _starts_with(self.config, _CONFIG_HEADER) else None
 
     def final_facts(self) -> dict[str, Any]:
         """Which weights `final/` holds. Empty if there is none, or if no run wrote it."""
@@ -141,25 +152,24 @@ class RunFolder:
 
 def usable_path(path: str | Path, key: str) -> Path:
     """With `~` expanded. It need not exist, but the system has to be able to say whether it does."""
+    if problem := path_problem(str(path)):
+        raise UserError(f"{key}: {problem}.")
     try:
-        expanded = Path(path).expanduser()
         with suppress(FileNotFoundError, NotADirectoryError):
-            expanded.stat()
-    except RuntimeError:
-        raise UserError(
-            f"{key}: '{path}' starts with the home of a user who does not exist. Is it ~/ or ./~?"
-        ) from None
-    except (OSError, ValueError) as error:
+            Path(path).expanduser().stat()
+    except OSError as error:
         raise UserError(f"{key}: cannot use {str(path)[:300]!r}: {root_cause(error)}.") from None
-    return expanded
+    return Path(path).expanduser()
 
 
 def is_report(path: Path) -> bool:
     """Whether meshtune wrote the file, and so may replace it."""
+    return _starts_with(path, REPORT_HEADER)
+
+
+def _starts_with(path: Path, header: str) -> bool:
     with suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return file.read(len(REPORT_HEADER)) == REPORT_HEADER.encode()
+        return path.is_file() and path.read_bytes().startswith(header.encode())
     return False
 
 

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from meshtune.components.config import validation
+from meshtune.components.config.tree import mapped
 
 PACKAGE = "nemo_automodel."
 # We have no `_target_` in these, so it cannot be one of our configs that has.
@@ -47,14 +48,11 @@ def is_unread(section: Any) -> bool:
 
 def respell(keys: dict[Any, Any]) -> dict[Any, Any]:
     """The file, ready for overrides and interpolation. Unread sections are emptied, as they name unset secrets."""
-    return {name: {} if is_unread(name) else _respell(value, name) for name, value in keys.items()}
+    return mapped({name: {} if is_unread(name) else value for name, value in keys.items()}, _respell)
 
 
-def _respell(value: Any, name: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _respell(item, key) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_respell(item, None) for item in value]
+def _respell(key: str, value: Any) -> Any:
+    name = key.rpartition(".")[2]
     if not isinstance(value, str):
         return value
     if value in ("none", "None"):
@@ -68,12 +66,8 @@ def _respell(value: Any, name: Any) -> Any:
     return _ENVIRONMENT_VARIABLE.sub(lambda match: f"${{oc.env:{match[1] or match[3]}{match[2] or ''}}}", value)
 
 
-def read_literals(value: Any, key: str = "") -> Any:
+def read_literal(key: str, value: Any) -> Any:
     """Automodel reads any string as a Python literal if it can: `none`, `"1e-8"`, `(0.9, 0.95)`."""
-    if isinstance(value, dict):
-        return {name: read_literals(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
-    if isinstance(value, list):
-        return [read_literals(item, f"{key}.{index}") for index, item in enumerate(value)]
     if not isinstance(value, str) or key.rpartition(".")[2] in _TEMPLATES:
         return value
     if _OWN_TEXT_KEYS.fullmatch(key) or validation.takes_only_text(_as_ours(key)) or key.startswith("slurm.env_vars."):

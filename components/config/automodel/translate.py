@@ -5,8 +5,9 @@ from collections.abc import Collection
 from typing import Any
 
 from meshtune.components.config.automodel import data, layout, model, training
-from meshtune.components.config.automodel.dialect import is_unread, read_literals
+from meshtune.components.config.automodel.dialect import is_unread, read_literal
 from meshtune.components.config.automodel.keys import Account, Keys
+from meshtune.components.config.tree import mapped
 from meshtune.components.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ def translate(
 ) -> dict[str, Any]:
     """`keys` are those `written` in the file, with the `overridden` ones set already, in either spelling."""
     account = Account(written, overridden)
-    root = Keys(read_literals(keys), "", account)
+    root = Keys(mapped(keys, read_literal), "", account)
     _whole_sections(root)
     model.translate_model(root)
     model.translate_peft(root)

@@ -14,8 +14,8 @@ from safetensors import safe_open
 
 from meshtune.cli import main
 from meshtune.components.config import validation
-from meshtune.components.config.blame import blaming_model_settings
 from meshtune.components.config.schema import Config, ModelConfig
+from meshtune.components.config.targets import blaming_model_settings
 from meshtune.components.errors import RunError, UserError, explaining_os_errors
 from tests.harness import Job
 from tests.tiny_models import random_rows

@@ -6,7 +6,7 @@ import yaml
 from pydantic import ValidationError
 
 from meshtune import UserError, load_config
-from meshtune.components.config.loader import SHIPPED, to_yaml
+from meshtune.components.config.loader import SHIPPED, from_yaml, to_yaml
 
 MINIMAL = "model: {pretrained_model_name_or_path: some/model}\ndataset: {path: train.csv}\n"
 
@@ -130,6 +130,12 @@ def test_the_resolved_yaml_loads_to_the_same_config(load):
     assert (config.dataset.system, config.step_scheduler.max_time) == ("1e-5 costs ${price}", 5400)
     assert load(text=to_yaml(config)) == config
     assert "overwrite" not in yaml.safe_load(to_yaml(load("overwrite=true")))
+
+
+def test_a_saved_config_is_read_back_as_it_was_and_looks_nothing_up(load, tmp_path):
+    config = load(r"dataset.system=\${a} \\\${b} \\\\\${c} \ 1e3", "dataset.prompt=1.10")
+    (tmp_path / "saved.yaml").write_text(to_yaml(config) + "note: ${oc.env:HOME}\n")
+    assert from_yaml(tmp_path / "saved.yaml") == config.model_dump(mode="json") | {"note": "${oc.env:HOME}"}
 
 
 @pytest.mark.parametrize(("steps", "epochs", "total"), [("null", "null", 4), (10, "null", 10), (10, 2, 8), (3, 2, 3)])

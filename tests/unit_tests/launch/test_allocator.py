@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from meshtune.components.launch import allocator
-from meshtune.components.loggers.memory import memory_metrics
+from meshtune.components.launch.allocator import memory_metrics
 
 
 @pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="blocks get mappings of their own only on Linux")

@@ -1,3 +1,5 @@
+import errno
+import os
 import shutil
 
 import pytest
@@ -63,3 +65,11 @@ def test_merging_needs_the_very_base_model_wherever_it_is(job, capsys):
     assert "--base-model" in refusal(capsys, *words)
     assert "not the model" in refusal(capsys, *words, "--base-model", save_tiny_model("llama_biases", job.model))
     assert export(*words, "--base-model", moved) == 0
+
+
+def test_a_folder_that_takes_no_file_is_refused_before_the_checkpoint_is_read(tmp_path, capsys, monkeypatch):
+    def read_only(path, *_):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS), path)
+
+    monkeypatch.setattr(os, "mkdir", read_only)
+    assert f"--output: cannot write to {tmp_path}: Read-only" in refusal(capsys, tmp_path, "-o", tmp_path / "a/out")

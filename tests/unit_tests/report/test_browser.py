@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from meshtune.components.report.facts import Facts
+from meshtune.components.report.run import Facts
 from meshtune.recipes.report import compare_runs
 from tests.unit_tests.report.pages import write_run
 

@@ -1,14 +1,17 @@
-"""`metrics.jsonl`."""
+"""Writing and reading `metrics.jsonl`."""
 
 import json
 import logging
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from meshtune.components.errors import RunError
-from meshtune.components.loggers.logger import Metrics
 
 logger = logging.getLogger(__name__)
+
+Metrics = Mapping[str, float]
+"""One line: a training step's, or a validation's."""
 
 
 class JsonlLogger:
@@ -35,5 +38,22 @@ class JsonlLogger:
         except OSError as error:
             raise RunError(f"Could not write {self._path}: {error.strerror}.") from None
 
-    def close(self) -> None:
-        pass
+
+def parse_metrics(contents: bytes, name: object = "metrics.jsonl") -> list[dict[str, float]]:
+    """The file may be damaged, or still being written."""
+    lines, unreadable = [], []
+    for number, text in enumerate(contents.splitlines(keepends=True), start=1):
+        try:
+            line = json.loads(text)
+            lines.append(line | {"step": int(line["step"])})
+        except (ValueError, TypeError, KeyError, OverflowError):
+            if text.strip() and text.endswith(b"\n"):  # A last line without its end is still being written.
+                unreadable.append(number)
+    if unreadable:
+        logger.warning("%s: skipping %d unreadable line(s). First: line %d.", name, len(unreadable), unreadable[0])
+    return lines
+
+
+def latest(lines: Iterable[Metrics]) -> dict[str, float]:
+    """Each metric's last value."""
+    return {key: value for line in lines for key, value in line.items()}
