@@ -21,7 +21,8 @@ Command = Callable[[Namespace], int | None]
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    arguments, arguments.overrides = command_parser().parse_known_args(words, Namespace(words=words))
+    arguments, overrides = command_parser().parse_known_args(words)
+    arguments.words, arguments.overrides = words, overrides
     if "config" not in arguments:
         command_parser().parse_args(words)  # These take no overrides.
     with process.reporting_errors(), explaining_os_errors():
@@ -34,7 +35,8 @@ def command_line() -> Iterator[Config]:
 
     With `--multirun`, the script is started again for each run, and this process exits without entering the block.
     """
-    arguments, arguments.overrides = script_parser().parse_known_args()
+    arguments, overrides = script_parser().parse_known_args()
+    arguments.overrides = overrides
     with process.reporting_errors(), explaining_os_errors():
         if arguments.multirun:
             interpreter_and_script = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
@@ -87,7 +89,8 @@ def _on_ranks(work: Callable[[Config, Namespace], None], arguments: Namespace) -
         meeting = Nodes(nodes, arguments.node_rank, arguments.master_addr, arguments.master_port)
         return launch(ranks, meeting, arguments.words, config)
     with blaming_model_settings(config.model), explaining_out_of_memory(config):
-        return work(config, arguments)
+        work(config, arguments)
+    return None
 
 
 def _train(config: Config, _arguments: Namespace) -> None:
