@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from meshtune.components.config.distributed import ParallelDims
 from meshtune.components.config.schema import Config
 from meshtune.components.data.batching.split import BatchSplitter
 from meshtune.components.data.corpus import Corpus, load_corpus
@@ -37,9 +38,7 @@ def dropouts(config: Config, source: ModelSource) -> list[str]:
 
 
 def splitter_of(config: Config, source: ModelSource, dp_size: int, device_type: str, flat: bool) -> BatchSplitter:
-    return replace(
-        BatchSplitter.of(config, dp_size, device_type),
-        flat=flat,
-        share_prefixes=not dropouts(config, source),
-        whole_samples=bool(coefficient(source.config)),
-    )
+    dims = ParallelDims(dp_size=dp_size, cp_size=config.distributed.cp_size, pp_size=config.distributed.pp_size)
+    splitter = BatchSplitter.of(config.step_scheduler, config.packed_sequence.packed_sequence_size, dims, device_type)
+    whole_samples = bool(coefficient(source.config))
+    return replace(splitter, flat=flat, share_prefixes=not dropouts(config, source), whole_samples=whole_samples)

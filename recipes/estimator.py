@@ -16,9 +16,6 @@ from meshtune.components.errors import UserError, first_line
 from meshtune.components.launch.allocator import peak_memory_gib
 from meshtune.components.launch.process import silenced
 from meshtune.components.model.attention import tiles
-from meshtune.components.model.build import build_empty
-from meshtune.components.model.language_model import LanguageModel
-from meshtune.components.model.lora import add_adapters
 from meshtune.components.model.patching.activations import measure_activations
 from meshtune.components.model.patching.stages import BlockOutputs
 from meshtune.components.model.settings import check_positions_fit
@@ -61,11 +58,7 @@ class Estimator:
         self.first_batches = [self.batches[step] for step in range(1, steps + 1)]
 
         probe = Probe(source, _CPU, peft=config.peft)
-        path = probe.choose_path(self.corpus.longest)
-        stock_model = build_empty(source, path.attention)
-        add_adapters(stock_model, config.peft)
-        self.model = LanguageModel(stock_model, path, _CPU)
-        probe.freeze_unused(self.model)
+        self.model = probe.checked_model(probe.choose_path(self.corpus.longest))
         # By now this process holds what a rank does before it loads: the libraries, the tokenizer and the data.
         runtime = peak_memory_gib(_CPU) * 2**30 if device == "cpu" else 0
         self._setting = Setting(device, self.dtype.itemsize, _optimizer_bytes(config), runtime)
@@ -81,16 +74,16 @@ class Estimator:
     def estimate(self, config: Config, world_size: int, nodes: int) -> Estimate:
         """`config` may differ from the first in its layout and micro-batches. Refuses what is known not to run."""
         layout = config.distributed
-        dp_size = layout.resolve_dp_size(world_size)
+        dims = layout.dims(world_size)
         if layout.cp_size > 1 and not self.model.path.flat:
             raise UserError("distributed.cp_size: this model runs one whole sample at a time. Use 1.")
         check_optimizer(config.optimizer, _CPU, layout.shards_weights(world_size))
         footprint, repeats_work = self.footprint(config)
-        splitter = splitter_of(config, self._source, dp_size, self._device, self.model.path.flat)
+        splitter = splitter_of(config, self._source, dims.dp_size, self._device, self.model.path.flat)
         load, tokens, rounds = self._load(splitter)
         work = (tokens / layout.cp_size / layout.tp_size + rounds * _TOKENS_OF_OVERHEAD[self._device]) / layout.pp_size
         time = work * slowdown(layout, world_size, nodes, load.micro_batches, repeats_work)
-        return Estimate(config, dp_size, load, footprint.memory(layout, dp_size, load, self._stages(layout)), time)
+        return Estimate(config, dims.dp_size, load, footprint.memory(layout, dims, load, self._stages(layout)), time)
 
     def _stages(self, layout: DistributedConfig) -> list[range]:
         if layout.pp_size == 1:

@@ -63,9 +63,9 @@ class RunRecord:
         if not self.is_finished:
             folder.check_is_writable()
 
-        corpus, sharder = trainer.corpus, trainer.sharder
+        corpus, sharder = trainer.corpus, trainer.engine.sharder
         self._assets = Assets(trainer.source, sharder.model.model, corpus.chat_template, corpus.stop_token_ids)
-        self._saver = Saver(config.checkpoint, folder, sharder, trainer.optimizer, self._assets)
+        self._saver = Saver(config.checkpoint, folder, sharder, trainer.engine.optimizer, self._assets)
 
     @property
     def step(self) -> int:
@@ -74,10 +74,12 @@ class RunRecord:
 
     def load_weights(self) -> None:
         trainer, start = self._trainer, self._start
-        if start is None or len(state.stored_names(trainer.sharder)) < len(trainer.sharder.tensors):
+        if start is None or len(state.stored_names(trainer.engine.sharder)) < len(trainer.engine.sharder.tensors):
             trainer.load_initial_weights()
         if start is not None:
-            state.restore(trainer.sharder, trainer.optimizer, Reader(start.folder), start.manifest.optimizer_values)
+            state.restore(
+                trainer.engine.sharder, trainer.engine.optimizer, Reader(start.folder), start.manifest.optimizer_values
+            )
             logger.info("Resuming from %s.", start.folder)
         trainer.mesh.barrier()  # Every rank has read what it needs before rank 0 changes the folder.
 
@@ -131,7 +133,7 @@ class RunRecord:
             self._saver.wait()
         self._check_folder()
         self._check_weights()
-        sharder, dtype, peft = self._trainer.sharder, self._trainer.source.dtype, self._config.peft
+        sharder, dtype, peft = self._trainer.engine.sharder, self._trainer.source.dtype, self._config.peft
         everything = sharder.everything.items()
         names = [name for name, tensor in everything if not peft or tensor.requires_grad or is_adapter_weight(name)]
         layers = export.gathered_layers(sharder, names, dtype)
@@ -171,7 +173,7 @@ class RunRecord:
             raise self._folder.replaced_error()
 
     def _check_weights(self) -> None:
-        if any(self._trainer.mesh.max(not state.has_finite_weights(self._trainer.sharder))):
+        if any(self._trainer.mesh.max(not state.has_finite_weights(self._trainer.engine.sharder))):
             raise RunError(
                 f"The weights are not finite after step {self.step}, so they are neither saved nor exported. "
                 "Try a lower optimizer.lr."

@@ -66,7 +66,7 @@ class FinetuneRecipe:
                     epoch=trainer.batches.epoch(step),
                     loss=result.loss,
                     grad_norm=result.grad_norm,
-                    **result.routing,
+                    **result.metrics,
                     num_tokens=result.num_tokens,
                     num_label_tokens=result.num_label_tokens,
                     num_computed_tokens=result.num_computed_tokens,

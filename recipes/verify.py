@@ -13,6 +13,7 @@ from torch import Tensor
 from meshtune.components.config.schema import Config
 from meshtune.components.config.targets import optimizer_class
 from meshtune.components.device.backends import own_backends
+from meshtune.components.engine.batch import StepResult
 from meshtune.components.errors import UserError
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.lora import is_adapter_weight
@@ -20,7 +21,7 @@ from meshtune.components.model.settings import dropout_settings, setting, with_d
 from meshtune.components.model.source import ModelSource
 from meshtune.components.parallel.mesh import local_device
 from meshtune.recipes.reference import Reference
-from meshtune.recipes.trainer import StepResult, Trainer
+from meshtune.recipes.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def verify(config: Config, steps: int = 3, layers: int | None = None, tolerance:
         config = config.model_copy(update={"peft": config.peft.model_copy(update={"dropout": 0})})
     trainer = Trainer(config, _comparable(ModelSource.open(config.model), layers))
     trainer.load_initial_weights()
-    sharder = trainer.sharder
+    sharder = trainer.engine.sharder
     judge = _Judge(trainer, tolerance) if trainer.mesh.rank == 0 else None
 
     def gathered(names: Iterable[str], gradients: bool = False) -> dict[str, Tensor]:
@@ -93,7 +94,7 @@ class _Judge:
             self._reference.add_adapters(**peft.model_dump(mode="json"))
         self._names = self._reference.trainable_names()
         # A weight that the run has wrongly untied is not among these. Its partner shows the fault.
-        self._updated = [name for name in self._names if name in trainer.sharder.trained_names]
+        self._updated = [name for name in self._names if name in trainer.engine.sharder.trained_names]
         trained = [self._reference.tensor(name) for name in self._updated]
         self._optimizer = optimizer_class(settings)(trained, **settings.arguments)
         self._failures: list[Finding] = []
@@ -152,7 +153,7 @@ class _Judge:
     def _check_balance(result: StepResult, expected: float | None, limit: float) -> list[Finding]:
         if expected is None:
             return []
-        found = result.routing.get("balance_loss", 0.0)
+        found = result.metrics.get("balance_loss", 0.0)
         return [Finding(f"balance loss {found:.6f}, reference {expected:.6f}", _relative(found, expected), limit)]
 
     @torch.no_grad()

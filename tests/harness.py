@@ -114,7 +114,7 @@ def results(job, output=None):
 
 
 def record(trainer):
-    sharder = trainer.sharder
+    sharder = trainer.engine.sharder
     names = sharder.trained_names
     trace = reference.Trace(initial={name: sharder.whole(name).cpu() for name in names})
     trace.held = dict.fromkeys(sharder.everything, 0)
@@ -123,7 +123,7 @@ def record(trainer):
         result = trainer.compute_gradients(step)
         trace.losses.append(result.loss)
         trace.norms.append(result.grad_norm)
-        trace.routing.append(result.routing)
+        trace.routing.append(result.metrics)
         trace.gradients.append({name: sharder.whole(name, gradient=True).cpu() for name in names})
         trainer.apply_gradients(step, result)
     trace.final = {name: sharder.whole(name).cpu() for name in names}

@@ -160,7 +160,7 @@ def _verify(home: Path, layout: str) -> Cell:
 def _sharded_share(trainer: Trainer) -> float | None:
     if trainer.mesh.tp_size == 1:
         return None
-    inside = tuple(f"{name}." for name in blocks(trainer.sharder.model.model))
-    weights = [weight for name, weight in trainer.sharder.model.model.named_parameters() if name.startswith(inside)]
+    inside = tuple(f"{name}." for name in blocks(trainer.engine.model.model))
+    weights = [weight for name, weight in trainer.engine.model.model.named_parameters() if name.startswith(inside)]
     cut = [weight for weight in weights if shards.local(weight).numel() < weight.numel()]
     return sum(weight.numel() for weight in cut) / max(1, sum(weight.numel() for weight in weights))

@@ -25,21 +25,20 @@ from meshtune.components.config.schema import OptimizerConfig, PeftConfig
 from meshtune.components.data.batching.split import BatchSplitter
 from meshtune.components.device import kernels, matmul
 from meshtune.components.loss import cross_entropy
-from meshtune.components.loss.objective import LogitTransform
+from meshtune.components.loss.cross_entropy import LogitTransform
 from meshtune.components.model import language_model
-from meshtune.components.model.attention import FLAT_ATTENTION, block_sparse
-from meshtune.components.model.build import build_empty
+from meshtune.components.model.attention import block_sparse
 from meshtune.components.model.flops import FlopCounter
-from meshtune.components.model.language_model import ForwardPath, LanguageModel
-from meshtune.components.model.lora import add_adapters
+from meshtune.components.model.language_model import ForwardPath, build_model
 from meshtune.components.model.patching import head
 from meshtune.components.model.source import ModelSource
 from meshtune.components.optim.optimizer import build_optimizer
 from meshtune.components.parallel import parallelize
+from meshtune.components.parallel.context import LocalShare
 from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.parallel.replicated import ReplicatedSharder
 from meshtune.components.parallel.sharder import Inventory
-from meshtune.components.parallel.step import PlainStep
+from meshtune.components.parallel.step import Step
 
 FAKE = torch.device("meta")
 PEAK_FLOPS, PEAK_BYTES, LAUNCH_SECONDS = 989e12, 3.35e12, 3e-6  # The first two are the H100 SXM's data sheet's.
@@ -154,9 +153,9 @@ def as_on_a_gpu(counter: Counter, fused: bool) -> Iterator[None]:
 
 def count_step(workload: Workload, shared: bool, rates: Rates, fused: bool) -> tuple[dict[str, Cost], float]:
     """The second step's costs by kind, and its useful FLOPs as a run would log them."""
-    stock = build_empty(ModelSource(AutoConfig.for_model(**workload.model), None, None), FLAT_ATTENTION)
-    add_adapters(stock, PeftConfig(dim=LORA_RANK) if workload.lora else None)
-    model = LanguageModel(stock, ForwardPath(compiled=True), FAKE)
+    source = ModelSource(AutoConfig.for_model(**workload.model), None, None)
+    model = build_model(source, ForwardPath(compiled=True), PeftConfig(dim=LORA_RANK) if workload.lora else None, FAKE)
+    stock = model.model
     parallelize._store_frozen_weights_as(torch.bfloat16, stock)
     inventory = Inventory({name: tensor.shape for name, tensor in stock.state_dict().items()})
     sharder = ReplicatedSharder(model, Mesh(FAKE), inventory, torch.bfloat16)
@@ -164,7 +163,7 @@ def count_step(workload: Workload, shared: bool, rates: Rates, fused: bool) -> t
     (batches,) = BatchSplitter(max_tokens=workload.token_budget).split(workload.samples(shared))
     for of_step in (batches[:1], batches):  # The first makes the optimizer's state.
         with as_on_a_gpu(counter := Counter(rates), fused), counter:
-            PlainStep(sharder).forward_backward(of_step, 1.0)
+            Step(sharder, LocalShare()).forward_backward(of_step, 1.0)
             counter.part = "clipping, optimizer and cast"
             torch._foreach_norm([shard.grad for shard in sharder.trainable.values()])
             sharder.scale_gradients(0.5)

@@ -52,9 +52,9 @@ def meshtune_step(workload: Workload, device: torch.device) -> Step:
     )
     trainer = Trainer(config, ModelSource.open(config.model))
     # Drawn on the device. A run draws them on the host, the same for every layout, which takes a minute for 8B.
-    for weight in trainer.sharder.tensors.values():
+    for weight in trainer.engine.sharder.tensors.values():
         weight.data.normal_(std=0.02) if weight.ndim > 1 else weight.data.fill_(1)
-    trainer.sharder.after_update()
+    trainer.engine.sharder.after_update()
 
     def step(samples: list[Sample]) -> tuple[float, float]:
         trainer.batches = SameBatch(samples)  # type: ignore[assignment]

@@ -27,14 +27,14 @@ def train_in_steps(turn: Turn, config: Config, count: int) -> None:
     size = FACTOR * config.step_scheduler.global_batch_size // count
     trainer.batches, steps = GlobalBatches(trainer.corpus.train, size, config.seed), range(count + 1, 2 * count + 1)
     started = now()
-    micro_batches = sum(len(trainer.splitter.split(trainer.batches[step])[0]) for step in steps)
+    micro_batches = sum(len(trainer.engine.splitter.split(trainer.batches[step])[0]) for step in steps)
     turn.end(tree_seconds=now() - started, turns=micro_batches + 1)
 
     def next_turn(is_last: bool) -> None:
         turn.end()
         turn.wait()
 
-    trainer.sharder.before_micro_batch = next_turn
+    trainer.engine.sharder.before_micro_batch = next_turn
     turn.wait()
     for step in steps:
         trainer.apply_gradients(step, trainer.compute_gradients(step))

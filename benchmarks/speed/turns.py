@@ -56,7 +56,11 @@ def meshtune_steps(turn: Turn, config: Config) -> None:
     turn.wait()
     trainer = Trainer(config, ModelSource.open(config.model))
     trainer.load_initial_weights()
-    adapters = {name: trainer.sharder.whole(name).cpu().numpy() for name in trainer.sharder.trainable if config.peft}
+    adapters = {
+        name: trainer.engine.sharder.whole(name).cpu().numpy()
+        for name in trainer.engine.sharder.trainable
+        if config.peft
+    }
     turn.end(adapters=adapters)
     for step in range(1, trainer.total_steps + 1):
         turn.wait()

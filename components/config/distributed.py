@@ -1,5 +1,6 @@
 """The `distributed` and `dist_env` sections, and how the axes divide the ranks."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -8,6 +9,41 @@ from meshtune.components.config.section import Section
 from meshtune.components.errors import UserError
 
 _Ranks = Annotated[PositiveInt, Field(le=2**20)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelDims:
+    """The size of every group of ranks. Nothing else derives one."""
+
+    dp_size: int = 1
+    """How many ranks get different samples."""
+    cp_size: int = 1
+    tp_size: int = 1
+    pp_size: int = 1
+    replicate_size: int = 1
+    """With `shard_size`, it divides the dp x cp ranks in another way: as the weights see them."""
+    zero_stage: int = 3
+
+    @property
+    def world_size(self) -> int:
+        return self.pp_size * self.ranks_per_stage
+
+    @property
+    def ranks_per_stage(self) -> int:
+        return self.gradient_group_size * self.tp_size
+
+    @property
+    def gradient_group_size(self) -> int:
+        """How many ranks' gradients are averaged."""
+        return self.dp_size * self.cp_size
+
+    @property
+    def shard_size(self) -> int:
+        return self.gradient_group_size // self.replicate_size
+
+    def shards(self, from_stage: int) -> int:
+        """Into how many parts something is cut that ZeRO shards from that stage on."""
+        return self.shard_size if self.zero_stage >= from_stage else 1
 
 
 class PipelineConfig(Section):
@@ -60,10 +96,17 @@ class DistributedConfig(Section):
     def splits_sequence(self) -> bool:
         return self.sequence_parallel and self.tp_size > 1
 
+    def dims(self, world_size: int) -> ParallelDims:
+        dp_size, stage = self.resolve_dp_size(world_size), self.zero_dp_strategy
+        replicas = dp_size * self.cp_size if self.strategy == "ddp" else self.dp_replicate_size
+        if self.strategy == "megatron_fsdp" and 1 < replicas == dp_size * self.cp_size:
+            replicas, stage = 1, 0  # With shards of one rank, it would skip the replicas' reduction.
+        axes = {"cp_size": self.cp_size, "tp_size": self.tp_size, "pp_size": self.pp_size}
+        return ParallelDims(dp_size=dp_size, replicate_size=replicas, zero_stage=stage, **axes)
+
     def shards_weights(self, world_size: int) -> bool:
-        only_replicas = world_size == self.dp_replicate_size * self.pp_size
-        replicates = self.strategy == "ddp" or self.zero_dp_strategy == 0 or only_replicas
-        return self.tp_size > 1 or not replicates
+        """Whether the optimizer sees only a part of a weight."""
+        return self.tp_size * self.dims(world_size).shards(1) > 1
 
     def resolve_dp_size(self, world_size: int) -> int:
         """The data-parallel size on `world_size` ranks. Refuses axes that do not divide them."""

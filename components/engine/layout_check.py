@@ -1,8 +1,10 @@
 """Trying a layout on a small copy of the model, on the real ranks, so that one that is not exact never trains."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -20,12 +22,14 @@ from meshtune.components.parallel import shards
 from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.parallel.parallelize import split_the_work
 from meshtune.components.parallel.pipeline_split import Pipeline
-from meshtune.components.parallel.tensor_plan import Plan, choose_plan
+from meshtune.components.parallel.tensor_plan import TpPlan, choose_plan
 
 logger = logging.getLogger(__name__)
 
 
-def rehearse(model: LanguageModel, config: DistributedConfig, mesh: Mesh, probe: Probe) -> tuple[Plan, Pipeline | None]:
+def check_layout(
+    model: LanguageModel, config: DistributedConfig, mesh: Mesh, probe: Probe
+) -> tuple[TpPlan, Pipeline | None]:
     """Choose the tensor-parallel plan and the stages, and refuse the layout unless each of its axes proves exact."""
     if mesh.tp_size == 1 and (config.sequence_parallel or config.use_hf_tp_plan or config.tp_plan):
         logger.info("With distributed.tp_size=1, sequence parallelism and the tensor-parallel plan have no effect.")
@@ -35,39 +39,26 @@ def rehearse(model: LanguageModel, config: DistributedConfig, mesh: Mesh, probe:
         raise UserError(f"With {skipping[0]}, ranks would skip different blocks. Set {key}=0.0.")
     path = replace(model.path, compiled=False)  # Those kernels are tried apart, at the model's real sizes.
     trials = _Trials(probe, path, mesh)
-    plan = choose_plan(model.model, config, trials.objection) if mesh.tp_size > 1 else {}
-    if config.splits_sequence and (reason := trials.objection(plan, sequence_parallel=True)):
+    plan = choose_plan(model.model, config, trials.mismatch) if mesh.tp_size > 1 else {}
+    if config.splits_sequence and (reason := trials.mismatch(plan, sequence_parallel=True)):
         raise UserError(f"Sequence parallelism would not be exact: {reason}. Use distributed.sequence_parallel=false.")
     if mesh.cp_size > 1:
         reason = "this model runs one whole sample at a time"
         if model.path.flat:
-            reason = trials.objection(plan, config.splits_sequence, context_parallel=True)
+            reason = trials.mismatch(plan, config.splits_sequence, context_parallel=True)
         if reason:
             raise UserError(f"Context parallelism would not be exact: {reason}. Use distributed.cp_size=1.")
     if mesh.pp_size == 1:
         return plan, None
     try:
         pipeline = Pipeline.of(model.model, config, probe.block_outputs(path))
-        reason = trials.objection(plan, config.splits_sequence, mesh.cp_size > 1, pipeline.stages)
+        reason = trials.mismatch(plan, config.splits_sequence, mesh.cp_size > 1, pipeline.stages)
     except UnsupportedModelError as error:
         reason = str(error)
     if reason:
         raise UserError(f"Pipeline parallelism would not be exact: {reason}. Use distributed.pp_size=1.")
     logger.info("Pipeline (%s): %s.", config.pipeline.pp_schedule, pipeline)
     return plan, pipeline
-
-
-def _chain(model: LanguageModel, stages: tuple[Stage, ...]) -> None:
-    """One rank runs all the stages in turn, with nothing but the hidden states passing between them."""
-    forward = model.forward
-
-    def chained(batch: MicroBatch) -> Tensor | None:
-        output = None
-        for stage in stages:
-            output = forward(batch, stage, output)
-        return output
-
-    model.forward = chained  # type: ignore[method-assign, assignment]
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -85,25 +76,32 @@ class _Trials:
         self._probe, self._path, self._mesh = probe, path, mesh
         self._verdicts: dict[object, str | None] = {}
 
-    def objection(
+    def mismatch(
         self,
-        plan: Plan,
+        plan: TpPlan,
         sequence_parallel: bool = False,
         context_parallel: bool = False,
         stages: tuple[Stage, ...] = (),
     ) -> str | None:
-        def prepare(model: LanguageModel) -> None:
-            split_the_work(model, self._mesh, plan, sequence_parallel, context_parallel)
-            if stages:
-                _chain(model, stages)
+        def prepare(model: LanguageModel) -> Callable[[MicroBatch], Tensor]:
+            local_share = split_the_work(model, self._mesh, plan, sequence_parallel, context_parallel)
+
+            def forward(batch: MicroBatch) -> Tensor:
+                """One rank runs all the stages in turn, with nothing but the hidden states passing between them."""
+                output: Any = None
+                for stage in stages or (None,):
+                    output = model(*local_share(batch), stage=stage, received=output)
+                return output
+
+            return forward
 
         layout = (frozenset(plan.items()), sequence_parallel, context_parallel, stages)
         if layout not in self._verdicts:
             collect = partial(self._collect, context_parallel=context_parallel)
-            reason = self._probe.objection(self._path, prepare, collect)
+            reason = self._probe.mismatch(self._path, prepare, collect)
             # A fault may show on some ranks only, and all of them have to make the same choice.
-            (anyone_objects,) = self._mesh.max(reason is not None)
-            self._verdicts[layout] = (reason or "a small copy of the model differs") if anyone_objects else None
+            (any_differs,) = self._mesh.max(reason is not None)
+            self._verdicts[layout] = (reason or "a small copy of the model differs") if any_differs else None
         return self._verdicts[layout]
 
     def _collect(self, model: LanguageModel, loss: Tensor, context_parallel: bool) -> tuple[Tensor, Gradients]:

@@ -19,8 +19,9 @@ from meshtune.components.data.batching.split import BatchSplitter
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
 from meshtune.components.engine.narrowing import Level, narrowed
 from meshtune.components.errors import UserError, first_line
-from meshtune.components.model.balance import coefficient, own_probabilities
-from meshtune.components.model.language_model import ForwardPath, LanguageModel
+from meshtune.components.model.balance import coefficient, trial_loss
+from meshtune.components.model.build import allocate
+from meshtune.components.model.language_model import ForwardPath, LanguageModel, build_model
 from meshtune.components.model.lora import add_adapters
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import UnsupportedModelError
@@ -44,7 +45,9 @@ class Miniature:
             try:
                 with quietly():
                     self.source = replace(source, config=narrowed(source.config, level, divisor))
-                    if self._parameter_count() <= _MAX_PARAMETERS:
+                    with torch.device("meta"):
+                        size = self._stock_model().num_parameters()
+                    if size <= _MAX_PARAMETERS:
                         self._run_own_forward()
                         return
             except UserError:
@@ -54,12 +57,10 @@ class Miniature:
         raise UnsupportedModelError(f"no small copy of the model could be built to check it on: {failure}")
 
     def build(self, path: ForwardPath) -> LanguageModel:
-        model = self._model(path.attention)
-        model.load_state_dict(self._weights)
-        built = LanguageModel(model, path, self.device)
-        if built.balance:
-            built.balance.prices = self._prices(built.balance.experts)
-        return built
+        model = build_model(self.source, path, self._peft, self.device)
+        allocate(model, self.device)
+        model.model.load_state_dict(self._weights)
+        return model
 
     def micro_batches(self, path: ForwardPath) -> list[MicroBatch]:
         return BatchSplitter(flat=path.flat, whole_samples=bool(coefficient(self.source.config))).split(self.samples)[0]
@@ -76,41 +77,27 @@ class Miniature:
                 return f"the gradient of {name} is off by {error:.0e}"
         return None
 
-    def _prices(self, experts: int) -> Tensor:
-        """Further apart than a real balance loss's, so that a fault in it shows beside the token loss."""
-        return torch.linspace(-1, 1, experts, device=self.device)
-
-    def _parameter_count(self) -> int:
-        with torch.device("meta"):
-            return self._stock_model("eager").num_parameters()
-
-    def _model(self, attention: str) -> PreTrainedModel:
-        model = self._stock_model(attention)
-        add_adapters(model, self._peft)
-        return model.to(self.device).train()
-
-    def _stock_model(self, attention: str) -> PreTrainedModel:
+    def _stock_model(self) -> PreTrainedModel:
         return AutoModelForCausalLM.from_config(
             copy.deepcopy(self.source.config),
             dtype=torch.float32,
-            attn_implementation=attention,
+            attn_implementation="eager",
             trust_remote_code=self.source.trust_remote_code,
         )
 
     def _run_own_forward(self) -> None:
-        model = self._model("eager")
-        perturb_weights(model)
+        model = self._stock_model()
+        add_adapters(model, self._peft)
+        perturb_weights(model.to(self.device).train())
         self._weights = model.state_dict()
-        losses, side_losses = [], []
+        losses, auxiliary = [], []
         for sample in self.samples:
             input_ids, labels = (torch.tensor(array, device=self.device) for array in (sample.input_ids, sample.labels))
             output = model(input_ids=input_ids[None], use_cache=False)
             losses.append(cross_entropy(output.logits[0, :-1].float(), labels[1:], reduction="sum"))
-            if coefficient(model.config):
-                probabilities = own_probabilities(output, model.config)
-                side_losses.append(probabilities.sum(0) @ self._prices(probabilities.shape[1]))
+            auxiliary.append(trial_loss(output, model.config))
         loss = torch.stack(losses).sum()
-        sum(side_losses, loss).backward()
+        (loss + sum(auxiliary)).backward()
         self._loss = loss.item()
         self.gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
 

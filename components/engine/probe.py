@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from meshtune.components.config.schema import PeftConfig
+from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.device.kernels import compiles_kernels
 from meshtune.components.engine.miniature import Miniature, quietly
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.attention import FLAT_ATTENTION
 from meshtune.components.model.balance import WAY_OUT, coefficient
-from meshtune.components.model.language_model import ForwardPath, LanguageModel
+from meshtune.components.model.language_model import ForwardPath, LanguageModel, build_model
 from meshtune.components.model.patching.stages import BlockOutputs
 from meshtune.components.model.settings import attention_dropout, rope_depends_on_length, setting
 from meshtune.components.model.source import ModelSource
@@ -35,7 +36,7 @@ class Probe:
     def __init__(
         self, source: ModelSource, device: torch.device, divisor: int = 1, peft: PeftConfig | None = None
     ) -> None:
-        self._source, self._device = source, device
+        self._source, self._device, self._peft = source, device, peft
         self._miniature: Miniature | None = None
         try:
             self._miniature = Miniature(source, device, divisor, peft)
@@ -43,6 +44,12 @@ class Probe:
             self._why_no_miniature = str(error)
             if coefficient(source.config):
                 raise UserError(f"model: the balance loss cannot be checked, because {error}. {WAY_OUT}") from None
+
+    def checked_model(self, path: ForwardPath) -> LanguageModel:
+        """Text never reaches parts such as a vision tower. They are frozen, because they would only decay."""
+        model = build_model(self._source, path, self._peft, self._device)
+        self.freeze_unused(model)
+        return model
 
     def choose_path(self, longest: int, dtype: torch.dtype = torch.float32) -> ForwardPath:
         """The fastest exact path for samples of up to `longest` tokens. Warns of what is lost, and why."""
@@ -60,12 +67,12 @@ class Probe:
     def _exact_path(self, longest: int) -> ForwardPath:
         reason: str | None = f"the model's RoPE changes for samples as long as {longest} tokens"
         length_matters = rope_depends_on_length(self._source.config, longest)
-        if not length_matters and not (reason := self.objection(ForwardPath())):
+        if not length_matters and not (reason := self.mismatch(ForwardPath())):
             logger.info("Fast path: checked against the model's own forward.")
             return ForwardPath()
 
         plain = ForwardPath("eager", shortcuts=False)
-        if of_head := self.objection(plain):
+        if of_head := self.mismatch(plain):
             logger.warning(
                 "Plain path for the loss, which takes about %.1f GiB for each 1,000 tokens of a micro-batch: the model "
                 "computes its full logits, because %s.",
@@ -73,10 +80,10 @@ class Probe:
                 of_head,
             )
             plain = replace(plain, fused_head=False)
-            if coefficient(self._source.config) and (of_balance := self.objection(plain)):
+            if coefficient(self._source.config) and (of_balance := self.mismatch(plain)):
                 raise UserError(f"model: the balance loss would not be exact: {of_balance}. {WAY_OUT}")
         flat, of_shortcuts = replace(plain, attention=FLAT_ATTENTION), reason
-        if not length_matters and not (reason := self.objection(flat)):
+        if not length_matters and not (reason := self.mismatch(flat)):
             logger.warning(
                 "Fast path for attention. Everything else in the model runs as it is written, because %s. That costs "
                 "up to a fifth of the speed.",
@@ -84,7 +91,7 @@ class Probe:
             )
             return flat
         fused = replace(plain, attention="sdpa")
-        path = plain if self.objection(fused) else fused
+        path = plain if self.mismatch(fused) else fused
         logger.warning(
             "Plain path for attention, which shares no prefix and is several times slower on short samples%s: samples "
             "run one at a time, because %s.",
@@ -93,23 +100,22 @@ class Probe:
         )
         return path
 
-    def objection(
+    def mismatch(
         self,
         path: ForwardPath,
-        prepare: Callable[[LanguageModel], None] = lambda model: None,
+        prepare: Callable[[LanguageModel], Callable[[MicroBatch], Tensor]] = lambda model: model,
         collect: Callable[[LanguageModel, Tensor], tuple[Tensor, Gradients]] | None = None,
     ) -> str | None:
         """Why the model cannot be run this way, or None if it can.
 
-        A parallel layout is tried by applying it in `prepare`, and by summing and gathering in `collect`.
+        A parallel layout is tried by `prepare`, which applies it and returns the forward to call, and by `collect`.
         """
         if self._miniature is None:
             return self._why_no_miniature
         try:
             with quietly():
                 model = self._miniature.build(path)
-                prepare(model)
-                loss = torch.stack([model(batch) for batch in self._miniature.micro_batches(path)]).sum()
+                loss = torch.stack(list(map(prepare(model), self._miniature.micro_batches(path)))).sum()
                 loss.backward()
         except UnsupportedModelError as error:
             return str(error)
@@ -138,7 +144,6 @@ class Probe:
         return BlockOutputs(lengths, math.ceil(max(sizes) / (len(batch) * hidden_size)))
 
     def freeze_unused(self, model: LanguageModel) -> None:
-        """Text never reaches parts such as a vision tower. Left trainable, they would only decay."""
         if self._miniature is None:
             return
         in_blocks = {parameter for block in blocks(model.model).values() for parameter in block.parameters()}

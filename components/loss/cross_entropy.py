@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,19 +13,41 @@ from torch.distributed.tensor import DTensor
 from meshtune.components.device.kernels import row_kernel
 from meshtune.components.device.matmul import add_product
 from meshtune.components.launch.allocator import large_empty
-from meshtune.components.loss.objective import LazyLogits, LogitTransform
 
 # Enough rows for the matmuls to run at full speed, at a cost in memory that does not grow with the batch.
 CHUNK_ROWS = {"cpu": 512, "cuda": 2048}
 
 
 AddProduct = Callable[[Tensor, Tensor], None]
+"""Adds the product of two matrices to a gradient."""
 
 
-def cross_entropy_sum(
-    logits: Tensor | LazyLogits, targets: Tensor, weights: Tensor, to_head_gradient: AddProduct | None = None
-) -> Tensor:
-    """`to_head_gradient` takes the head's gradient from autograd: it is given the two factors of each term."""
+class LogitTransform(NamedTuple):
+    """What a model does to its head's output: `cap * tanh(scale * z / cap)`, or `scale * z` without a cap."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+
+class LazyLogits(NamedTuple):
+    """Logits that have not been computed, so that a loss can go through them a chunk at a time."""
+
+    hidden: Tensor
+    weight: Tensor
+    """A DTensor when tensor parallelism has sharded the vocabulary."""
+    bias: Tensor | None
+    transform: LogitTransform
+    compiled: bool = False
+    add_weight_gradient: AddProduct | None = None
+    """Takes the weight's gradient in the place of autograd."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.hidden.device
+
+
+def cross_entropy_sum(logits: Tensor | LazyLogits, targets: Tensor, weights: Tensor) -> Tensor:
+    """The weighted sum, never the mean, of the losses of one prediction per row."""
     if isinstance(logits, Tensor):
         # Spelt out, because the CPU kernel of `cross_entropy` loses the many small terms of a large vocabulary's sum.
         shifted = logits.float() - logits.detach().amax(1, keepdim=True)
@@ -36,7 +58,7 @@ def cross_entropy_sum(
         group = mesh.get_group()
         targets = targets - mesh.get_local_rank() * -(-len(weight) // mesh.size())
         weight, bias = weight.to_local(), bias.to_local() if isinstance(bias, DTensor) else None
-    settings = logits.transform, group, torch.is_grad_enabled(), logits.compiled, to_head_gradient
+    settings = logits.transform, group, torch.is_grad_enabled(), logits.compiled, logits.add_weight_gradient
     return _HeadCrossEntropy.apply(logits.hidden, weight, bias, targets, weights.float(), *settings)
 
 
@@ -58,11 +80,11 @@ class _HeadCrossEntropy(torch.autograd.Function):
         group: dist.ProcessGroup | None,
         training: bool,
         compiled: bool,
-        to_head_gradient: AddProduct | None,
+        add_weight_gradient: AddProduct | None,
     ) -> Tensor:
         hidden_grad = torch.empty_like(hidden) if training else None
         weight_grad = bias_grad = None
-        if training and ctx.needs_input_grad[1] and to_head_gradient is None:
+        if training and ctx.needs_input_grad[1] and add_weight_gradient is None:
             weight_grad = large_empty(weight.shape, torch.float32, weight.device)
         if training and ctx.needs_input_grad[2]:
             bias_grad = weights.new_zeros(len(weight))
@@ -83,8 +105,8 @@ class _HeadCrossEntropy(torch.autograd.Function):
                 continue
             logits_grad = logits.to(weight.dtype)
             torch.mm(logits_grad, weight, out=hidden_grad[rows])
-            if to_head_gradient is not None:
-                to_head_gradient(logits_grad.T, hidden[rows])
+            if add_weight_gradient is not None:
+                add_weight_gradient(logits_grad.T, hidden[rows])
             elif weight_grad is not None:
                 add_product(weight_grad, logits_grad.T, hidden[rows], overwrite=not start)
             if bias_grad is not None:

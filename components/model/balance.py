@@ -5,15 +5,15 @@ the E experts. f has no gradient. So once a first pass has counted it, the loss 
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from meshtune.components.errors import UserError
-from meshtune.components.model.forward_context import current_context
+from meshtune.components.model.forward_context import ForwardContext, current_context, on_device
 from meshtune.components.model.settings import setting
 
 WAY_OUT = "Set model.overrides.output_router_logits=false to train on the token loss alone."
@@ -30,76 +30,85 @@ def coefficient(config: Any) -> float:
 
 def for_inference(config: Any) -> Any:
     """Without the balance loss, which transformers would go on computing while it generates, and fail at."""
-    config = copy.deepcopy(config)
-    turn_off_own_loss(config)
+    return _without_own_loss(copy.deepcopy(config))
+
+
+def _without_own_loss(config: Any) -> Any:
+    if setting(config.get_text_config(), "output_router_logits"):
+        config.get_text_config().output_router_logits = False
     return config
 
 
-def turn_off_own_loss(config: Any) -> None:
-    if setting(config.get_text_config(), "output_router_logits"):
-        config.get_text_config().output_router_logits = False
-
-
-def balance_loss(choices: Tensor, probabilities: Tensor) -> Tensor:
+def _balance_loss(choices: Tensor, probabilities: Tensor) -> Tensor:
     """From each expert's share of the choices and its mean probability."""
     return len(choices) * (choices * probabilities).sum()
 
 
-class Balance:
-    def __init__(self, model: Any, device: torch.device) -> None:
+class BalanceLoss:
+    @classmethod
+    def of(cls, model: Any, device: torch.device) -> Self | None:
         """Takes the model while it is still whole."""
-        config = model.config.get_text_config()
+        balance = cls(model, device) if coefficient(model.config) else None
+        _without_own_loss(model.config)  # That one would balance each micro-batch by itself.
+        return balance
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        config, routers = model.config.get_text_config(), _routers(model)
+        self.weight, self._layers = coefficient(config), len(routers)
         self._top_k: int = setting(config, "num_experts_per_tok")
-        self.experts: int = max(setting(config, name) or 0 for name in _EXPERT_COUNTS)
-        self.prices = torch.zeros(self.experts, device=device)
-        """What the loss rises by with one token's probability of each expert."""
-        self._totals: Tensor | None = None
-        routers = _routers(model)
-        if not routers or not self._top_k or not self.experts:
+        self._experts: int = max(setting(config, name) or 0 for name in _EXPERT_COUNTS)
+        if not routers or not self._top_k or not self._experts:
             raise UserError(f"model: the routers of this model's balance loss cannot be found. {WAY_OUT}")
-        self._layers = len(routers)
+        self._gradient = _trial_gradient(self._experts, device)
+        """Of the loss, by one token's probability of each expert."""
+        self._totals: Tensor | None = None
+        self._terms: list[Tensor] | None = None
         for layer, (router, position) in enumerate(routers.items()):
             router.register_forward_hook(partial(self._on_logits, layer, position))
 
-    def count(self, forward_passes: Callable[[], object]) -> Tensor:
-        """[layers, 2, experts]: how often each expert is chosen on this rank, and its summed probability."""
-        self._totals = totals = self.prices.new_zeros(self._layers, 2, self.experts, dtype=torch.float64)
-        try:
-            forward_passes()
-        finally:
-            self._totals = None
-        return totals
-
-    def settle(self, totals: Tensor, tokens: int, weight: float) -> Tensor:
-        """Set the prices for `weight` times the loss. Returns the loss, and the busiest expert's relative load."""
+    def count(
+        self, forward_passes: Callable[[], object], over_ranks: Callable[[Tensor], Tensor], tokens: int, scale: float
+    ) -> dict[str, Tensor]:
+        """Count the routing choices of a global batch of `tokens`, which sets the gradient. Returns the metrics."""
+        # How often each expert is chosen, and its summed probability.
+        self._totals = self._gradient.new_zeros(self._layers, 2, self._experts, dtype=torch.float64)
+        forward_passes()
+        totals, self._totals = over_ranks(self._totals), None
         choices, probabilities = totals.mean(0) / tokens
-        self.prices = (weight * self.experts * choices / (tokens * self._layers)).float()
-        load = totals[:, 0].max() * self.experts / (tokens * self._top_k)
-        return torch.stack([balance_loss(choices, probabilities), load])
+        self._gradient = (scale * self.weight * self._experts * choices / (tokens * self._layers)).float()
+        load = totals[:, 0].max() * self._experts / (tokens * self._top_k)
+        return {"balance_loss": _balance_loss(choices, probabilities), "max_expert_load": load}
+
+    def attached_to(self, forward: Callable[[], Tensor]) -> Tensor:
+        """What `forward` returns, be it a loss or a stage's hidden states. Its backward pass takes this loss's too."""
+        self._terms = []
+        output = forward()
+        terms, self._terms = self._terms, None
+        return _AttachAuxiliaryLoss.apply(output, torch.stack(terms)) if terms else output
 
     @torch.compiler.disable
     def _on_logits(self, layer: int, position: int, _router: nn.Module, _args: Any, output: Any) -> None:
-        logits, layout = output if isinstance(output, Tensor) else output[position], current_context()
+        logits = output if isinstance(output, Tensor) else output[position]
         probabilities = logits.float().flatten(0, -2).softmax(-1)
+        occurrences = current_context().once(_occurrences, logits.device)
         if self._totals is not None:
             chosen = _chosen(probabilities, self._top_k)
-            self._totals[layer] += layout.occurrences.double() @ torch.stack([chosen, probabilities]).double()
+            self._totals[layer] += occurrences.double() @ torch.stack([chosen, probabilities]).double()
         elif torch.is_grad_enabled():
             # Activation checkpointing wants the same operations when it runs a block again, but not their result.
-            loss = layout.occurrences @ (probabilities @ self.prices)
-            if layout.side_losses is not None:
-                layout.side_losses.append(loss)
+            term = occurrences @ (probabilities @ self._gradient)
+            if self._terms is not None:
+                self._terms.append(term)
 
 
-def also_minimising(output: Tensor, side_losses: Sequence[Tensor]) -> Tensor:
-    """`output`, whose backward pass now also takes the gradients of the side losses, whatever stage it ends."""
-    return _AlsoMinimise.apply(output, torch.stack(list(side_losses))) if side_losses else output
+def _occurrences(context: ForwardContext, device: torch.device) -> Tensor:
+    return on_device(context.occurrences.astype("float32"), device)
 
 
-class _AlsoMinimise(torch.autograd.Function):
+class _AttachAuxiliaryLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, output: Tensor, side_losses: Tensor) -> Tensor:
-        ctx.ones = torch.ones_like(side_losses)
+    def forward(ctx: Any, output: Tensor, terms: Tensor) -> Tensor:
+        ctx.ones = torch.ones_like(terms)
         return output.clone()
 
     @staticmethod
@@ -107,14 +116,21 @@ class _AlsoMinimise(torch.autograd.Function):
         return gradient, ctx.ones
 
 
-def own_probabilities(output: Any, config: Any) -> Tensor:
-    """[layers x tokens, experts], from a stock model's output for one sample. Refuses another definition."""
+def _trial_gradient(experts: int, device: torch.device) -> Tensor:
+    """What holds until the first count. It is steeper than a real one, so that a fault shows beside the token loss."""
+    return torch.linspace(-1, 1, experts, device=device)
+
+
+def trial_loss(output: Any, config: Any) -> Tensor | float:
+    """The loss with that gradient, from a stock model's output for one sample. Refuses another definition."""
+    if not coefficient(config):
+        return 0.0
     top_k = setting(config.get_text_config(), "num_experts_per_tok")
     if getattr(output, "router_logits", None) and getattr(output, "aux_loss", None) is not None and top_k:
         probabilities = torch.cat([logits.flatten(0, -2) for logits in output.router_logits]).softmax(-1)
-        ours = balance_loss(_chosen(probabilities, top_k).mean(0), probabilities.mean(0))
+        ours = _balance_loss(_chosen(probabilities, top_k).mean(0), probabilities.mean(0))
         if torch.allclose(ours, output.aux_loss, rtol=1e-4):
-            return probabilities
+            return probabilities.sum(0) @ _trial_gradient(probabilities.shape[1], probabilities.device)
     raise UserError(f"model: this model defines its balance loss in a way that cannot be made exact. {WAY_OUT}")
 
 

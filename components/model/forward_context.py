@@ -11,8 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from meshtune.components.data.batching.micro_batch import Segment
+from meshtune.components.device.collectives import gather_for_split_work
 
 T = TypeVar("T")
 
@@ -32,7 +34,8 @@ class ForwardContext:
         self,
         segments: Sequence[Segment],
         spans: Sequence[Span] | None = None,
-        gather: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = lambda key, value: (key, value),
+        cp_group: ProcessGroup | None = None,
+        gathered_order: NDArray[np.int64] | None = None,
     ) -> None:
         self.segments = segments
         self.starts = [0, *accumulate(segment.length for segment in segments)]
@@ -42,16 +45,22 @@ class ForwardContext:
             self.depths.append(0 if parent is None else self.depths[parent] + segments[parent].length)
         self.longest = max(depth + segment.length for depth, segment in zip(self.depths, segments, strict=True))
         self.spans = spans or [Span(index, 0, segment.length) for index, segment in enumerate(segments)]
-        self.gather = gather
+        self._cp_group, self._gathered_order = cp_group, gathered_order
         self.block_sparse = False
         """Whether attention is to use its block-sparse kernel."""
         self.predicting: Tensor | None = None
         """This rank's tokens that something is predicted from. None stands for all of them."""
-        self.occurrences = torch.empty(0)
-        """How many samples each of this rank's tokens stands for. Set where there is a balance loss."""
-        self.side_losses: list[Tensor] | None = None
-        """Collects losses from inside the model, during the first forward pass."""
+        self.occurrences: NDArray[np.int64] = np.empty(0, np.int64)
+        """How many samples each of this rank's tokens stands for."""
         self._memo: dict[Hashable, Any] = {}
+
+    def gather(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of all tokens, in the micro-batch's order."""
+        if self._cp_group is None:
+            return key, value
+        both = gather_for_split_work(torch.cat([key, value], -1), self._cp_group, dim=2)
+        both = both.index_select(2, self.once(_order_on, key.device))
+        return both[..., : key.shape[-1]], both[..., key.shape[-1] :]
 
     def lineage(self, segment: int) -> list[int]:
         """The segment's ancestors from the root on, and itself."""
@@ -86,8 +95,12 @@ class ForwardContext:
         return self._memo[work, arguments]
 
 
+def _order_on(context: ForwardContext, device: torch.device) -> Tensor:
+    return on_device(np.asarray(context._gathered_order), device)
+
+
 # Not an argument of the model, because many models do not hand extra arguments down.
-_current: ContextVar[ForwardContext] = ContextVar("layout")
+_current: ContextVar[ForwardContext] = ContextVar("context")
 
 
 def current_context() -> ForwardContext:
@@ -95,8 +108,8 @@ def current_context() -> ForwardContext:
 
 
 @contextmanager
-def using_context(layout: ForwardContext) -> Iterator[None]:
-    token = _current.set(layout)
+def using_context(context: ForwardContext) -> Iterator[None]:
+    token = _current.set(context)
     try:
         yield
     finally:

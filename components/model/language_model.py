@@ -10,17 +10,20 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from meshtune.components.config.schema import PeftConfig
 from meshtune.components.data.batching.micro_batch import MicroBatch
-from meshtune.components.loss.cross_entropy import cross_entropy_sum
-from meshtune.components.loss.objective import Objective
+from meshtune.components.loss.cross_entropy import LazyLogits, cross_entropy_sum
 from meshtune.components.model.attention import FLAT_ATTENTION
-from meshtune.components.model.balance import Balance, also_minimising, coefficient, turn_off_own_loss
+from meshtune.components.model.balance import BalanceLoss
+from meshtune.components.model.build import build_empty
 from meshtune.components.model.forward_context import ForwardContext, on_device, using_context
+from meshtune.components.model.lora import add_adapters
 from meshtune.components.model.patching import take_shortcuts
 from meshtune.components.model.patching.head import DeferredHead
 from meshtune.components.model.patching.stages import Stage
 from meshtune.components.model.settings import has_rope
-from meshtune.components.model.structure import output_head
+from meshtune.components.model.source import ModelSource
+from meshtune.components.model.structure import output_head, tied_names
 
 
 @dataclass(frozen=True)
@@ -39,50 +42,59 @@ class ForwardPath:
         return self.attention == FLAT_ATTENTION
 
 
-def whole_batch(batch: MicroBatch) -> tuple[MicroBatch, ForwardContext]:
-    return batch, ForwardContext(batch.segments)
+Objective = Callable[[Tensor | LazyLogits, MicroBatch], Tensor]
+"""A summed loss, from the logits of each row of the micro-batch's `labels`."""
+
+
+def cross_entropy(logits: Tensor | LazyLogits, batch: MicroBatch) -> Tensor:
+    return cross_entropy_sum(logits, *on_device(batch.labels[:, 1:].T, logits.device))
 
 
 class LanguageModel(nn.Module):
-    def __init__(
-        self, model: PreTrainedModel, path: ForwardPath, device: torch.device, objective: Objective = cross_entropy_sum
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, ties: dict[str, str], path: ForwardPath, device: torch.device) -> None:
         super().__init__()
-        self.model = model
-        self.path = path
-        self.device = device
-        self.objective = objective
+        self.model, self.path, self.device = model, path, device
+        self.stock_ties = ties
+        """Those of the source, some of which adapters undo."""
         self.deferred_head = DeferredHead(output_head(model), path.compiled) if path.fused_head else None
-        self.balance = Balance(model, device) if coefficient(model.config) else None
-        turn_off_own_loss(model.config)  # That one would balance each micro-batch by itself.
+        self.balance = BalanceLoss.of(model, device)
         if path.shortcuts:
             take_shortcuts(model, path.compiled)
-        self.local_share: Callable[[MicroBatch], tuple[MicroBatch, ForwardContext]] = whole_batch
-        """The tokens that this rank runs. Axes that split the sequence replace it."""
 
-    def forward(self, batch: MicroBatch, stage: Stage | None = None, received: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        batch: MicroBatch,
+        context: ForwardContext | None = None,
+        objective: Objective = cross_entropy,
+        stage: Stage | None = None,
+        received: Tensor | None = None,
+    ) -> Tensor:
         """A pipeline stage other than the last returns its hidden states instead."""
-        batch, layout = self.local_share(batch)
-        layout.block_sparse = self.path.compiled
+        context = context or ForwardContext(batch.segments)
+        context.block_sparse, context.occurrences = self.path.compiled, batch.occurrences
         # Token 0 is always among them, so that no tensor is empty.
         if len(predicting := np.union1d(batch.labels[:, 0], 0)) < 0.9 * len(batch):
-            layout.predicting = on_device(predicting, self.device)
+            context.predicting = on_device(predicting, self.device)
         forward = partial(self.model, input_ids=on_device(batch.input_ids, self.device)[None], use_cache=False)
         # Left to count for itself, RoPE would take a lone sample's padding for part of its length.
         if self.path.flat or (len(batch.segments) > 1 and has_rope(self.model.config)):
             forward = partial(forward, position_ids=on_device(batch.positions, self.device)[None])
         if stage is not None:
             forward = partial(stage.run, self.model, forward, received)
-        if self.balance:
-            layout.occurrences = on_device(batch.occurrences.astype(np.float32), self.device)
-        side_losses: list[Tensor] = []
-        layout.side_losses = side_losses
-        with using_context(layout):
-            output = forward() if stage is not None and not stage.is_last else self._loss(forward, batch)
-        layout.side_losses = None
-        return also_minimising(output, side_losses)
+        if stage is None or stage.is_last:
+            forward = partial(self._loss, forward, batch, objective)
+        with using_context(context):
+            return self.balance.attached_to(forward) if self.balance else forward()
 
-    def _loss(self, forward: Callable[[], Any], batch: MicroBatch) -> Tensor:
-        indices, targets, weights = on_device(batch.labels.T, self.device)
+    def _loss(self, forward: Callable[[], Any], batch: MicroBatch, objective: Objective) -> Tensor:
+        indices = on_device(batch.labels[:, 0], self.device)
         logits = self.deferred_head.run(forward, indices) if self.deferred_head else forward().logits[0, indices]
-        return self.objective(logits, targets, weights)
+        return objective(logits, batch)
+
+
+def build_model(source: ModelSource, path: ForwardPath, peft: PeftConfig | None, device: torch.device) -> LanguageModel:
+    """For a run, for its estimate and for its small copy alike. The weights are still on the meta device."""
+    model = build_empty(source, path.attention)
+    ties = tied_names(model)
+    add_adapters(model, peft)
+    return LanguageModel(model, ties, path, device)

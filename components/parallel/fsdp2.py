@@ -7,22 +7,17 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.structure import blocks, tied_names
-from meshtune.components.parallel.mesh import Mesh
-from meshtune.components.parallel.sharder import Inventory, Sharder
+from meshtune.components.parallel.sharder import Sharder
 
 
 class Fsdp2Sharder(Sharder):
-    def __init__(self, model: LanguageModel, mesh: Mesh, inventory: Inventory, dtype: torch.dtype) -> None:
-        self._policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        super().__init__(model, mesh, inventory)
-
     def wrap(self) -> nn.Module:
+        policy = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         # The embedding and the head stay together in the root unit, which is what keeps them tied.
         separable = self._separable_blocks()
         units: list[Any] = [
-            fully_shard(unit, mesh=self.mesh.sharding, mp_policy=self._policy) for unit in (*separable, self.model)
+            fully_shard(unit, mesh=self.mesh.sharding, mp_policy=policy) for unit in (*separable, self.model)
         ]
         # Left to itself, FSDP gathers the next block in time only while the host runs ahead of the GPU.
         for unit, following in pairwise(units[:-1]):

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
+from torch import Tensor
 
 from meshtune.components.device.matmul import add_product
 from meshtune.components.parallel import shards
@@ -81,25 +79,3 @@ class Bucket:
         self._is_started = False
         for gradient in self.sums.values():
             gradient.is_empty = gradient.is_open = True
-
-
-def sum_in_the_matmul(layer: nn.Linear, gradient: GradientSum) -> None:
-    layer.forward = lambda input: _Linear.apply(input, layer.weight, layer.bias, gradient)  # type: ignore[method-assign]
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, gradient: GradientSum) -> Tensor:
-        ctx.save_for_backward(input, weight)
-        ctx.gradient = gradient
-        # Not a view, which no model could then change in place.
-        return nn.functional.linear(input, weight, bias).detach()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None, None]:
-        input, weight = ctx.saved_tensors
-        rows = grad.reshape(-1, weight.shape[0])
-        ctx.gradient.add_product(rows.T, input.reshape(-1, weight.shape[1]))
-        for_input, _, for_bias, _ = ctx.needs_input_grad
-        return grad @ weight if for_input else None, None, rows.sum(0) if for_bias else None, None

@@ -6,24 +6,16 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.structure import blocks, retie, set_tensor, tied_names
 from meshtune.components.parallel import megatron_compat, shards
-from meshtune.components.parallel.mesh import Mesh
-from meshtune.components.parallel.sharder import Inventory, Sharder
+from meshtune.components.parallel.sharder import Sharder
 
 
 class MegatronSharder(Sharder):
-    def __init__(
-        self, model: LanguageModel, mesh: Mesh, inventory: Inventory, dtype: torch.dtype, zero_stage: int
-    ) -> None:
-        self._dtype, self._zero_stage = dtype, zero_stage
-        super().__init__(model, mesh, inventory)
-
     def wrap(self) -> nn.Module:
         library = megatron_compat.library(self.mesh.device.type)
         self._give_placeholders()
-        is_hybrid = self.mesh.sharding.ndim == 2
+        is_hybrid = self.mesh.replicate_size > 1
         hybrid_group = self.mesh.gradient_group if is_hybrid else None
         self._wrapper: Any = library.fully_shard_model(
             self.model,
@@ -37,7 +29,7 @@ class MegatronSharder(Sharder):
             expt_device_mesh=self.mesh.devices,
             hybrid_fsdp_expt_group=hybrid_group,
             fsdp_unit_modules=list(dict.fromkeys(type(block) for block in blocks(self.model.model).values())),
-            zero_dp_strategy=self._zero_stage,
+            zero_dp_strategy=self.mesh.zero_stage,
             mixed_precision_policy=library.MixedPrecisionPolicy(
                 main_params_dtype=torch.float32, main_grads_dtype=torch.float32
             ),
@@ -71,10 +63,10 @@ class MegatronSharder(Sharder):
         """
         ties = tied_names(self.model)
         for name, parameter in list(self.model.named_parameters()):
-            zeros = torch.zeros((), dtype=self._dtype, device=self.mesh.device).expand(shards.local(parameter).shape)
-            data = zeros.contiguous() if self._zero_stage == 0 else zeros  # Stage 0 computes on what it is given.
+            zeros = torch.zeros((), dtype=self.dtype, device=self.mesh.device).expand(shards.local(parameter).shape)
+            data = zeros.contiguous() if self.mesh.zero_stage == 0 else zeros  # Stage 0 computes on what it is given.
             if isinstance(parameter, DTensor):
-                layout = parameter.device_mesh, parameter.placements
-                data = DTensor.from_local(data, *layout, shape=parameter.shape, stride=parameter.stride())
+                placed = parameter.device_mesh, parameter.placements
+                data = DTensor.from_local(data, *placed, shape=parameter.shape, stride=parameter.stride())
             set_tensor(self.model, name, nn.Parameter(data, parameter.requires_grad))
         retie(self.model, ties)

@@ -1,6 +1,6 @@
 """The ranks of a run, and the groups that they form."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from functools import cached_property
 from typing import TypeVar
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from meshtune.components.config.distributed import DistEnvConfig, DistributedConfig
+from meshtune.components.config.distributed import DistEnvConfig, DistributedConfig, ParallelDims
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.launch import process
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Mesh:
+class Mesh(ParallelDims):
     """Ranks are numbered as (pp, dp, cp, tp), so that the axis that talks most stays inside a node.
 
     Parameters see the ranks of one stage as (replicate, shard, tp): their first two axes together are dp x cp.
@@ -26,24 +26,11 @@ class Mesh:
     """
 
     device: torch.device
-    dp_size: int = 1
-    """How many ranks get different samples."""
-    cp_size: int = 1
-    tp_size: int = 1
-    pp_size: int = 1
     rank: int = 0
     devices: DeviceMesh | None = None
     """None in a lone process that needs no process group."""
     timeout: timedelta | None = None
     _stage_groups: dict[tuple[int, ...], dist.ProcessGroup] = field(default_factory=dict)
-
-    @property
-    def world_size(self) -> int:
-        return self.pp_size * self.ranks_per_stage
-
-    @property
-    def ranks_per_stage(self) -> int:
-        return self.dp_size * self.cp_size * self.tp_size
 
     @property
     def pp_rank(self) -> int:
@@ -53,11 +40,6 @@ class Mesh:
     def dp_rank(self) -> int:
         return self.rank // (self.cp_size * self.tp_size) % self.dp_size
 
-    @property
-    def gradient_group_size(self) -> int:
-        """How many ranks' gradients are averaged."""
-        return self.dp_size * self.cp_size
-
     @cached_property
     def tp(self) -> DeviceMesh:
         assert self.devices is not None
@@ -66,7 +48,7 @@ class Mesh:
     @cached_property
     def sharding(self) -> DeviceMesh:
         assert self.devices is not None
-        return self.devices["replicate", "shard"] if self.devices.size(-3) > 1 else self.devices["shard"]
+        return self.devices["replicate", "shard"] if self.replicate_size > 1 else self.devices["shard"]
 
     @cached_property
     def cp_group(self) -> dist.ProcessGroup:
@@ -103,6 +85,10 @@ class Mesh:
         if self.world_size > 1:
             dist.all_reduce(tensor)
         return tensor
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """The sum of something that the ranks of a tensor-parallel group hold alike, and that counts once."""
+        return self.sum(tensor) / self.tp_size
 
     def max(self, *values: float) -> list[float]:
         """Each value's largest over all ranks. This is also how ranks agree on a decision."""
@@ -141,11 +127,9 @@ def local_device() -> torch.device:
     return torch.device("cuda", process.local_rank())
 
 
-def build_mesh(config: DistributedConfig, env: DistEnvConfig, device: torch.device, needs_group: bool) -> Mesh:
-    """`needs_group` asks for a process group even in a lone process."""
-    world_size = process.world_size()
-    dp_size = config.resolve_dp_size(world_size)
-    if world_size == 1 and not needs_group:
+def build_mesh(config: DistributedConfig, env: DistEnvConfig, device: torch.device) -> Mesh:
+    dims = config.dims(world_size := process.world_size())
+    if world_size == 1 and config.strategy != "megatron_fsdp":  # That needs a process group even in a lone process.
         return Mesh(device)
 
     timeout = timedelta(minutes=env.timeout_minutes)
@@ -158,13 +142,9 @@ def build_mesh(config: DistributedConfig, env: DistEnvConfig, device: torch.devi
             world_size=world_size,
             device_id=device if device.type == "cuda" else None,
         )
-    cp_size, tp_size = config.cp_size, config.tp_size
-    replicas = dp_size * cp_size if config.strategy == "ddp" else config.dp_replicate_size
-    if config.strategy == "megatron_fsdp" and replicas == dp_size * cp_size:
-        replicas = 1  # With shards of one rank it would skip the replicas' reduction. Its stage 0 replicates instead.
-    axes = {"pp": config.pp_size} if config.pp_size > 1 else {}
-    axes |= {"replicate": replicas, "shard": dp_size * cp_size // replicas, "tp": tp_size}
+    axes = {"pp": dims.pp_size} if dims.pp_size > 1 else {}
+    axes |= {"replicate": dims.replicate_size, "shard": dims.shard_size, "tp": dims.tp_size}
     devices = init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
     for group in devices.get_all_groups():
         group.set_timeout(timeout)  # They do not inherit the world's.
-    return Mesh(device, dp_size, cp_size, tp_size, config.pp_size, process.rank(), devices, timeout)
+    return Mesh(device, process.rank(), devices, timeout, **asdict(dims))

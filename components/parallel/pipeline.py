@@ -1,7 +1,8 @@
 """The pipelined step. torch.distributed.pipelining orders the passes and moves the hidden states."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,19 +12,22 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 from torch.nn.functional import pad
 
 from meshtune.components.data.batching.micro_batch import MicroBatch
+from meshtune.components.model.language_model import Objective
 from meshtune.components.model.patching.stages import Stage
+from meshtune.components.parallel.context import LocalShare
 from meshtune.components.parallel.pipeline_split import Pipeline
 from meshtune.components.parallel.sharder import Sharder
-from meshtune.components.parallel.step import evaluating, total_loss
+from meshtune.components.parallel.step import Step
 
 _SCHEDULES: dict[str, Any] = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe, "interleaved1f1b": ScheduleInterleaved1F1B}
 
 
-class PipelinedStep:
+class PipelinedStep(Step):
     """A schedule fixes its shapes and its number of micro-batches, so each step gets a new one."""
 
-    def __init__(self, sharder: Sharder, pipeline: Pipeline, schedule: str, dtype: torch.dtype) -> None:
-        self._sharder, self._pipeline, self._schedule, self._dtype = sharder, pipeline, schedule, dtype
+    def __init__(self, sharder: Sharder, local_share: LocalShare, pipeline: Pipeline, schedule: str) -> None:
+        super().__init__(sharder, local_share)
+        self._pipeline, self._schedule = pipeline, schedule
         mesh, holders = sharder.mesh, pipeline.holders
         self._group = mesh.across_stages(tuple(range(mesh.pp_size)))
         # Every rank takes part in making each group, also one that it is not in.
@@ -31,31 +35,39 @@ class PipelinedStep:
         groups = {name: mesh.across_stages(holders[name]) for name in shared}
         self._shared = {name: group for name, group in groups.items() if name in sharder.trainable}
 
-    def forward_backward(self, micro_batches: Sequence[MicroBatch], scale: float) -> Tensor:
-        self._sharder.before_passes(scale)
-        loss = self._run(micro_batches, scale)
-        self._sharder.after_backward()
+    def _after_backward(self) -> None:
+        super()._after_backward()
         for name, group in self._shared.items():
             dist.all_reduce(self._sharder.trainable[name].grad, group=group)
-        return loss
 
-    def evaluate(self, micro_batches: Sequence[MicroBatch]) -> Tensor:
-        with evaluating(self._sharder):
-            return self._run(micro_batches, None)
-
-    def _run(self, micro_batches: Sequence[MicroBatch], scale: float | None) -> Tensor:
+    def _run(self, micro_batches: Sequence[MicroBatch], scale: float | None, objective: Objective) -> list[Tensor]:
         mesh, count = self._sharder.mesh, len(micro_batches)
         own = self._pipeline.stages_of(mesh.pp_rank)
         # Only what is sent is padded to the step's longest micro-batch, never what is computed.
         tokens = math.ceil(max(map(len, micro_batches)) / (mesh.cp_size * own[0].token_shards))
         width = own[0].outputs.streams * self._sharder.model.model.config.get_text_config().hidden_size
-        hidden = torch.empty(tokens * width, dtype=self._dtype, device="meta", requires_grad=True)
+        hidden = torch.empty(tokens * width, dtype=self._sharder.dtype, device="meta", requires_grad=True)
         loss, nothing = torch.empty((), device="meta", requires_grad=True), torch.zeros(count, device=mesh.device)
 
         losses: list[Tensor] = []
+
+        def forward(stage: Stage, received: Tensor, index: int) -> Tensor:
+            share = self._local_share(micro_batches[index])
+            output = self._sharder.module(*share, objective, stage, received if stage.index else None)
+            if stage.is_last:
+                losses.append(output.detach())
+            else:
+                assert output.numel() <= len(hidden), "the hidden states are wider than on the model's small copy"
+                output = pad(output.flatten().to(hidden.dtype), (0, len(hidden) - output.numel()))
+            if torch.is_grad_enabled():
+                # A stage whose weights are all frozen is still sent gradients. And since the passes of micro-batches
+                # overlap, the sharder is told which one this is when its backward pass starts.
+                output.requires_grad_().register_hook(lambda _: self._sharder.before_micro_batch(index == count - 1))
+            return output
+
         stages = [
             PipelineStage(
-                _StageModule(self._sharder, stage, micro_batches, len(hidden), self._dtype, losses),
+                _StageModule(partial(forward, stage)),
                 stage.index,
                 len(self._pipeline.stages),
                 mesh.device,
@@ -69,36 +81,15 @@ class PipelinedStep:
         schedule = _SCHEDULES[self._schedule](stages if len(own) > 1 else stages[0], count, scaled, scale_grads=False)
         inputs = [nothing] if mesh.pp_rank == 0 else []
         schedule.step(*inputs, target=nothing, number=torch.arange(count), return_outputs=False)
-        return total_loss(losses, mesh)
+        return losses
 
 
 class _StageModule(nn.Module):
     """It does not hold the sharded model as a child, so the schedule leaves gradient reduction to the sharder."""
 
-    def __init__(
-        self,
-        sharder: Sharder,
-        stage: Stage,
-        batches: Sequence[MicroBatch],
-        size: int,
-        dtype: torch.dtype,
-        losses: list[Tensor],
-    ) -> None:
+    def __init__(self, run: Callable[[Tensor, int], Tensor]) -> None:
         super().__init__()
-        self._sharder, self._stage, self._batches = sharder, stage, batches
-        self._size, self._dtype, self._losses = size, dtype, losses
+        self._run = run
 
     def forward(self, received: Tensor, number: Tensor) -> Tensor:
-        stage, index = self._stage, int(number)
-        output = self._sharder.module(self._batches[index], stage, received if stage.index else None)
-        if stage.is_last:
-            self._losses.append(output.detach())
-        else:
-            assert output.numel() <= self._size, "the hidden states are wider than on the model's small copy"
-            output = pad(output.flatten().to(self._dtype), (0, self._size - output.numel()))
-        if torch.is_grad_enabled():
-            # A stage whose weights are all frozen is still sent gradients. And since the passes of micro-batches
-            # overlap, the sharder is told which one this is when its backward pass starts.
-            is_last = index == len(self._batches) - 1
-            output.requires_grad_().register_hook(lambda _: self._sharder.before_micro_batch(is_last))
-        return output
+        return self._run(received, int(number))

@@ -12,18 +12,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from meshtune.components.loss.cross_entropy import cross_entropy_sum
 from meshtune.components.model.language_model import LanguageModel
+from meshtune.components.model.patching.head import DeferredHead
+from meshtune.components.model.patching.linear import sum_in_the_matmul
 from meshtune.components.model.structure import blocks, tied_names
 from meshtune.components.parallel import shards
-from meshtune.components.parallel.gradient_sums import Bucket, sum_in_the_matmul
+from meshtune.components.parallel.gradient_sums import Bucket
 from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.parallel.sharder import Inventory, Sharder
 
 
 class ReplicatedSharder(Sharder):
     def __init__(self, model: LanguageModel, mesh: Mesh, inventory: Inventory, dtype: torch.dtype) -> None:
-        super().__init__(model, mesh, inventory)
+        super().__init__(model, mesh, inventory, dtype)
         masters = [self.tensors[name] for name in self.trainable]
         self._working = {
             master: master if master.dtype == dtype else nn.Parameter(torch.empty_like(master, dtype=dtype))
@@ -38,7 +39,7 @@ class ReplicatedSharder(Sharder):
         ]
         self._make_buckets(masters)
         self._is_last = False
-        self._head: Tensor | None = None
+        self._head: DeferredHead | None = None
         if model.path.shortcuts:
             self._bypass_autograd()
 
@@ -46,8 +47,7 @@ class ReplicatedSharder(Sharder):
         for parameters, name, master in self._slots:
             parameters[name] = self._working[master]  # type: ignore[assignment]
         if scale is not None and self._head is not None:
-            to_head_gradient = partial(self._sums[self._head].add_product, scale=scale)
-            self.model.objective = partial(cross_entropy_sum, to_head_gradient=to_head_gradient)
+            self._head.add_weight_gradient = partial(self._head_sum.add_product, scale=scale)
 
     def before_micro_batch(self, is_last: bool) -> None:
         self._is_last = is_last
@@ -65,7 +65,7 @@ class ReplicatedSharder(Sharder):
         for parameters, name, master in self._slots:
             parameters[name] = master
         if self._head is not None:
-            self.model.objective = cross_entropy_sum
+            self._head.add_weight_gradient = None
 
     def after_update(self) -> None:
         if masters := [master for master, working in self._working.items() if working is not master]:
@@ -107,13 +107,12 @@ class ReplicatedSharder(Sharder):
     def _bypass_autograd(self) -> None:
         """It would allocate each micro-batch's gradient of a matrix, which then takes a pass to add."""
         model, head = self.model, self.model.model.get_output_embeddings()
-        # Another objective may scale the cross-entropy, which only autograd would know.
-        if model.path.fused_head and model.objective is cross_entropy_sum and head.weight in self._sums:
-            self._head = head.weight
+        if model.deferred_head and head.weight in self._sums:
+            self._head, self._head_sum = model.deferred_head, self._sums[head.weight]
         # Under tensor parallelism, a layer computes on views of its weights, with collectives of their own.
         for name, layer in model.named_modules() if self.mesh.tp_size == 1 else ():
             if type(layer) is nn.Linear and layer.weight in self._sums and layer is not head and "lora_" not in name:
-                sum_in_the_matmul(layer, self._sums[layer.weight])
+                sum_in_the_matmul(layer, self._sums[layer.weight].add_product)
             # Only the rows that were looked up. Leaving the padding token's out would make the host wait for a GPU.
             if isinstance(layer, nn.Embedding) and layer.weight in self._sums and not layer.scale_grad_by_freq:
                 layer.sparse = layer.padding_idx is None or self.mesh.device.type == "cpu"

@@ -1,4 +1,4 @@
-"""What the loop needs from a way of sharding."""
+"""What the engine needs from a way of sharding."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -27,9 +27,8 @@ class Inventory:
 class Sharder:
     """Takes a model on the meta device and gives it memory. Subclasses override `wrap` and the hooks below it."""
 
-    def __init__(self, model: LanguageModel, mesh: Mesh, inventory: Inventory) -> None:
-        self.model = model
-        self.mesh = mesh
+    def __init__(self, model: LanguageModel, mesh: Mesh, inventory: Inventory, dtype: torch.dtype) -> None:
+        self.model, self.mesh, self.dtype = model, mesh, dtype
         self.shapes, self._holders = inventory.shapes, inventory.holders
         self.module = self.wrap()
         """Call this, never the model inside it."""

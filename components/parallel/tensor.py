@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from meshtune.components.device import collectives
-from meshtune.components.model.patching.wrappers import Change, around, viewing_parameters
+from meshtune.components.model.patching.wrappers import Change, around, looking_up_only, viewing_parameters
 from meshtune.components.model.structure import blocks, is_attention, retie, set_tensor, tied_names
 from meshtune.components.parallel import delta_net
 from meshtune.components.parallel.tensor_styles import (
@@ -146,19 +146,12 @@ def _gather_features(output: Tensor, group: ProcessGroup, total: int) -> Tensor:
 
 
 def _look_up_own_rows(embedding: nn.Module, group: ProcessGroup) -> None:
-    """The embedding answers with zeros for the tokens whose rows are on other ranks."""
     assert isinstance(embedding, nn.Embedding)
     rows_per_rank = -(-embedding.num_embeddings // group.size())
     own = range(embedding.num_embeddings)[group.rank() * rows_per_rank :][:rows_per_rank]
     padding = embedding.padding_idx
     embedding.padding_idx = padding - own.start if padding is not None and padding in own else None
-    forward = embedding.forward
-
-    def look_up(input_ids: Tensor) -> Tensor:
-        is_own = (input_ids >= own.start) & (input_ids < own.stop)
-        return forward((input_ids - own.start) * is_own) * is_own.unsqueeze(-1)
-
-    embedding.forward = look_up  # type: ignore[method-assign, assignment]
+    looking_up_only(embedding, own)
 
 
 def _split_tokens_between_regions(model: nn.Module, regions: set[str], group: ProcessGroup) -> None:

@@ -31,7 +31,7 @@ from meshtune.components.parallel.tensor_styles import (
 
 logger = logging.getLogger(__name__)
 
-Plan = dict[str, Style]
+TpPlan = dict[str, Style]
 """Module names, with no patterns left in them, and their styles."""
 
 _WRITER = re.compile(r"\.(o|out|down)_proj$")
@@ -42,10 +42,10 @@ _STANDING_ALONE = {
 }
 
 
-def choose_plan(model: PreTrainedModel, config: DistributedConfig, objection: Callable[[Plan], str | None]) -> Plan:
-    """`objection` tries a plan on a small copy of the model, and says why it is not exact."""
+def choose_plan(model: PreTrainedModel, config: DistributedConfig, mismatch: Callable[[TpPlan], str | None]) -> TpPlan:
+    """`mismatch` tries a plan on a small copy of the model, and says why it is not exact."""
     size, vocabulary = config.tp_size, _vocabulary_plan(model)
-    if reason := objection({}):
+    if reason := mismatch({}):
         raise UserError(f"No tensor-parallel plan can be checked, because {reason}. Use distributed.tp_size=1.")
     if config.tp_plan is not None:
         origin, wanted = "distributed.tp_plan", _users_plan(model, config.tp_plan)
@@ -56,7 +56,7 @@ def choose_plan(model: PreTrainedModel, config: DistributedConfig, objection: Ca
                 "distributed.use_hf_tp_plan: this model has no plan of its own. Remove the key to use ours."
             )
     else:
-        origin, wanted = "meshtune's plan", _derived_plan(model, lambda plan: objection(_fitted(model, plan, size)))
+        origin, wanted = "meshtune's plan", _derived_plan(model, lambda plan: mismatch(_fitted(model, plan, size)))
 
     plan = _fitted(model, wanted, size)
     inner = {name: style for name, style in wanted.items() if name not in vocabulary}
@@ -65,7 +65,7 @@ def choose_plan(model: PreTrainedModel, config: DistributedConfig, objection: Ca
         raise UserError(
             f"distributed.tp_size={size} divides none of the layers in {origin}. Use one of: {', '.join(sizes)}."
         )
-    if reason := objection(plan):
+    if reason := mismatch(plan):
         ours = "" if origin == "meshtune's plan" else " meshtune's own plan, or"
         raise UserError(
             f"Tensor parallelism with {origin} would not be exact: {reason}. Use{ours} distributed.tp_size=1."
@@ -74,7 +74,7 @@ def choose_plan(model: PreTrainedModel, config: DistributedConfig, objection: Ca
     return plan
 
 
-def _users_plan(model: nn.Module, patterns: dict[str, str]) -> Plan:
+def _users_plan(model: nn.Module, patterns: dict[str, str]) -> TpPlan:
     plan = {}
     for pattern, style_name in patterns.items():
         where = f"distributed.tp_plan: '{pattern}'"
@@ -91,7 +91,7 @@ def _users_plan(model: nn.Module, patterns: dict[str, str]) -> Plan:
     return _with_ties(model, plan)
 
 
-def _models_plan(model: PreTrainedModel) -> Plan:
+def _models_plan(model: PreTrainedModel) -> TpPlan:
     """A layer whose style we do not have stays replicated, which the report shows."""
     plan = {}
     for pattern, style_name in (model.tp_plan or {}).items():
@@ -121,7 +121,7 @@ def _suited(model: nn.Module, name: str, style: Style) -> Style | None:
     return style if is_linear(module) and style in (*CUTS_INPUT, *CUTS_OUTPUT) else None
 
 
-def _vocabulary_plan(model: PreTrainedModel) -> Plan:
+def _vocabulary_plan(model: PreTrainedModel) -> TpPlan:
     embedding, head = model.get_input_embeddings(), output_head(model)
     if not (isinstance(embedding, nn.Embedding) and isinstance(head, nn.Linear)):
         return {}
@@ -129,7 +129,7 @@ def _vocabulary_plan(model: PreTrainedModel) -> Plan:
     return {name: styles[id(module)] for name, module in model.named_modules() if id(module) in styles}
 
 
-def _with_ties(model: PreTrainedModel, plan: Plan) -> Plan:
+def _with_ties(model: PreTrainedModel, plan: TpPlan) -> TpPlan:
     """A tied embedding and head are one weight, so a plan that cuts either cuts both."""
     plan = {name: style for name, style in plan.items() if style is not Style.REPLICATE}
     vocabulary = _vocabulary_plan(model)
@@ -137,10 +137,10 @@ def _with_ties(model: PreTrainedModel, plan: Plan) -> Plan:
     return plan | vocabulary if is_tied and plan.keys() & vocabulary.keys() else plan
 
 
-def _derived_plan(model: PreTrainedModel, objection: Callable[[Plan], str | None]) -> Plan:
+def _derived_plan(model: PreTrainedModel, mismatch: Callable[[TpPlan], str | None]) -> TpPlan:
     """For each kind of module in a block, the cheapest way to cut it that proves exact."""
     own, width = _models_plan(model), setting(model.config.get_text_config(), "hidden_size") or math.inf
-    options: dict[tuple[str, ...], list[Plan]] = {("vocabulary",): [_vocabulary_plan(model)]}
+    options: dict[tuple[str, ...], list[TpPlan]] = {("vocabulary",): [_vocabulary_plan(model)]}
     for block_name, block in blocks(model).items():
         for name, module in block.named_modules(prefix=block_name):
             kind = (*_kinds([name]), type(module).__name__)
@@ -150,14 +150,14 @@ def _derived_plan(model: PreTrainedModel, objection: Callable[[Plan], str | None
                 ranked[rank] = ranked[rank] | option
 
     plan = {name: style for ranked in options.values() for name, style in ranked[0].items()}
-    if objection(plan):
+    if mismatch(plan):
         plan = {}
         for ranked in options.values():
-            plan |= next((option for option in ranked if not objection(plan | option)), {})
+            plan |= next((option for option in ranked if not mismatch(plan | option)), {})
     return plan
 
 
-def _ways_to_cut(name: str, module: nn.Module, own: Plan, model_width: float) -> list[Plan]:
+def _ways_to_cut(name: str, module: nn.Module, own: TpPlan, model_width: float) -> list[TpPlan]:
     """Guesses for one module's own layers, best first. One of them is taken to read what the others produce."""
     if is_experts(module):
         # peft adds an adapter's product to the whole stack of experts, so adapted ones cannot be cut.
@@ -187,7 +187,7 @@ def _ways_to_cut(name: str, module: nn.Module, own: Plan, model_width: float) ->
     return [*ways, alone, {layer: style for layer, style in alone.items() if model_width in sizes[layer]}]
 
 
-def _fitted(model: PreTrainedModel, plan: Plan, size: int) -> Plan:
+def _fitted(model: PreTrainedModel, plan: TpPlan, size: int) -> TpPlan:
     """The plan as far as `size` divides it. Partners that it does not divide stand alone, or else stay whole."""
     indivisible = {
         parent_of(name)
@@ -202,14 +202,14 @@ def _fitted(model: PreTrainedModel, plan: Plan, size: int) -> Plan:
     return {name: style for name, style in plan.items() if name in vocabulary or _divides(model, name, plan, size)}
 
 
-def _divides(model: nn.Module, name: str, plan: Plan, size: int) -> bool:
+def _divides(model: nn.Module, name: str, plan: TpPlan, size: int) -> bool:
     return all(
         model.get_parameter(f"{name}.{key}").shape[cut.dim] % (cut.parts * size) == 0
         for key, cut in cuts(model, name, plan).items()
     )
 
 
-def _heads_divide(model: PreTrainedModel, name: str, plan: Plan, size: int) -> bool:
+def _heads_divide(model: PreTrainedModel, name: str, plan: TpPlan, size: int) -> bool:
     module = model.get_submodule(parent_of(name))
     if is_delta_net(module):
         return vars(module)["num_k_heads"] % size == 0
@@ -228,7 +228,7 @@ def _kinds(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in names))
 
 
-def _report(model: PreTrainedModel, origin: str, wanted: Plan, plan: Plan, size: int) -> None:
+def _report(model: PreTrainedModel, origin: str, wanted: TpPlan, plan: TpPlan, size: int) -> None:
     cut = all_cuts(model, plan)
     whole = {name: parameter.numel() for name, parameter in model.named_parameters() if name not in cut}
     logger.info(

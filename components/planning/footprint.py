@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from meshtune.components.config.distributed import DistributedConfig
+from meshtune.components.config.distributed import DistributedConfig, ParallelDims
 from meshtune.components.loss.cross_entropy import CHUNK_ROWS
 from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.patching.activations import Kept
 from meshtune.components.model.structure import blocks, unwrapped
-from meshtune.components.parallel.tensor_plan import Plan
+from meshtune.components.parallel.tensor_plan import TpPlan
 from meshtune.components.parallel.tensor_styles import NEEDS_PARTNER, Style, all_cuts, parent_of
 
 _FP32 = 4
@@ -66,7 +66,7 @@ class Footprint:
     """Of one model under one tensor-parallel plan."""
 
     def __init__(
-        self, model: LanguageModel, kept: dict[str, list[Kept]], plan: Plan, tp_size: int, setting: Setting
+        self, model: LanguageModel, kept: dict[str, list[Kept]], plan: TpPlan, tp_size: int, setting: Setting
     ) -> None:
         self._setting, self._path, self._tp_size = setting, model.path, tp_size
         stock = model.model
@@ -92,7 +92,7 @@ class Footprint:
         self._blocks = [_sum(of_block) for of_block in by_block.values()]
         self._kept = [self._split_kept(name, tensors, plan) for name, tensors in kept.items()]
 
-    def _split_kept(self, block: str, tensors: list[Kept], plan: Plan) -> dict[str, float]:
+    def _split_kept(self, block: str, tensors: list[Kept], plan: TpPlan) -> dict[str, float]:
         """A block's bytes on one tensor-parallel rank, by what they grow with."""
         own = {name.removeprefix(f"{block}."): style for name, style in plan.items() if name.startswith(f"{block}.")}
         regions = tuple(f"{parent_of(name)}." for name, style in own.items() if style in NEEDS_PARTNER)
@@ -108,17 +108,18 @@ class Footprint:
             found["widest"] = max(found["widest"], own_size * (grows_with == "tokens"))
         return found
 
-    def memory(self, config: DistributedConfig, dp_size: int, load: Load, stages: Sequence[range]) -> Memory:
+    def memory(self, config: DistributedConfig, dims: ParallelDims, load: Load, stages: Sequence[range]) -> Memory:
         """The fullest rank's. `stages` are runs of blocks, which the pipeline's ranks take in turn."""
         by_rank = [
             [index for stage in stages[rank :: config.pp_size] for index in stage] for rank in range(config.pp_size)
         ]
-        memories = (self._of_rank(config, dp_size, load, rank, own) for rank, own in enumerate(by_rank))
+        memories = (self._of_rank(config, dims, load, rank, own) for rank, own in enumerate(by_rank))
         return max(memories, key=lambda memory: memory.peak)
 
-    def _of_rank(self, config: DistributedConfig, dp_size: int, load: Load, pp_rank: int, own: list[int]) -> Memory:
-        compute, group = self._setting.compute_bytes, dp_size * config.cp_size
-        shards = 1 if config.strategy == "ddp" else group // config.dp_replicate_size
+    def _of_rank(
+        self, config: DistributedConfig, dims: ParallelDims, load: Load, pp_rank: int, own: list[int]
+    ) -> Memory:
+        compute, shards = self._setting.compute_bytes, dims.shards(1)
         has_embedding, has_head = pp_rank == 0, pp_rank == config.pp_size - 1
         ends = [self._embedding] * has_embedding + [self._head] * has_head
         root = _sum([self._others, *(ends[:1] if self._is_tied else ends)])
@@ -126,7 +127,7 @@ class Footprint:
         block = max((self._blocks[index] for index in own), default=_Size(0, 0))
 
         masters = _FP32 * trained + compute * (total - trained)
-        weights, gradients = masters / shards, _FP32 * trained / shards
+        weights, gradients = masters / shards, _FP32 * trained / dims.shards(2)
         optimizer = self._setting.optimizer_bytes * trained / shards
         is_replicated = shards == 1 and config.strategy != "megatron_fsdp"
         # Gradients grow while activations shrink, unless they stay allocated or an earlier micro-batch left them.
@@ -135,10 +136,8 @@ class Footprint:
         if config.pp_size > 1 and config.pipeline.pp_schedule == "gpipe":
             head_gradient *= load.micro_batches  # The loss makes it in the forward pass.
         if config.strategy == "megatron_fsdp":
-            stage = config.zero_dp_strategy
-            weights = _FP32 * trained / (shards if stage else 1) + compute * total / (shards if stage == 3 else 1)
-            gradients, gradients_stay = _FP32 * trained / (shards if stage >= 2 else 1), True
-            optimizer = self._setting.optimizer_bytes * trained / (shards if stage else 1)
+            stage, gradients_stay = dims.zero_stage, True
+            weights = _FP32 * trained / shards + compute * total / dims.shards(3)
             gathered = compute * (root.total + 2 * block.total) * (stage == 3)
             at_head = gathered + head_gradient
             at_end = gathered + compute * root.trained + _FP32 * (root.trained + block.trained) * (stage >= 2)
@@ -161,7 +160,7 @@ class Footprint:
             runtime += 0 if is_replicated else masters * _SLACK_OF_GATHERED
         resting = runtime + weights + optimizer
         peak = resting + max(gradients * gradients_stay + activations + at_head, gradients + at_end)
-        saved = (_FP32 + self._setting.optimizer_bytes) * trained / shards
+        saved = (_FP32 + self._setting.optimizer_bytes) * trained / dims.shard_size
         return Memory(weights, gradients, optimizer, activations, max(at_head, at_end), runtime, peak, saved)
 
     def kept_by_block(self, config: DistributedConfig, load: Load, own: list[int]) -> list[float]:

@@ -32,10 +32,7 @@ def layouts(given: DistributedConfig, world_size: int, nodes: int, block_count: 
 
 def slowdown(config: DistributedConfig, world_size: int, nodes: int, micro_batches: int, repeats_work: bool) -> float:
     """How much longer a step takes than its evenly shared arithmetic. `repeats_work`: TP cannot split the heads."""
-    ranks_per_node = world_size // nodes
-    shards = (
-        1 if config.strategy == "ddp" else world_size // (config.tp_size * config.pp_size * config.dp_replicate_size)
-    )
+    ranks_per_node, shards = world_size // nodes, config.dims(world_size).shards(1)
 
     def doublings(size: int, ranks_spanned: int) -> float:
         return math.log2(size) * (_COST_ACROSS_NODES if ranks_spanned > ranks_per_node else 1)

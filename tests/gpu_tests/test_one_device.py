@@ -84,7 +84,7 @@ def test_bf16_runs_the_compiled_kernels_and_has_the_references_gradients(tmp_pat
     job = long_job(tmp_path, model)
     graphs, variants = graphs_compiled(), variants_tried()
     trainer = job.trainer(BF16)
-    assert len(trainer.splitter.split(trainer.batches[1])[0]) > 1
+    assert len(trainer.engine.splitter.split(trainer.batches[1])[0]) > 1
     assert_right_but_for_bf16(job, record(trainer))
     assert_only_these_kernels_ran(calls, set(KERNELS) - UNUSED.get(model, set()))
     assert graphs_compiled() - graphs == variants_tried() - variants, "something was compiled outside a trial"
@@ -99,8 +99,8 @@ def test_bf16_runs_the_compiled_kernels_and_has_the_references_gradients(tmp_pat
 def test_lora_with_activation_checkpointing(tmp_path, calls):
     job = long_job(tmp_path, "llama")
     trainer = job.trainer(f"{BF16} peft.dim=16 distributed.activation_checkpointing=true")
-    generator, shapes = torch.Generator().manual_seed(0), trainer.sharder.shapes
-    trainer.sharder.load(
+    generator, shapes = torch.Generator().manual_seed(0), trainer.engine.sharder.shapes
+    trainer.engine.sharder.load(
         (name, 0.02 * torch.randn(shapes[name], generator=generator)) for name in shapes if "lora_B" in name
     )
     assert_right_but_for_bf16(job, record(trainer))
@@ -160,7 +160,7 @@ def test_fp32_equals_the_reference_though_tf32_is_on(tmp_path, model):
         trace = record(trainer)
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert trainer.mesh.device.type == "cuda" and trainer.splitter.flat
+    assert trainer.mesh.device.type == "cuda" and trainer.engine.splitter.flat
     reference.assert_same_training(trace, expected)
 
 

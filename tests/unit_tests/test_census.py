@@ -42,7 +42,10 @@ def hang(*_):
 
 def with_doubled_gradients(*arguments):
     compute = Trainer.compute_gradients
-    Trainer.compute_gradients = lambda trainer, step: (compute(trainer, step), trainer.sharder.scale_gradients(2))[0]
+    Trainer.compute_gradients = lambda trainer, step: (
+        compute(trainer, step),
+        trainer.engine.sharder.scale_gradients(2),
+    )[0]
     return verify_as_the_census_does(*arguments)
 
 

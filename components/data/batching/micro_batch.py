@@ -44,6 +44,14 @@ class MicroBatch:
         zeros = np.zeros(2, np.int64)
         return replace(cls.of_sample(Sample(zeros, np.full(2, IGNORE_INDEX))), occurrences=zeros)
 
+    def of_tokens(self, tokens: NDArray[np.int64]) -> Self:
+        """Some of the tokens and their predictions. The segments still describe all."""
+        index = np.full(len(self), -1)
+        index[tokens] = np.arange(len(tokens))
+        labels = np.column_stack([index[self.labels[:, 0]], self.labels[:, 1:]])
+        arrays = {name: getattr(self, name)[tokens] for name in ("input_ids", "positions", "occurrences")}
+        return replace(self, labels=labels[labels[:, 0] >= 0], **arrays)
+
     def padded(self, count: int) -> Self:
         """With `count` more tokens at the end, which nothing attends to and nothing is predicted from."""
         if count == 0:

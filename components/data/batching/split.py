@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Self
 
-from meshtune.components.config.schema import Config
+from meshtune.components.config.distributed import ParallelDims
+from meshtune.components.config.schema import StepSchedulerConfig
 from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.data.batching.prefix_tree import common_prefix, flatten, needed_tokens
 from meshtune.components.data.sample import Sample
@@ -33,12 +34,11 @@ class BatchSplitter:
     """Each rank gets a multiple of this many micro-batches, which is what fills a pipeline."""
 
     @classmethod
-    def of(cls, config: Config, dp_size: int, device_type: str) -> Self:
-        scheduler, pack_size = config.step_scheduler, config.packed_sequence.packed_sequence_size
-        splitter = cls(dp_size, pp_size=config.distributed.pp_size)
+    def of(cls, scheduler: StepSchedulerConfig, pack_size: int, dims: ParallelDims, device_type: str) -> Self:
+        splitter = cls(dims.dp_size, pp_size=dims.pp_size)
         if scheduler.local_batch_size == "auto":
             budget = (scheduler.token_budget, 0) if scheduler.token_budget else TOKEN_BUDGET[device_type]
-            max_tokens, allowance = (tokens * config.distributed.cp_size for tokens in budget)
+            max_tokens, allowance = (tokens * dims.cp_size for tokens in budget)
             return replace(splitter, max_tokens=max_tokens, prefix_allowance=allowance)
         if pack_size:
             return replace(splitter, max_tokens=scheduler.local_batch_size * pack_size)

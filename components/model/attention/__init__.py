@@ -43,16 +43,16 @@ def flat_attention(
     if unknown := [name for name, argument in others.items() if argument is not None and name not in _INERT]:
         raise UnsupportedModelError(f"the model's attention takes {', '.join(unknown)}")
 
-    layout = current_context()
+    context = current_context()
     options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap, s_aux)
-    key, value = layout.gather(key, value)
-    if layout.block_sparse and not dropout:
-        return block_sparse.attend(query, key, value, layout, options), None
-    if tiles.supports(query, layout, options):
-        return tiles.attend(query, key, value, layout, options), None
-    if cascade.supports(query, value, layout, options):
-        return cascade.attend(query, key, value, layout, options), None
-    return segments.attend(query, key, value, layout, options), None
+    key, value = context.gather(key, value)
+    if context.block_sparse and not dropout:
+        return block_sparse.attend(query, key, value, context, options), None
+    if tiles.supports(query, context, options):
+        return tiles.attend(query, key, value, context, options), None
+    if cascade.supports(query, value, context, options):
+        return cascade.attend(query, key, value, context, options), None
+    return segments.attend(query, key, value, context, options), None
 
 
 AttentionInterface.register(FLAT_ATTENTION, flat_attention)

@@ -30,7 +30,7 @@ _RULE = ("ends", "positions", "tokens", "nearest")
 Tables = dict[str, Tensor]
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layout: ForwardContext, options: Options) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, context: ForwardContext, options: Options) -> Tensor:
     """The window is in the tables, so one compiled kernel serves layers with and without one."""
     rows = [_padded(states) for states in (query, key, value)]
     if any(states.requires_grad for states in rows):  # Under LoRA, the first layer would be a case of its own.
@@ -38,8 +38,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, layout: ForwardContext, op
     sinks = None if options.sinks is None else options.sinks.float()
     kernel = flex.variant(rows, (sinks, options.scale, options.cap), lambda new: trial(new, rows, options))
     if kernel is None:
-        return segments.attend(query, key, value, layout, options)
-    tables = layout.once(mask_tables, options.window, query.device)
+        return segments.attend(query, key, value, context, options)
+    tables = context.once(mask_tables, options.window, query.device)
     return kernel(*rows, sinks, tables, options.scale, options.cap)[None, : query.shape[2]]
 
 
@@ -82,13 +82,13 @@ def block_mask(tables: Tables) -> BlockMask:
     return BlockMask(seq_lengths=(len(token_of), len(end_of)), BLOCK_SIZE=(TILE, TILE), mask_mod=sees, **lists)
 
 
-def mask_tables(layout: ForwardContext, window: int | None, device: torch.device) -> Tables:
+def mask_tables(context: ForwardContext, window: int | None, device: torch.device) -> Tables:
     """What the rule reads, and the lists of tiles. They are built on the host, from each tile's extremes."""
-    tokens, positions = layout.own_tokens, layout.positions
+    tokens, positions = context.own_tokens, context.positions
     # Padding queries repeat the last one, and padding keys are seen by none.
     tokens = np.pad(tokens, (0, _padding(len(tokens))), "edge")
-    nearest = positions[tokens] + 1 - (window or layout.longest)
-    ends = np.pad(layout.subtree_ends, (0, _padding(len(positions))))
+    nearest = positions[tokens] + 1 - (window or context.longest)
+    ends = np.pad(context.subtree_ends, (0, _padding(len(positions))))
     positions = np.pad(positions, (0, _padding(len(positions))), "edge")
 
     tables = np.arange(len(ends)), ends, positions, tokens, nearest
@@ -107,14 +107,14 @@ def trial(kernel: Function, like: list[Tensor], options: Options) -> None:
     generator = torch.Generator(device).manual_seed(0)
     options = options._replace(window=3 * TILE)
 
-    def arguments(layout: ForwardContext) -> list[Any]:
+    def arguments(context: ForwardContext) -> list[Any]:
         rows = [
-            torch.randn(layout.starts[-1], *states.shape[1:], generator=generator, device=device)
+            torch.randn(context.starts[-1], *states.shape[1:], generator=generator, device=device)
             .to(states.dtype)
             .requires_grad_(states.requires_grad)
             for states in like
         ]
-        sinks, tables = options.sinks, mask_tables(layout, options.window, device)
+        sinks, tables = options.sinks, mask_tables(context, options.window, device)
         if sinks is not None:
             needs_grad = sinks.float().requires_grad
             sinks = torch.linspace(0, 6, len(sinks), device=device, requires_grad=needs_grad)

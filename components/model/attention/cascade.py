@@ -26,25 +26,25 @@ class _Block(NamedTuple):
     mask: Tensor | None = None
 
 
-def supports(query: Tensor, value: Tensor, layout: ForwardContext, options: Options) -> bool:
-    reaches_all = options.window is None or options.window >= layout.longest
+def supports(query: Tensor, value: Tensor, context: ForwardContext, options: Options) -> bool:
+    reaches_all = options.window is None or options.window >= context.longest
     return query.is_cpu and options.is_plain_softmax and reaches_all and query.shape[-1] == value.shape[-1]
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layout: ForwardContext, options: Options) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, context: ForwardContext, options: Options) -> Tensor:
     query, key, value = (states if states.stride(-1) == 1 else states.contiguous() for states in (query, key, value))
     # From here on, tensors are [key heads, query heads per key head, tokens, head size].
     grouped = query.squeeze(0).unflatten(0, (key.shape[1], -1)), key.transpose(0, 1), value.transpose(0, 1)
-    return _Cascade.apply(*grouped, *layout.once(_blocks, query.dtype), options.scale).flatten(1, 2)[None]
+    return _Cascade.apply(*grouped, *context.once(_blocks, query.dtype), options.scale).flatten(1, 2)[None]
 
 
-def _blocks(layout: ForwardContext, dtype: torch.dtype) -> tuple[list[_Block], list[_Block]]:
+def _blocks(context: ForwardContext, dtype: torch.dtype) -> tuple[list[_Block], list[_Block]]:
     """The squares, which tile the queries, and the rectangles in which every query sees every key."""
     squares: list[_Block] = []
     rectangles: list[_Block] = []
     newest: dict[tuple[int, int], int] = {}
-    for segment, start, stop in layout.spans:
-        first, own = squares[-1].queries.stop if squares else 0, layout.starts[segment]
+    for segment, start, stop in context.spans:
+        first, own = squares[-1].queries.stop if squares else 0, context.starts[segment]
         rows, keys = slice(first, first + stop - start), slice(own + start, own + stop)
         if squares and squares[-1].keys.stop == keys.start and keys.stop - squares[-1].keys.start <= _BUNDLE:
             bundle = squares.pop()
@@ -52,18 +52,21 @@ def _blocks(layout: ForwardContext, dtype: torch.dtype) -> tuple[list[_Block], l
             squares.append(_Block(slice(bundle.queries.start, rows.stop), keys, is_bundle=True))
         else:
             squares.append(_Block(rows, keys))
-        for index in layout.lineage(segment):
-            run = layout.starts[index], min(layout.starts[index + 1], keys.start)
+        for index in context.lineage(segment):
+            run = context.starts[index], min(context.starts[index + 1], keys.start)
             if run in newest and (queries := rectangles[newest[run]].queries).stop == first:
                 rectangles[newest[run]] = _Block(slice(queries.start, rows.stop), slice(*run))
             elif run[0] < run[1]:
                 newest[run] = len(rectangles)
                 rectangles.append(_Block(rows, slice(*run)))
-    return [_masked(square, layout, dtype) if square.is_bundle else square for square in squares], rectangles
+    return [_masked(square, context, dtype) if square.is_bundle else square for square in squares], rectangles
 
 
-def _masked(square: _Block, layout: ForwardContext, dtype: torch.dtype) -> _Block:
-    tokens, ends = torch.arange(square.keys.start, square.keys.stop), torch.from_numpy(layout.subtree_ends[square.keys])
+def _masked(square: _Block, context: ForwardContext, dtype: torch.dtype) -> _Block:
+    tokens, ends = (
+        torch.arange(square.keys.start, square.keys.stop),
+        torch.from_numpy(context.subtree_ends[square.keys]),
+    )
     hidden = (tokens[:, None] < tokens) | (tokens[:, None] >= ends)
     return square._replace(mask=torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf))
 

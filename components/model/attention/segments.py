@@ -18,14 +18,14 @@ QUERY_TILE = 256
 _KEYS_KEPT_PER_QUERY = 4
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layout: ForwardContext, options: Options) -> Tensor:
-    lengths = [segment.length for segment in layout.segments]
+def attend(query: Tensor, key: Tensor, value: Tensor, context: ForwardContext, options: Options) -> Tensor:
+    lengths = [segment.length for segment in context.segments]
     keys, values = key.split(lengths, dim=2), value.split(lengths, dim=2)
     outputs = []
-    queries = query.split([span.stop - span.start for span in layout.spans], dim=2)
-    for span, span_query in zip(layout.spans, queries, strict=True):
-        lineage = layout.lineage(span.segment)
-        run = partial(_attend_to_pieces, options, layout, lengths[span.segment] - span.stop)
+    queries = query.split([span.stop - span.start for span in context.spans], dim=2)
+    for span, span_query in zip(context.spans, queries, strict=True):
+        lineage = context.lineage(span.segment)
+        run = partial(_attend_to_pieces, options, context, lengths[span.segment] - span.stop)
         if sum(lengths[ancestor] for ancestor in lineage[:-1]) > _KEYS_KEPT_PER_QUERY * max(16, span_query.shape[2]):
             run = partial(checkpoint, run, use_reentrant=False)
         outputs += run(span_query, *(states[index] for index in lineage for states in (keys, values)))
@@ -33,16 +33,16 @@ def attend(query: Tensor, key: Tensor, value: Tensor, layout: ForwardContext, op
 
 
 def _attend_to_pieces(
-    options: Options, layout: ForwardContext, future: int, query: Tensor, *pieces: Tensor
+    options: Options, context: ForwardContext, future: int, query: Tensor, *pieces: Tensor
 ) -> list[Tensor]:
     """`pieces` are keys and values in turn. Their last `future` tokens come after the queries."""
     joined = (torch.cat(states, dim=2) if len(states) > 1 else states[0] for states in (pieces[::2], pieces[1::2]))
     key, value = (states[:, :, :-future] if future else states for states in joined)
-    return _attend_to_last(query, key, value, options, layout)
+    return _attend_to_last(query, key, value, options, context)
 
 
 def _attend_to_last(
-    query: Tensor, key: Tensor, value: Tensor, options: Options, layout: ForwardContext
+    query: Tensor, key: Tensor, value: Tensor, options: Options, context: ForwardContext
 ) -> list[Tensor]:
     """Attention for queries that belong to the last of the keys, as consecutive pieces."""
     query_count, key_count = query.shape[2], key.shape[2]
@@ -60,7 +60,7 @@ def _attend_to_last(
         stop += tile.shape[2]
         seen = [states if stop - start == key_count else states[:, :, start:stop] for states in (key, value)]
         # Autograd keeps every mask until the backward pass, so separate ones would add up to a dense matrix.
-        strip = layout.once(_mask_strip, window, query.dtype, query.device)
+        strip = context.once(_mask_strip, window, query.dtype, query.device)
         mask = strip[-tile.shape[2] :, start - stop :]
         if has_fused_kernel:
             outputs.append(_fused(tile, seen[0], seen[1], mask, options))
@@ -77,9 +77,9 @@ def _lower_right(query_count: int, key_count: int) -> Tensor:
     return marker
 
 
-def _mask_strip(layout: ForwardContext, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _mask_strip(context: ForwardContext, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Its lower right corner of any size is the additive mask for queries that are the last of the keys."""
-    keys_from_end = torch.arange(layout.longest - 1, -1, -1, device=device)
+    keys_from_end = torch.arange(context.longest - 1, -1, -1, device=device)
     queries_from_end = torch.arange(QUERY_TILE - 1, -1, -1, device=device)[:, None]
     hidden = keys_from_end < queries_from_end
     if window is not None:

@@ -21,50 +21,50 @@ _TILE = 96
 class _Tile(NamedTuple):
     rows: slice
     mask: Tensor
-    """[rows, keys]. The keys are the first ones of the context."""
+    """[rows, keys]. The keys are the first of those that its run reaches."""
 
 
 class _Run(NamedTuple):
     """Consecutive queries, and the keys that any of them sees."""
 
-    context: Tensor
+    reached: Tensor
     tiles: list[_Tile]
 
 
-def supports(query: Tensor, layout: ForwardContext, options: Options) -> bool:
-    return query.is_cpu and query.dtype == torch.float32 and options.is_plain_softmax and layout.longest <= LONGEST
+def supports(query: Tensor, context: ForwardContext, options: Options) -> bool:
+    return query.is_cpu and query.dtype == torch.float32 and options.is_plain_softmax and context.longest <= LONGEST
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layout: ForwardContext, options: Options) -> Tensor:
-    runs = layout.once(_runs, query.shape[1] // key.shape[1], options.window)
+def attend(query: Tensor, key: Tensor, value: Tensor, context: ForwardContext, options: Options) -> Tensor:
+    runs = context.once(_runs, query.shape[1] // key.shape[1], options.window)
     return _Tiled.apply(query.squeeze(0), key.squeeze(0), value.squeeze(0), runs, options.scale)[None]
 
 
-def _runs(layout: ForwardContext, group: int, window: int | None) -> list[_Run]:
+def _runs(context: ForwardContext, group: int, window: int | None) -> list[_Run]:
     # A run goes on into a child segment, and takes in any segment while it is short.
     bounds, previous = [0], None
     done = 0
-    for segment, start, stop in layout.spans:
-        goes_on = start == 0 and previous is not None and layout.segments[segment].parent == previous
+    for segment, start, stop in context.spans:
+        goes_on = start == 0 and previous is not None and context.segments[segment].parent == previous
         if done and not goes_on and done + stop - start - bounds[-1] > _TILE:
             bounds.append(done)
         done, previous = done + stop - start, segment
 
-    runs, keys, ends, positions = [], np.arange(layout.starts[-1]), layout.subtree_ends, layout.positions
+    runs, keys, ends, positions = [], np.arange(context.starts[-1]), context.subtree_ends, context.positions
     for first, last in zip(bounds, [*bounds[1:], done], strict=True):
-        tokens = layout.own_tokens[first:last, None]
-        context = np.flatnonzero((keys <= tokens.max()) & (tokens.min() < ends))
-        visible = (context <= tokens) & (tokens < ends[context])
+        tokens = context.own_tokens[first:last, None]
+        reached = np.flatnonzero((keys <= tokens.max()) & (tokens.min() < ends))
+        visible = (reached <= tokens) & (tokens < ends[reached])
         if window is not None:
-            visible &= positions[tokens] - positions[context] < window
+            visible &= positions[tokens] - positions[reached] < window
         is_seen = visible.any(0)
         mask = torch.from_numpy(np.where(visible[:, is_seen], np.float32(0), np.float32(-np.inf)))
         tiles = []
         for rows in np.array_split(np.arange(last - first), -(-(last - first) // _TILE)):
-            reach = np.searchsorted(context[is_seen], tokens[rows].max(), "right")
+            reach = np.searchsorted(reached[is_seen], tokens[rows].max(), "right")
             span = slice(group * (first + rows[0]), group * (first + rows[-1] + 1))
             tiles.append(_Tile(span, mask[rows.repeat(group), :reach]))
-        runs.append(_Run(torch.from_numpy(context[is_seen]), tiles))
+        runs.append(_Run(torch.from_numpy(reached[is_seen]), tiles))
     return runs
 
 
@@ -76,8 +76,8 @@ class _Tiled(torch.autograd.Function):
         tokens, key_heads = query.shape[1], len(key)
         query = query.unflatten(0, (key_heads, -1)).transpose(1, 2).flatten(1, 2)
         probabilities, outputs = [], []
-        for context, tiles in runs:
-            keys, values = key.index_select(1, context).mT, value.index_select(1, context)
+        for reached, tiles in runs:
+            keys, values = key.index_select(1, reached).mT, value.index_select(1, reached)
             for rows, mask in tiles:
                 reach = mask.shape[1]
                 probabilities.append(torch.baddbmm(mask, query[:, rows], keys[:, :, :reach], alpha=scale).softmax(-1))
@@ -93,8 +93,8 @@ class _Tiled(torch.autograd.Function):
         group, probabilities = grad.shape[1] // len(key), iter(saved)
         grad = grad.unflatten(1, (len(key), group)).transpose(0, 1).flatten(1, 2)
         query_grads, key_grad, value_grad = [], torch.zeros_like(key), torch.zeros_like(value)
-        for context, tiles in ctx.runs:
-            keys, values = key.index_select(1, context), value.index_select(1, context)
+        for reached, tiles in ctx.runs:
+            keys, values = key.index_select(1, reached), value.index_select(1, reached)
             keys_grad, values_grad = torch.zeros_like(keys), torch.zeros_like(values)
             for (rows, mask), weights in zip(tiles, probabilities, strict=False):
                 reach, of_rows = mask.shape[1], grad[:, rows]
@@ -103,8 +103,8 @@ class _Tiled(torch.autograd.Function):
                 scores_grad = torch._softmax_backward_data(weights_grad, weights, -1, weights.dtype)
                 query_grads.append(torch.bmm(scores_grad, keys[:, :reach]))
                 keys_grad[:, :reach].add_(torch.bmm(scores_grad.mT, query[:, rows]))
-            key_grad.index_add_(1, context, keys_grad, alpha=ctx.scale)
-            value_grad.index_add_(1, context, values_grad)
+            key_grad.index_add_(1, reached, keys_grad, alpha=ctx.scale)
+            value_grad.index_add_(1, reached, values_grad)
         return _by_token(query_grads, group).mul_(ctx.scale).transpose(0, 1), key_grad, value_grad, None, None
 
 

@@ -1,5 +1,6 @@
-"""Cheaper ways to the same result inside a stock model. The start-up probe checks them with everything else.
+"""Every replaced forward. A wrapper module would instead put its own name into every parameter's.
 
+The shortcuts are cheaper ways to the same result, which the start-up probe checks with everything else.
 Each `fuse` replaces the forward of a module that it recognises by what it computes, and leaves any other alone.
 RMSNorm, RoPE and SwiGLU each have a formula, which a GPU compiles, and a form in few passes for the CPU.
 """

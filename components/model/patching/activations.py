@@ -47,8 +47,7 @@ def measure_activations(model: LanguageModel, dtype: torch.dtype) -> dict[str, l
             runs[kind] = _BlockRun(block, zeros.data_ptr(), shapes)
         block.forward, kept[name] = runs[kind].forward, runs[kind].kept
     ids = np.zeros(_TOKENS, np.int64)
-    model.objective = lambda logits, targets, weights: weights.sum()
-    model(MicroBatch.of_sample(Sample(ids, ids)))
+    model(MicroBatch.of_sample(Sample(ids, ids)), objective=lambda *_: torch.zeros(()))
     return kept
 
 

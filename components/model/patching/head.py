@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshtune.components.loss.objective import LazyLogits, LogitTransform
+from meshtune.components.loss.cross_entropy import AddProduct, LazyLogits, LogitTransform
 from meshtune.components.model.structure import UnsupportedModelError
 
 _SMALL, _HUGE = 2.0**-12, 2.0**30
@@ -27,6 +27,7 @@ class DeferredHead:
         self._head, self._compiled = head, compiled
         self._test_logits = torch.tensor(_TEST_LOGITS)[torch.arange(head.out_features) % len(_TEST_LOGITS)]
         self._transform: LogitTransform | None = None
+        self.add_weight_gradient: AddProduct | None = None
 
     def run(self, forward: Callable[[], Any], indices: Tensor) -> LazyLogits:
         """The logits that `forward` would give at `indices`."""
@@ -48,7 +49,8 @@ class DeferredHead:
         if self._transform is None:
             self._transform = _fit(self._test_logits.double(), answer.flatten().double())
         hidden = inputs[0][0].index_select(0, indices)
-        return LazyLogits(hidden, self._head.weight, self._head.bias, self._transform, self._compiled)
+        head = self._head
+        return LazyLogits(hidden, head.weight, head.bias, self._transform, self._compiled, self.add_weight_gradient)
 
 
 def _fit(given: Tensor, answer: Tensor) -> LogitTransform:

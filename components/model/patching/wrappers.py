@@ -1,9 +1,14 @@
-"""Running a stock module's own forward on other inputs, outputs and views of its parameters."""
+"""Running a stock module's own forward in another way: on other inputs and views of its weights, or compiled."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from meshtune.components.model.forward_context import current_context, using_context
 
 Change = Callable[[Tensor], Tensor]
 
@@ -51,5 +56,30 @@ def viewing_parameters(module: nn.Module, views: dict[str, Change]) -> None:
         finally:
             for (parameters, name, _), original in zip(slots, originals, strict=True):
                 parameters[name] = original
+
+    module.forward = wrapped
+
+
+def looking_up_only(embedding: nn.Module, rows: range) -> None:
+    """The embedding holds just those rows, and answers with zeros for the tokens of any other."""
+    forward = embedding.forward
+
+    def wrapped(input_ids: Tensor) -> Tensor:
+        is_own = (input_ids >= rows.start) & (input_ids < rows.stop)
+        return forward((input_ids - rows.start) * is_own) * is_own.unsqueeze(-1)
+
+    embedding.forward = wrapped
+
+
+def compile_forward(module: nn.Module) -> None:
+    module.forward = torch.compile(module.forward, dynamic=True)
+
+
+def checkpoint_forward(module: nn.Module) -> None:
+    forward = module.forward
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        contexts = nullcontext(), using_context(current_context())  # The second is entered for the recomputation.
+        return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: contexts, **kwargs)
 
     module.forward = wrapped

@@ -113,7 +113,7 @@ def test_an_argument_that_needs_other_optimizer_state_is_refused(job, target, ar
 def set_a_weight(value):
     def action(trainer):
         if trainer.mesh.rank == trainer.mesh.world_size - 1:
-            trainer.sharder.trainable["model.layers.1.mlp.up_proj.weight"].data[0, 0] = value
+            trainer.engine.sharder.trainable["model.layers.1.mlp.up_proj.weight"].data[0, 0] = value
 
     return action
 

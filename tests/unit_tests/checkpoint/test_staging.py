@@ -20,8 +20,10 @@ def staged_elements(job):
     by_layout = []
     for layout in LAYOUTS:
         trainer = job.trainer(layout)
-        tensors, _ = state.snapshot(trainer.sharder, trainer.optimizer, staging.own_share(trainer.sharder))
-        counts = {key: torch.zeros(trainer.sharder.shapes[key.removeprefix("model/")]) for key in tensors}
+        tensors, _ = state.snapshot(
+            trainer.engine.sharder, trainer.engine.optimizer, staging.own_share(trainer.engine.sharder)
+        )
+        counts = {key: torch.zeros(trainer.engine.sharder.shapes[key.removeprefix("model/")]) for key in tensors}
         for key, pieces in tensors.items():
             for offsets, part in pieces.parts.items():
                 counts[key][tuple(slice(at, at + size) for at, size in zip(offsets, part.shape, strict=True))] += 1
@@ -30,7 +32,7 @@ def staged_elements(job):
 
 
 def test_replicas_share_the_writing_and_each_element_is_written_once(job):
-    sizes = {f"model/{name}": weight.shape for name, weight in job.trainer().sharder.tensors.items()}
+    sizes = {f"model/{name}": weight.shape for name, weight in job.trainer().engine.sharder.tensors.items()}
     total = sum(shape.numel() for shape in sizes.values())
     for layout, by_rank in zip(LAYOUTS, zip(*run_on_ranks(4, staged_elements, job), strict=True), strict=True):
         for key, shape in sizes.items():

@@ -42,7 +42,7 @@ def train_at_medium_precision(job, cases):
         traces = list(map(record, trainers))
         config = load_config(job.yaml, cases[-1].split())
         assert verify(config, steps=1, tolerance=1e-5)
-        paths = [*(trainer.sharder.model.path for trainer in trainers), Estimator(config, "cpu").model.path]
+        paths = [*(trainer.engine.model.path for trainer in trainers), Estimator(config, "cpu").model.path]
     assert paths == [ForwardPath()] * len(paths)
     assert torch.get_float32_matmul_precision() == "medium"
     return traces

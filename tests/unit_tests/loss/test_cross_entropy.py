@@ -3,8 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from meshtune.components.launch import allocator
-from meshtune.components.loss.cross_entropy import CHUNK_ROWS, cross_entropy_sum
-from meshtune.components.loss.objective import LazyLogits, LogitTransform
+from meshtune.components.loss.cross_entropy import CHUNK_ROWS, LazyLogits, LogitTransform, cross_entropy_sum
 
 VOCAB = 301
 

@@ -9,15 +9,15 @@ from meshtune.components.model.attention.options import Options
 from meshtune.components.model.attention.segments import QUERY_TILE
 from meshtune.components.model.forward_context import ForwardContext, Span, using_context
 from meshtune.components.model.structure import UnsupportedModelError
-from meshtune.components.parallel.context import deal
+from meshtune.components.parallel.context import assign_spans
 from tests.kernels import compile_on_the_cpu, count_calls
 
 SEGMENTS = [Segment(3), Segment(5), Segment(7, parent=1), Segment(QUERY_TILE + 9, parent=2), Segment(3, parent=3)]
 SEGMENTS += [Segment(2, parent=1)]
 
 
-def attend(layout, query, key, value, **options):
-    with using_context(layout):
+def attend(context, query, key, value, **options):
+    with using_context(context):
         return flat_attention(None, query, key, value, None, scaling=0.3, **options)[0]
 
 
@@ -63,8 +63,10 @@ def random_share(seed):
         length = ranks * int(generator.choice([1, 2, 9, 30, 140]))
         segments.append(Segment(length, open_path[-1] if open_path else None))
         open_path.append(index)
-    layout = ForwardContext(segments, deal([segment.length for segment in segments], ranks)[generator.integers(ranks)])
-    return layout, [layout.starts[index] + at for index, start, stop in layout.spans for at in range(start, stop)]
+    context = ForwardContext(
+        segments, assign_spans([segment.length for segment in segments], ranks)[generator.integers(ranks)]
+    )
+    return context, [context.starts[index] + at for index, start, stop in context.spans for at in range(start, stop)]
 
 
 @pytest.mark.parametrize("window", [None, 1, 4, QUERY_TILE + 3])
@@ -86,17 +88,17 @@ def test_random_forests_on_any_rank(monkeypatch, kernel, seed):
     monkeypatch.setattr(tiles, "supports", lambda *_: kernel == "tiles")
     monkeypatch.setattr(cascade, "supports", lambda *_: kernel == "cascade")
     window = 20 if seed % 2 and kernel != "cascade" else None
-    layout, own = random_share(seed)
-    query, key, value = inputs = states(layout.starts[-1])
-    expected = dense_attention(layout.segments, *inputs, window)[:, own]
-    assert_same_with_gradients(attend(layout, query[:, :, own], key, value, sliding_window=window), expected, inputs)
+    context, own = random_share(seed)
+    query, key, value = inputs = states(context.starts[-1])
+    expected = dense_attention(context.segments, *inputs, window)[:, own]
+    assert_same_with_gradients(attend(context, query[:, :, own], key, value, sliding_window=window), expected, inputs)
 
 
 @pytest.mark.parametrize("window", [None, 5, 300])
 @pytest.mark.parametrize("seed", range(15))
 def test_the_gpu_kernels_tiles_and_rule_give_the_same_mask(seed, window):
-    layout, own = random_share(seed)
-    mask = block_sparse.block_mask(block_sparse.mask_tables(layout, window, torch.device("cpu")))
+    context, own = random_share(seed)
+    mask = block_sparse.block_mask(block_sparse.mask_tables(context, window, torch.device("cpu")))
     rule = mask.mask_mod(0, 0, torch.arange(mask.seq_lengths[0])[:, None], torch.arange(mask.seq_lengths[1]))
 
     def covered(name):
@@ -106,26 +108,26 @@ def test_the_gpu_kernels_tiles_and_rule_give_the_same_mask(seed, window):
         return tiles.repeat_interleave(block_sparse.TILE, 0).repeat_interleave(block_sparse.TILE, 1)
 
     expected = torch.zeros_like(rule[: len(own)])
-    expected[:, : layout.starts[-1]] = visibility(layout.segments, window)[own]
+    expected[:, : context.starts[-1]] = visibility(context.segments, window)[own]
     for partly, fully in ((covered("kv"), covered("full_kv")), (covered("q").T, covered("full_q").T)):
         assert not (partly & fully).any()
         assert torch.equal((fully | (partly & rule))[: len(own)], expected)
 
 
 def test_the_gpu_kernel_skips_the_tiles_of_other_documents():
-    layout = ForwardContext([Segment(512)] * 8)
-    mask = block_sparse.block_mask(block_sparse.mask_tables(layout, None, torch.device("cpu")))
+    context = ForwardContext([Segment(512)] * 8)
+    mask = block_sparse.block_mask(block_sparse.mask_tables(context, None, torch.device("cpu")))
     assert (mask.kv_num_blocks.sum(), mask.full_kv_num_blocks.sum()) == (8 * 4, 8 * 6)
 
 
 def test_the_gpu_kernel_traces_with_a_soft_cap_a_window_and_sinks(monkeypatch):
     compile_on_the_cpu(monkeypatch)
-    calls, (layout, own) = count_calls(monkeypatch), random_share(4)
-    layout.block_sparse = True
-    query, key, value = inputs = states(layout.starts[-1])
+    calls, (context, own) = count_calls(monkeypatch), random_share(4)
+    context.block_sparse = True
+    query, key, value = inputs = states(context.starts[-1])
     options = {"sliding_window": 50, "softcap": 0.7, "s_aux": torch.randn(4, requires_grad=True)}
-    expected = dense_attention(layout.segments, *inputs, **options)[:, own]
-    found = attend(layout, query[:, :, own], key, value, **options)
+    expected = dense_attention(context.segments, *inputs, **options)[:, own]
+    found = attend(context, query[:, :, own], key, value, **options)
     assert_same_with_gradients(found, expected, [*inputs, options["s_aux"]])
     assert calls["attention"] == 1
 
@@ -154,7 +156,7 @@ def test_the_marker_of_a_lower_right_mask_takes_no_memory():
     torch.testing.assert_close(found.transpose(1, 2), dense_attention([Segment(9)], query, key, value)[:, 5:])
 
 
-def elements_kept_for_backward(layout, query, key, value, **options):
+def elements_kept_for_backward(context, query, key, value, **options):
     kept = {}
 
     def keep(tensor):
@@ -162,7 +164,7 @@ def elements_kept_for_backward(layout, query, key, value, **options):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        attend(layout, query, key, value, **options)
+        attend(context, query, key, value, **options)
     return sum(tensor.untyped_storage().nbytes() // 4 for tensor in kept.values())
 
 
@@ -181,8 +183,8 @@ def test_samples_do_not_each_keep_a_copy_of_a_long_shared_prefix(options):
 def test_what_is_kept_for_backward_is_far_from_sequence_by_sequence(options):
     length = 8192
     query, key, value = states(length)
-    layout = ForwardContext([Segment(length)], [Span(0, length // 2, length)])
-    kept = elements_kept_for_backward(layout, query[:, :, length // 2 :], key, value, **options)
+    context = ForwardContext([Segment(length)], [Span(0, length // 2, length)])
+    kept = elements_kept_for_backward(context, query[:, :, length // 2 :], key, value, **options)
     assert 0 < kept < 3 * QUERY_TILE * length
 
 

@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM
 from transformers.models.mixtral import modeling_mixtral
 
 from meshtune import UserError, load_config
-from meshtune.components.model.balance import Balance
+from meshtune.components.model.balance import BalanceLoss
 from meshtune.recipes.verify import verify
 from tests import reference
 from tests.harness import Job
@@ -62,10 +62,8 @@ def test_verify_covers_it(tmp_path, monkeypatch, capsys):
     config = load_config(balanced_job(tmp_path).yaml)
     assert verify(config, steps=1)
     assert "balance loss" in capsys.readouterr().out
-    settle = Balance.settle
-    monkeypatch.setattr(
-        Balance, "settle", lambda self, totals, tokens, weight: settle(self, totals, tokens, weight / 2)
-    )
+    count = BalanceLoss.count
+    monkeypatch.setattr(BalanceLoss, "count", lambda *arguments: count(*arguments[:-1], arguments[-1] / 2))
     assert not verify(config, steps=1)
 
 

@@ -31,8 +31,8 @@ def traces_with_nonzero_b(job, cases):
     traces = []
     for case in cases:
         trainer = job.trainer(f"{LORA} {case}")
-        generator, shapes = torch.Generator().manual_seed(0), trainer.sharder.shapes
-        trainer.sharder.load(
+        generator, shapes = torch.Generator().manual_seed(0), trainer.engine.sharder.shapes
+        trainer.engine.sharder.load(
             (name, 0.1 * torch.randn(shapes[name], generator=generator))
             for name in shapes
             if re.search("lora_B|lora_embedding", name)
@@ -127,7 +127,7 @@ def test_the_adapter_and_the_merged_model_load_in_stock_libraries(tmp_path, mode
     trained = peft.get_peft_model(reference.load(job.model), config).get_base_model()
     for name, weight in trained.named_parameters():
         if weight.requires_grad:
-            weight.data = trainer.sharder.whole(name.replace(".modules_to_save.default", ""))
+            weight.data = trainer.engine.sharder.whole(name.replace(".modules_to_save.default", ""))
     expected = trained(TOKENS).logits
     assert (expected - reference.load(job.model)(TOKENS).logits).abs().max() > 0.05
 
@@ -146,10 +146,10 @@ def test_the_adapter_and_the_merged_model_load_in_stock_libraries(tmp_path, mode
 def frozen_footprint(job, overrides):
     trainer = job.trainer(f"{LORA} precision=bf16 {overrides}")
     trace = record(trainer)
-    frozen = [tensor for name, tensor in trainer.sharder.tensors.items() if "lora_" not in name]
+    frozen = [tensor for name, tensor in trainer.engine.sharder.tensors.items() if "lora_" not in name]
     assert {(shards.local(tensor).dtype, tensor.grad) for tensor in frozen} == {(torch.bfloat16, None)}
-    assert {shard.dtype for shard in trainer.optimizer.state} == {torch.float32}
-    assert len(trainer.optimizer.state) == len(trainer.sharder.tensors) - len(frozen)
+    assert {shard.dtype for shard in trainer.engine.optimizer.state} == {torch.float32}
+    assert len(trainer.engine.optimizer.state) == len(trainer.engine.sharder.tensors) - len(frozen)
     return trace.losses
 
 

@@ -35,7 +35,7 @@ def test_longrope_on_both_sides_of_the_limit_also_with_padding(tmp_path):
 @pytest.mark.parametrize("changes", [LONGROPE, DYNAMIC])
 def test_samples_up_to_the_limit_keep_the_fast_path(tmp_path, changes):
     job = Job.create(tmp_path, "llama", rows_of(LIMIT, LIMIT - 1, 7), **changes)
-    assert job.trainer().splitter.flat
+    assert job.trainer().engine.splitter.flat
     reference.assert_same_training(job.trace(), job.expected())
 
 

@@ -53,7 +53,7 @@ def test_a_models_own_code_runs_only_when_trusted_and_travels_with_it(job):
     config = json.loads((job.model / "config.json").read_text())
     config["auto_map"] = {"AutoModelForCausalLM": "modeling_own.OwnModel"}
     (job.model / "config.json").write_text(json.dumps(config))
-    assert type(job.trainer().sharder.model.model).__name__ == "LlamaForCausalLM"
+    assert type(job.trainer().engine.sharder.model.model).__name__ == "LlamaForCausalLM"
     run_on_ranks(1, train_and_export_own_code, job)
 
 

@@ -78,7 +78,7 @@ def test_random_weights_follow_the_seed_and_the_models_own_initialisation():
 
 def state_after_setup(job, overrides):
     torch.use_deterministic_algorithms(True)  # This fills uninitialised memory with NaN.
-    sharder = job.trainer(overrides).sharder
+    sharder = job.trainer(overrides).engine.sharder
     return {name: sharder.whole(name) for name in sharder.tensors}, dict(sharder.model.model.named_buffers())
 
 

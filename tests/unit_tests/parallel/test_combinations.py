@@ -69,14 +69,14 @@ def tied_and_untied(folder):
 def trace(job, case):
     """From adapters that are not zero. If the case validates, each step's rows are first run without gradients."""
     trainer, validation_losses = job.trainer(case.overrides), []
-    generator, shapes = torch.Generator().manual_seed(0), trainer.sharder.shapes
+    generator, shapes = torch.Generator().manual_seed(0), trainer.engine.sharder.shapes
     zeros = [name for name in shapes if re.search("lora_B|lora_embedding", name)]
-    trainer.sharder.load((name, 0.1 * torch.randn(shapes[name], generator=generator)) for name in zeros)
+    trainer.engine.sharder.load((name, 0.1 * torch.randn(shapes[name], generator=generator)) for name in zeros)
     compute_gradients = trainer.compute_gradients
 
     def validate_and_compute_gradients(step):
         samples = trainer.batches[step]
-        loss_sum = trainer.step.evaluate(trainer.splitter.split(samples)[trainer.mesh.dp_rank]).item()
+        loss_sum = trainer.engine.step.evaluate(trainer.engine.splitter.split(samples)[trainer.mesh.dp_rank]).item()
         validation_losses.append(loss_sum / sum(sample.num_label_tokens for sample in samples))
         return compute_gradients(step)
 

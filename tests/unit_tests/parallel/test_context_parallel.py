@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshtune.components.parallel.context import SHORTEST_PIECE, deal
+from meshtune.components.parallel.context import SHORTEST_PIECE, assign_spans
 from tests.harness import Job
 from tests.ranks import run_on_ranks
 from tests.tiny_models import random_rows
@@ -53,7 +53,10 @@ def test_a_recurrent_model_is_refused(tmp_path):
 @given(st.lists(st.integers(1, 3000), min_size=1, max_size=8), st.integers(2, 8))
 def test_every_token_is_dealt_once_and_the_work_is_even(lengths, ranks):
     lengths += [ranks - sum(lengths) % ranks]
-    dealt = [[(s.segment, index) for s in spans for index in range(s.start, s.stop)] for spans in deal(lengths, ranks)]
+    dealt = [
+        [(s.segment, index) for s in spans for index in range(s.start, s.stop)]
+        for spans in assign_spans(lengths, ranks)
+    ]
     every_token = [(segment, index) for segment, length in enumerate(lengths) for index in range(length)]
     assert sorted(token for tokens in dealt for token in tokens) == every_token
     assert len({len(tokens) for tokens in dealt}) == 1
@@ -63,4 +66,4 @@ def test_every_token_is_dealt_once_and_the_work_is_even(lengths, ranks):
 
 
 def test_one_long_sequence_is_perfectly_balanced():
-    assert len({sum(sum(range(s.start, s.stop)) for s in spans) for spans in deal([8192], 4)}) == 1
+    assert len({sum(sum(range(s.start, s.stop)) for s in spans) for spans in assign_spans([8192], 4)}) == 1

@@ -76,7 +76,7 @@ def tie_after_training(job):
     trainer = job.trainer()
     for step in (1, 2, 3):
         trainer.apply_gradients(step, trainer.compute_gradients(step))
-    model = trainer.sharder.model.model
+    model = trainer.engine.model.model
     return model.lm_head.weight is model.model.embed_tokens.weight
 
 

@@ -73,7 +73,7 @@ def first_step_and_own_shards(job, overrides):
     with mock.patch.object(Trainer, "apply_gradients", autospec=True, side_effect=Trainer.apply_gradients) as update:
         run_until(job, overrides, 1)
     trainer = update.call_args.args[0]
-    tensors = {name: tensor for name, tensor in trainer.sharder.tensors.items() if "linear_attn" in name}
+    tensors = {name: tensor for name, tensor in trainer.engine.sharder.tensors.items() if "linear_attn" in name}
     return {name: (shards.box(tensor), shards.local(tensor).clone()) for name, tensor in tensors.items()}
 
 

@@ -76,7 +76,7 @@ def test_bf16_is_as_close_as_in_one_process(tmp_path):
 def embedding_after_training(job):
     trainer = job.trainer(f"{PP2} {SINGLES}")
     record(trainer)
-    model = trainer.sharder.model.model
+    model = trainer.engine.model.model
     assert model.lm_head.weight is model.model.embed_tokens.weight
     return shards.local(model.lm_head.weight)
 

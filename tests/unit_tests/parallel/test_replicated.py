@@ -32,10 +32,10 @@ class Traffic(TorchDispatchMode):
 
 def bytes_per_parameter_and_micro_batch(job, overrides):
     trainer = job.trainer(f"precision=bf16 {SINGLES} {overrides}")
-    batches, moved = trainer.splitter.split(trainer.batches[1])[trainer.mesh.dp_rank], []
+    batches, moved = trainer.engine.splitter.split(trainer.batches[1])[trainer.mesh.dp_rank], []
     for count in (2, 4):
         with Traffic() as traffic:
-            trainer.step.forward_backward(batches[:count], 1.0)
+            trainer.engine.step.forward_backward(batches[:count], 1.0)
         moved.append(traffic.moved)
     return (moved[1] - moved[0]) / 2 / trainer.trained_parameters
 
@@ -64,9 +64,9 @@ def test_each_step_in_bf16_starts_from_the_updated_weights_and_from_no_gradient(
 def order_of_events(job):
     trainer, events, all_reduce = job.trainer(f"{DDP} {SINGLES}"), [], dist.all_reduce
     dist.all_reduce = lambda *args, **options: events.append("average") or all_reduce(*args, **options)
-    for layer in trainer.sharder.model.model.model.layers:
+    for layer in trainer.engine.model.model.model.layers:
         layer.mlp.register_full_backward_pre_hook(lambda *_: events.append("block"))
-    trainer.step.forward_backward(trainer.splitter.split(trainer.batches[1])[0][:2], 1.0)
+    trainer.engine.step.forward_backward(trainer.engine.splitter.split(trainer.batches[1])[0][:2], 1.0)
     return events
 
 

@@ -53,7 +53,7 @@ def test_megatron_accumulates_micro_batches_at_every_zero_stage(job, world_size,
 
 def first_update(job):
     trainer = job.trainer(f"{MEGATRON} optimizer.eps=1e-12 clip_grad_norm.max_norm=null step_scheduler.max_steps=1")
-    return record(trainer), {state["step"].item() for state in trainer.optimizer.state.values()}
+    return record(trainer), {state["step"].item() for state in trainer.engine.optimizer.state.values()}
 
 
 def test_megatron_takes_no_hidden_optimizer_step(job):
@@ -98,10 +98,13 @@ def submodule_states_after_training(job, cases):
     for case in cases:
         trainer = job.trainer(f"{case} distributed.activation_checkpointing=true")
         record(trainer)
-        state = trainer.sharder.model.model.model.layers[1].mlp.state_dict(prefix="model.layers.1.mlp.")
+        state = trainer.engine.model.model.model.layers[1].mlp.state_dict(prefix="model.layers.1.mlp.")
         assert all(isinstance(tensor, DTensor) == (case != DDP) for tensor in state.values())
         states.append(
-            {name: shards.gather(trainer.sharder.tensors[name], tensor, trainer.mesh) for name, tensor in state.items()}
+            {
+                name: shards.gather(trainer.engine.sharder.tensors[name], tensor, trainer.mesh)
+                for name, tensor in state.items()
+            }
         )
     return states
 
@@ -149,9 +152,7 @@ def test_each_view_of_the_mesh_is_built_once(job, sharder):
 
 
 def wait_for_an_absent_peer():
-    mesh = build_mesh(
-        DistributedConfig(tp_size=2, cp_size=2), DistEnvConfig(timeout_minutes=0.05), torch.device("cpu"), True
-    )
+    mesh = build_mesh(DistributedConfig(tp_size=2, cp_size=2), DistEnvConfig(timeout_minutes=0.05), torch.device("cpu"))
     groups = [mesh.tp.get_group(), mesh.sharding.get_group(), mesh.cp_group]
     for group in groups if mesh.rank == 0 else ():
         with pytest.raises(RuntimeError, match="Timed out waiting 3000ms"):

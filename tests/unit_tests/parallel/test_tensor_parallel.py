@@ -118,8 +118,8 @@ def test_the_run_says_which_plan_what_stayed_whole_and_what_odd_heads_cost(tmp_p
 
 def clip_and_step(job, overrides):
     trainer = job.trainer(overrides)
-    sharder, norms = trainer.sharder, []
-    trainer.optimizer.register_step_pre_hook(lambda *_: norms.append(sharder.gradient_norm().item()))
+    sharder, norms = trainer.engine.sharder, []
+    trainer.engine.optimizer.register_step_pre_hook(lambda *_: norms.append(sharder.gradient_norm().item()))
     for step in (1, 2, 3):
         trainer.apply_gradients(step, trainer.compute_gradients(step))
     model = sharder.model.model

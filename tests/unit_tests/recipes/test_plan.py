@@ -33,11 +33,11 @@ def held(job, cases):
     for case in cases:
         trainer = job.trainer(case)
         result = trainer.compute_gradients(1)
-        gradients = sum(shard.grad.nbytes for shard in trainer.sharder.trainable.values())
+        gradients = sum(shard.grad.nbytes for shard in trainer.engine.sharder.trainable.values())
         trainer.apply_gradients(1, result)
-        state = sum(value.nbytes for slots in trainer.optimizer.state.values() for value in slots.values())
+        state = sum(value.nbytes for slots in trainer.engine.optimizer.state.values() for value in slots.values())
         found.append(
-            (sum(shards.local(tensor).nbytes for tensor in trainer.sharder.tensors.values()), gradients, state)
+            (sum(shards.local(tensor).nbytes for tensor in trainer.engine.sharder.tensors.values()), gradients, state)
         )
     return found
 
@@ -62,16 +62,16 @@ def test_weights_gradients_and_optimizer_state_are_what_a_rank_holds(job):
 def test_activations_measured_on_few_tokens_are_those_of_a_real_pass(tmp_path, model, overrides, length):
     job = Job.create(tmp_path, model, num_hidden_layers=3, max_position_embeddings=600)
     trainer, tokens = job.trainer(overrides), torch.arange(length).numpy() % 127
-    weights = {weight.untyped_storage().data_ptr() for weight in trainer.sharder.tensors.values()}
+    weights = {weight.untyped_storage().data_ptr() for weight in trainer.engine.sharder.tensors.values()}
     saved = {}
 
     def keep(tensor):
         saved[tensor.untyped_storage().data_ptr()] = tensor
         return tensor
 
-    *_, last = blocks(trainer.sharder.model.model).values()
+    *_, last = blocks(trainer.engine.model.model).values()
     last.forward = hooked(last.forward, keep)
-    trainer.sharder.module(MicroBatch.of_sample(Sample(tokens, tokens)))
+    trainer.engine.sharder.module(MicroBatch.of_sample(Sample(tokens, tokens)))
     real = sum(tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in weights)
     footprint, _ = Estimator(trainer.config, "cpu").footprint(trainer.config)
     load = Load(length, length, 1, length, longest_tiled=length if length <= tiles.LONGEST else 0)
@@ -93,7 +93,7 @@ def plan(job, capsys, *words):
 
 
 def test_the_counts_need_no_weights_and_nothing_is_written(job, capsys):
-    count = sum(weight.numel() for weight in job.trainer().sharder.trainable.values())
+    count = sum(weight.numel() for weight in job.trainer().engine.sharder.trainable.values())
     (job.model / "model.safetensors").unlink()
     shown = plan(job, capsys, "step_scheduler.num_epochs=2", "distributed.tp_size=2", "--world-size=3")
     assert re.search(rf"Parameters +{count:,},", shown) and re.search(r"Steps +6,", shown)

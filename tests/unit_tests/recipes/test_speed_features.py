@@ -41,7 +41,7 @@ def test_random_prefix_trees_train_as_separate_samples_do(tmp_path, seed):
     model = ["llama", "qwen3", "mistral", "gemma2"][seed % 4]
     job = Job.create(tmp_path, model, rows=random_tree(generator, 12), batch_size=12)
     trainer = job.trainer(f"step_scheduler.token_budget={generator.choice([35, 55])}")
-    assert len(trainer.splitter.split(trainer.batches[1])[0]) > 1
+    assert len(trainer.engine.splitter.split(trainer.batches[1])[0]) > 1
     reference.assert_same_training(record(trainer), job.expected())
     result = trainer.compute_gradients(1)
     assert result.num_computed_tokens < result.num_tokens - 12
@@ -53,7 +53,7 @@ def test_a_shortcut_that_would_be_wrong_is_left_out(monkeypatch, tmp_path):
     monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", lambda self, x: forward(self, x).clamp(min=-0.5))
     job = Job.create(tmp_path)
     trainer = job.trainer()
-    assert trainer.sharder.model.path == ForwardPath(shortcuts=False)
+    assert trainer.engine.model.path == ForwardPath(shortcuts=False)
     reference.assert_same_training(record(trainer), job.expected())
 
 
@@ -67,8 +67,10 @@ def test_a_lone_process_sums_the_heads_gradient_over_chunks_and_micro_batches(mo
 def test_a_micro_batch_is_freed_before_the_next_one_starts(tmp_path):
     trainer = Job.create(tmp_path).trainer("step_scheduler.local_batch_size=2")
     losses, alive = [], []
-    trainer.sharder.module.register_forward_hook(lambda _, __, loss: losses.append(weakref.ref(loss)))
-    trainer.sharder.module.register_forward_pre_hook(lambda *_: alive.extend(loss() is not None for loss in losses))
+    trainer.engine.sharder.module.register_forward_hook(lambda _, __, loss: losses.append(weakref.ref(loss)))
+    trainer.engine.sharder.module.register_forward_pre_hook(
+        lambda *_: alive.extend(loss() is not None for loss in losses)
+    )
     trainer.compute_gradients(1)
     assert alive
     assert not any(alive)
@@ -95,8 +97,8 @@ def test_the_micro_batches_of_a_step_never_read_a_value_back(job):
     trainer = job.trainer("step_scheduler.local_batch_size=2")
     trainer.compute_gradients(1)  # The first pass of all reads the model's logit scale.
     with Operations() as seen:
-        trainer.step.forward_backward(trainer.splitter.split(trainer.batches[2])[0], 1.0)
-        trainer.sharder.gradient_norm()
+        trainer.engine.step.forward_backward(trainer.engine.splitter.split(trainer.batches[2])[0], 1.0)
+        trainer.engine.sharder.gradient_norm()
     assert seen.counts["mm"]
     assert not seen.counts.keys() & {"_local_scalar_dense", "nonzero", "is_nonzero", "equal", "masked_select"}
 
@@ -131,7 +133,7 @@ def test_compiled_blocks_are_exact_and_compiled_once_for_all_lengths_and_layers(
     )
     counters.clear()
     trainer.compute_gradients(1)
-    trainer.optimizer.zero_grad()
+    trainer.engine.optimizer.zero_grad()
     graphs = counters["stats"]["unique_graphs"]
     reference.assert_same_training(record(trainer), job.expected())
     assert 0 < graphs == counters["stats"]["unique_graphs"] < 6

@@ -11,7 +11,7 @@ from meshtune.components.engine.probe import Probe
 from meshtune.components.model import build
 from meshtune.components.parallel import tensor
 from meshtune.components.parallel.sharder import Sharder
-from meshtune.components.parallel.step import PlainStep
+from meshtune.components.parallel.step import Step
 from meshtune.recipes import verify as recipe
 from tests.harness import Job
 from tests.ranks import run_on_ranks
@@ -84,7 +84,7 @@ def drop_the_qk_norm_reduction(patch):
         "viewing_parameters",
         lambda module, views: viewing(module, {k: v for k, v in views.items() if "norm" not in k}),
     )
-    patch.setattr(Probe, "objection", lambda *_: None)  # The start-up check would catch it first.
+    patch.setattr(Probe, "mismatch", lambda *_: None)  # The start-up check would catch it first.
 
 
 def take_a_mean_of_means(patch):
@@ -97,7 +97,7 @@ def take_a_mean_of_means(patch):
         assert scale == 1 / total
         return sum(losses).detach().double()
 
-    patch.setattr(PlainStep, "forward_backward", forward_backward)
+    patch.setattr(Step, "forward_backward", forward_backward)
 
 
 def untie_the_head(patch):
@@ -140,10 +140,8 @@ def test_a_planted_fault_exits_with_1_and_is_named(job, monkeypatch, capsys, pla
 
 
 def scale_the_gradients(patch):
-    forward_backward = PlainStep.forward_backward
-    patch.setattr(
-        PlainStep, "forward_backward", lambda self, batches, scale: forward_backward(self, batches, 1.2 * scale)
-    )
+    forward_backward = Step.forward_backward
+    patch.setattr(Step, "forward_backward", lambda self, batches, scale: forward_backward(self, batches, 1.2 * scale))
 
 
 def test_bf16s_noise_in_the_routing_does_not_hide_a_wrong_scale(tmp_path):

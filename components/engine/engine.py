@@ -1,0 +1,112 @@
+"""A sharded model and its optimizer. Every rank calls every method, with the same global batch."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from meshtune.components.config.distributed import DistributedConfig
+from meshtune.components.config.schema import OptimizerConfig, PeftConfig
+from meshtune.components.data.batching.micro_batch import MicroBatch
+from meshtune.components.data.batching.split import BatchSplitter
+from meshtune.components.engine.batch import Batch, StepResult
+from meshtune.components.engine.layout_check import check_layout
+from meshtune.components.engine.probe import Probe
+from meshtune.components.launch.allocator import keep_freed_memory
+from meshtune.components.model.flops import FlopCounter
+from meshtune.components.model.lora import with_adapter_weights
+from meshtune.components.model.source import ModelSource
+from meshtune.components.model.structure import blocks
+from meshtune.components.model.weights import initial_weights
+from meshtune.components.optim.optimizer import build_optimizer, set_learning_rate
+from meshtune.components.parallel.mesh import Mesh
+from meshtune.components.parallel.parallelize import parallelize
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(
+        self,
+        source: ModelSource,
+        mesh: Mesh,
+        distributed: DistributedConfig,
+        splitter: BatchSplitter,
+        dtype: torch.dtype,
+        longest: int,
+        compile_blocks: bool,
+        peft: PeftConfig | None,
+        optimizer: OptimizerConfig,
+    ) -> None:
+        """For samples of up to `longest` tokens. The weights have memory, but no values yet."""
+        self._source, self.mesh = source, mesh
+        probe = Probe(source, mesh.device, mesh.tp_size, peft)
+        path = probe.choose_path(longest, dtype)
+        # The compiler fuses more than the shortcuts, and would compile each changed block on its own.
+        self.model = model = probe.checked_model(replace(path, shortcuts=False) if compile_blocks else path)
+        self._flops = FlopCounter(model)
+        tp_plan, pipeline = check_layout(model, distributed, mesh, probe)
+        self.sharder, self.step = parallelize(model, distributed, mesh, dtype, tp_plan, pipeline, compile_blocks)
+        self.splitter = replace(splitter, flat=path.flat)
+        # A pipeline stage may have nothing to train, and an optimizer refuses an empty list.
+        weights = list(self.sharder.trainable.values()) or [torch.nn.Parameter(torch.zeros(1, 1, device=mesh.device))]
+        self.optimizer = build_optimizer(optimizer, weights)
+        if model.balance:
+            logger.info("Balance loss with weight %g, over the whole global batch.", model.balance.weight)
+
+    def load_initial_weights(self, seed: int) -> None:
+        stock = self.model.model
+        skipped = [name for name, block in blocks(stock).items() if not list(block.parameters())]
+        weights = initial_weights(self._source, seed, skipped)
+        self.sharder.load(with_adapter_weights(stock, weights, self.model.stock_ties, self.sharder.shapes, seed))
+
+    def forward_backward(self, batch: Batch, seed: Sequence[int]) -> StepResult:
+        """Leaves the gradients of the batch's loss. `seed` is for dropout."""
+        if self.mesh.device.type == "cpu":
+            keep_freed_memory()
+        by_rank = self.splitter.split(batch.samples)
+        own, tokens = by_rank[self.mesh.dp_rank], sum(map(len, batch.samples))
+        with self._seeded(seed):
+            metrics = self._count_routing(own, tokens)
+            # The gradient group averages, and multiplying by its size makes that a sum.
+            loss_sum = self.step.forward_backward(own, self.mesh.gradient_group_size / batch.denominator)
+        on_device = torch.stack([loss_sum / batch.denominator, self.sharder.gradient_norm(), *metrics.values()])
+        computed = [micro_batch for of_rank in by_rank for micro_batch in of_rank]
+        labels = sum(sample.num_label_tokens for sample in batch.samples)
+        counts = tokens, labels, sum(map(len, computed)), sum(map(self._flops, computed))
+        loss, grad_norm, *others = on_device.tolist()  # The first time that the host waits for a GPU.
+        return StepResult(loss, grad_norm, *counts, dict(zip(metrics, others, strict=True)))
+
+    def evaluate(self, batch: Batch) -> float:
+        return self.step.evaluate(self.splitter.split(batch.samples)[self.mesh.dp_rank]).item() / batch.denominator
+
+    def update(self, learning_rate: float, gradient_scale: float, seed: Sequence[int]) -> None:
+        if gradient_scale != 1:
+            self.sharder.scale_gradients(gradient_scale)
+        set_learning_rate(self.optimizer, learning_rate)
+        with self._seeded(seed):  # For an optimizer that draws.
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.sharder.after_update()
+
+    def _count_routing(self, micro_batches: list[MicroBatch], tokens: int) -> dict[str, Tensor]:
+        if self.model.balance is None:
+            return {}
+        unlabelled = [replace(batch, labels=batch.labels[:0]) for batch in micro_batches]  # Spares the head.
+        scale = self.mesh.gradient_group_size
+        return self.model.balance.count(lambda: self.step.evaluate(unlabelled), self.mesh.total, tokens, scale)
+
+    @contextmanager
+    def _seeded(self, seed: Sequence[int]) -> Iterator[None]:
+        """Seeded anew each time, there is no generator state to save. A TP group has to draw alike."""
+        number = int(np.random.SeedSequence([*seed, self.mesh.rank // self.mesh.tp_size]).generate_state(1)[0])
+        gpus = [self.mesh.device] if self.mesh.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus):
+            torch.default_generator.manual_seed(number)
+            if gpus:
+                torch.cuda.manual_seed(number)
+            yield
