@@ -4,6 +4,7 @@ import logging
 import math
 import sys
 import uuid
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -31,12 +32,15 @@ from meshtune.recipes.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
+Callback = Callable[[dict[str, float]], object]
+
 
 class RunRecord:
     """Every rank calls every method. Nothing on disk changes before `open`."""
 
-    def __init__(self, folder: RunFolder, trainer: Trainer) -> None:
+    def __init__(self, folder: RunFolder, trainer: Trainer, callbacks: Sequence[Callback]) -> None:
         self._folder, self._trainer = folder, trainer
+        self._callbacks = callbacks if trainer.mesh.rank == 0 else ()
         self._config = config = trainer.config
         self._loggers: list[JsonlLogger | ConsoleLogger] = []
         self._jsonl: JsonlLogger | None = None
@@ -116,6 +120,8 @@ class RunRecord:
         for metric_logger in self._loggers:
             metric_logger.log(metrics)
         self._trackers.log(metrics)
+        for callback in self._callbacks:
+            callback(dict(metrics))
 
     def end_step(self, step: int, val_loss: float | None, save: bool) -> None:
         self._saver.check()

@@ -1,8 +1,9 @@
-"""Supervised fine-tuning: `setup()`, then the one training loop."""
+"""Training: `setup()`, then the one training loop."""
 
 import logging
 import math
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 
 from meshtune.components.checkpoint.resume import commits_so_far
@@ -14,15 +15,16 @@ from meshtune.components.launch.process import StopRequest
 from meshtune.components.model.flops import throughput
 from meshtune.components.model.source import ModelSource
 from meshtune.components.run.folder import RunFolder
-from meshtune.recipes.run_record import RunRecord
+from meshtune.recipes.run_record import Callback, RunRecord
 from meshtune.recipes.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 
 class FinetuneRecipe:
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, callbacks: Sequence[Callback] = ()) -> None:
+        """On rank 0, each callback gets each line of metrics.jsonl as a dict."""
+        self._config, self._callbacks = config, callbacks
 
     def setup(self) -> None:
         """Load the data, build and shard the model, and load its weights or a checkpoint. Changes no result on disk."""
@@ -35,7 +37,7 @@ class FinetuneRecipe:
                 on_failure.enter_context(folder.locked())
             self._trainer = Trainer(config, _open_model(config, folder))
             with explaining_os_errors():
-                self._record = RunRecord(folder, self._trainer)
+                self._record = RunRecord(folder, self._trainer, self._callbacks)
             if not self._record.is_finished:
                 self._record.load_weights()
             self._lock = on_failure.pop_all()
