@@ -12,16 +12,16 @@ export PYTHONPATH=$ROOT
 
 # torchrun_finetune RANKS [OVERRIDES...]: on GPUs where there are enough of them, otherwise on the CPU.
 torchrun_finetune() {
-    local ranks=$1 gpus
+    local ranks=$1 gpus launcher=(-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node)
     shift
     gpus=$(nvidia-smi --list-gpus 2>/dev/null | wc -l) || true
     if ((gpus)); then gpus=$("$PYTHON" -c 'import torch; print(torch.cuda.device_count())'); fi # Those it may use.
     if ((gpus < ranks)); then
         if [[ -v L2_ONLY_ON_GPUS ]]; then exit 77; fi # Skipped.
         local -x CUDA_VISIBLE_DEVICES=
+        if [[ -v L2_FORK_RANKS ]]; then launcher=(-m tests.functional_tests.forked_ranks); fi
     fi
-    "$PYTHON" -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node "$ranks" \
-        "${FINETUNE[@]}" --output_dir "$RUN" "$@"
+    "$PYTHON" "${launcher[@]}" "$ranks" "${FINETUNE[@]}" --output_dir "$RUN" "$@"
 }
 
 make_one_device_run() {

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 SCRIPTS = sorted(Path(__file__).parent.glob("L2_*.sh"))
+# Most of a script's time goes on each rank's imports, so on the CPU only these start their ranks through torchrun.
+THROUGH_TORCHRUN = ("L2_FSDP2_DP2", "L2_MegatronFSDP_TP2", "L2_kill_and_resume_on_another_layout")
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +22,8 @@ def scratch(tmp_path_factory):
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
 def test_script(script, scratch):
     environment = os.environ | {"PYTHON": sys.executable, "L2_SCRATCH": str(scratch)}
+    if script.stem not in THROUGH_TORCHRUN:
+        environment["L2_FORK_RANKS"] = "1"
     with subprocess.Popen(["bash", script], env=environment, start_new_session=True) as shell:
         try:
             if (code := shell.wait(timeout=400)) == 77:
