@@ -15,11 +15,11 @@ from meshtune.components.config.schema import ModelConfig
 from meshtune.components.config.validation import validate
 from meshtune.components.data.corpus import load_corpus
 from meshtune.components.data.formats.examples import Message
+from meshtune.components.data.progress import progress
 from meshtune.components.data.prompts import Prompter, before_last_reply
 from meshtune.components.data.reading.rows import printable
 from meshtune.components.data.sample import Sample
 from meshtune.components.data.tokenizing.chat_template import find_chat_template
-from meshtune.components.data.tokenizing.progress import progress
 from meshtune.components.errors import UserError
 from meshtune.components.model.generation import Generator, until_stop
 from meshtune.components.model.source import ModelSource

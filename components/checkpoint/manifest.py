@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
+from meshtune.components.checksums import size_and_checksum
 from meshtune.components.errors import UserError
 
 FORMAT_VERSION = 1
@@ -79,14 +80,6 @@ class Manifest:
             if size_and_checksum(path) != [size, checksum]:
                 return f"{path} is corrupted"
         return None
-
-
-def size_and_checksum(path: Path) -> list[int]:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            checksum = zlib.crc32(block, checksum)
-        return [file.tell(), checksum]
 
 
 def _checksum_of(contents: dict[str, Any]) -> int:

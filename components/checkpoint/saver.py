@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 
 from meshtune.components.checkpoint import state, storage
 from meshtune.components.checkpoint.assets import Assets
-from meshtune.components.checkpoint.manifest import Manifest, size_and_checksum
+from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.checkpoint.staging import own_share
+from meshtune.components.checksums import size_and_checksum
 from meshtune.components.config.schema import CheckpointConfig
 from meshtune.components.errors import RunError, UserError, root_cause
 from meshtune.components.parallel.sharder import Sharder

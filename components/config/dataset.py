@@ -123,12 +123,12 @@ class DatasetConfig(Section):
 
     @model_validator(mode="after")
     def _refuse_unused_templates(self) -> Self:
-        if conflict := _layout_conflict(dict(self)):
+        if conflict := _format_conflict(dict(self)):
             raise ValueError(conflict)
         return self
 
 
-def _layout_conflict(keys: Mapping[str, Any]) -> str | None:
+def _format_conflict(keys: Mapping[str, Any]) -> str | None:
     given, name = [key for key in _FORMATS_THAT_USE if keys.get(key) is not None], keys.get("format", "auto")
     if "text" in given and given[0] != "text":
         return f"sets both text and {given[0]}. Keep text for documents, or {given[0]} for replies"
@@ -149,7 +149,7 @@ def with_inherited_keys(own: dict[str, Any], train: tuple[DatasetConfig, ...]) -
     keys = [*INHERITED_KEYS, *(("name", "revision") if same_path else ())]
     agreed = {key: getattr(first, key) for key in keys if all(getattr(it, key) == getattr(first, key) for it in others)}
     left_out = set(_FILE_KEYS if own.get("_target_") else ())
-    if not agreed.keys() >= set(FORMAT_KEYS) or _layout_conflict(agreed | own):
+    if not agreed.keys() >= set(FORMAT_KEYS) or _format_conflict(agreed | own):
         left_out.update(FORMAT_KEYS)
     if own.get("text") is not None or own.get("format") in ("text", "tokenized", "megatron"):
         left_out.add("system")

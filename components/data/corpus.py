@@ -1,15 +1,13 @@
 """All of a run's data: prepared, held out, packed and mixed."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig
 from meshtune.components.data.batching.global_batch import Mix, Part, permutation
@@ -21,9 +19,6 @@ from meshtune.components.data.tokenizing.prepare import Preparation
 from meshtune.components.data.tokenizing.store import TokenStore
 from meshtune.components.data.validation import fitted
 from meshtune.components.errors import UserError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +51,7 @@ def load_corpus(
     _check_roles(train, validation)
     pack_size = packing.packed_sequence_size
 
-    def plan(config: DatasetConfig, section: str, inherited: str | None = None) -> Preparation:
+    def preparation(config: DatasetConfig, section: str, inherited: str | None = None) -> Preparation:
         length_key = f"{section}.max_length"
         if section == "dataset" and 0 < pack_size < config.max_length:
             config = config.model_copy(update={"max_length": pack_size})
@@ -69,8 +64,8 @@ def load_corpus(
 
     # All paths are checked before the first long preparation starts.
     inherited = next((config.chat_template for config in train if config.chat_template), None)
-    train_jobs = [plan(config, "dataset") for config in train]
-    validation_jobs = [plan(config, "validation_dataset", inherited) for config in validation]
+    train_jobs = [preparation(config, "dataset") for config in train]
+    validation_jobs = [preparation(config, "validation_dataset", inherited) for config in validation]
 
     parts, held_out, templates = [], [], set()
     for job in train_jobs:

@@ -1,34 +1,26 @@
 """Prompts for a trained model, as the very tokens that came before a reply in its training."""
 
-from __future__ import annotations
-
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.data.formats.columns import ColumnTemplate, Record
 from meshtune.components.data.formats.converter import Converter
-from meshtune.components.data.formats.examples import Chat, Document, Example, Message, Tokens
-from meshtune.components.data.formats.known import flatten_squad
+from meshtune.components.data.formats.examples import Chat, Document, Example, Message
 from meshtune.components.data.reading.own_code import call_target
-from meshtune.components.data.reading.readers import READERS, ending, read_file
 from meshtune.components.data.reading.rows import BrokenRow, DataFile, Reading
-from meshtune.components.data.reading.sources import find_source
+from meshtune.components.data.reading.sources import READERS, ending, find_source, read_file
 from meshtune.components.data.reading.text_files import bounded_lines, open_text
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
 from meshtune.components.data.tokenizing.chat_template import Templates
 from meshtune.components.data.tokenizing.labelling import Labeller
 from meshtune.components.errors import UserError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -85,10 +77,8 @@ class Prompter:
             return self._tokens(Document(turns[-1]["content"])).input_ids[:-1].tolist()  # Less its EOS.
         system = self._system_prompt(record or Record({}))
         opening = [{"role": "system", "content": system}] if system.strip() else []
-        tokens = self._tokens(
-            Chat([*opening, *turns, self._any_reply], separator=self._separator, options=self._options)
-        )
-        return before_last_reply(Sample(tokens.input_ids, tokens.labels))
+        chat = Chat([*opening, *turns, self._any_reply], separator=self._separator, options=self._options)
+        return before_last_reply(self._tokens(chat))
 
     def read(self, path: Path) -> list[Prompt]:
         """A prompt per line of a text file, or per row of a table that has the template's columns."""
@@ -131,7 +121,7 @@ class Prompter:
             raise BrokenRow(f"the run's system prompt needs the column {missing[0]!r}. Give its text with --system")
         return self._system_template.fill(record)
 
-    def _tokens(self, example: Chat | Document) -> Tokens:
+    def _tokens(self, example: Chat | Document) -> Sample:
         return self._labeller.finish([self._labeller.draft(example)])[0]
 
 
@@ -143,16 +133,11 @@ def before_last_reply(sample: Sample) -> list[int]:
 
 
 def _first_examples(dataset: DatasetConfig, tokenizer: PreTrainedTokenizerBase) -> list[Example]:
-    converter, examples = Converter(dataset, "dataset"), []
+    converter = Converter(dataset, "dataset")
     try:
         first = dataset.model_copy(update={"limit": _ROWS_TO_LEARN_FROM})
         source = call_target(first, "dataset", tokenizer, seed=0) if dataset.target else find_source(first, "dataset")
-        if source.is_megatron:
-            return [Document("")]
-        rows = flatten_squad(source.rows(converter.reading()))
-        for origin, cells in islice(rows, _ROWS_TO_LEARN_FROM):
-            with suppress(BrokenRow):
-                examples += [] if isinstance(cells, BrokenRow) else [converter.convert(origin, cells)[0]]
+        return [Document("")] if source.is_megatron else list(converter.examples(source, _ROWS_TO_LEARN_FROM))
     except UserError:
         logger.info("%s cannot be read from here, so prompts follow the run's config alone.", dataset.origin)
-    return examples
+        return []

@@ -1,15 +1,11 @@
-"""How validation data is read where the keys that it takes from the training data do not settle it."""
+"""How validation data is read where the keys that it takes from the training data leave it open."""
 
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 from meshtune.components.config.dataset import FORMAT_KEYS, INHERITED_KEYS, DatasetConfig
 from meshtune.components.data.formats.converter import Converter
-from meshtune.components.data.formats.known import flatten_squad
-from meshtune.components.data.reading.rows import BrokenRow
 from meshtune.components.data.reading.sources import Source
 from meshtune.components.errors import UserError
 
@@ -22,8 +18,8 @@ _DEFAULTS = DatasetConfig.model_validate({"path": "any"})
 def fitted(config: DatasetConfig, source: Source, train: Sequence[DatasetConfig]) -> DatasetConfig:
     """`config`, with the keys of the mix's dataset that its rows are like, or without those that they do not fit."""
     wordings = [_values(dataset, _WORDING) for dataset in train]
-    layout, unset = _values(config, FORMAT_KEYS), _values(_DEFAULTS, FORMAT_KEYS)
-    if layout == unset and any(wording != wordings[0] for wording in wordings):
+    unset = _values(_DEFAULTS, FORMAT_KEYS)
+    if _values(config, FORMAT_KEYS) == unset and any(wording != wordings[0] for wording in wordings):
         # Templates that fit say more about a file than a format that is detected in it.
         formats = [_format_of(config.model_copy(update=wording), source) for wording in wordings]
         like = [dataset for dataset, name in zip(train, formats, strict=True) if name]
@@ -63,10 +59,7 @@ def _format_of(config: DatasetConfig, source: Source, whole_row: bool = False) -
         return None
     converter = Converter(config, "validation_dataset")
     try:
-        for origin, cells in islice(flatten_squad(source.rows(converter.reading())), 10):
-            with suppress(BrokenRow):
-                if not isinstance(cells, BrokenRow):
-                    converter.convert(origin, cells)
+        list(converter.examples(source, 10))
     except UserError:
         if converter.format is None or (config.system and converter.format in ("text", "tokenized")):
             return None

@@ -53,7 +53,7 @@ class GlobalBatches:
     def __init__(self, data: Mix, batch_size: int, seed: int) -> None:
         self._parts, self._batch_size, self._seed = data, batch_size, seed
         self.steps_per_epoch = -(-sum(part.quota for part in data) // batch_size)
-        self._planned: tuple[int, NDArray[np.int64]] | None = None
+        self._order: tuple[int, NDArray[np.int64]] | None = None
 
     def epoch(self, step: int) -> int:
         if step < 1:
@@ -62,13 +62,13 @@ class GlobalBatches:
 
     def __getitem__(self, step: int) -> list[Sample]:
         epoch = self.epoch(step)
-        if self._planned is None or self._planned[0] != epoch:
-            self._planned = epoch, self._plan(epoch)
+        if self._order is None or self._order[0] != epoch:
+            self._order = epoch, self._epoch_order(epoch)
         start = (step - 1) % self.steps_per_epoch * self._batch_size
-        batch = self._planned[1][start : start + self._batch_size].tolist()
+        batch = self._order[1][start : start + self._batch_size].tolist()
         return [sample for place, unit in batch for sample in self._parts[place].unit(unit)]
 
-    def _plan(self, epoch: int) -> NDArray[np.int64]:
+    def _epoch_order(self, epoch: int) -> NDArray[np.int64]:
         """The epoch's (part, unit) pairs in order."""
         places = np.repeat(np.arange(len(self._parts)), [part.quota for part in self._parts])
         if any(part.shuffle for part in self._parts):

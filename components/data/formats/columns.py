@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from meshtune.components.data.formats import dialects
+from meshtune.components.data import dialects
 from meshtune.components.data.reading.rows import BrokenRow, SpelledFloat, column_key, excerpt, parse_cell
 from meshtune.components.errors import UserError
 
@@ -165,6 +165,10 @@ class ColumnTemplate:
         if self.columns and not any(as_text(record.get(column)).strip() for column in self.columns):
             record.filled(self.columns[0])
         return self.fill(record)
+
+
+Templates = dict[str, ColumnTemplate]
+"""The templates that the user set, by their key."""
 
 
 def _field(record: Record, column: str) -> str:

@@ -1,19 +1,24 @@
 """One dataset's rows to examples: choosing the format, and adding what a row says beside its turns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from meshtune.components.config.dataset import DatasetConfig
-from meshtune.components.data.formats import dialects, misfit
+from meshtune.components.data import dialects
+from meshtune.components.data.formats import misfit
+from meshtune.components.data.formats.builtin import FORMATS, flatten_squad, with_aligned_labels
 from meshtune.components.data.formats.columns import ColumnTemplate, Record, is_empty
 from meshtune.components.data.formats.examples import Chat, Example
-from meshtune.components.data.formats.known import FORMATS
-from meshtune.components.data.formats.meaning import UnusedColumns
 from meshtune.components.data.formats.messages import parse_chat
 from meshtune.components.data.formats.tool_calls import parse_tools
-from meshtune.components.data.reading.rows import BrokenRow, Reading, column_key, excerpt
-from meshtune.components.errors import UserError, suggest
+from meshtune.components.data.formats.unused_columns import UnusedColumns
+from meshtune.components.data.reading.rows import BrokenRow, Reading, Row, column_key, excerpt
+from meshtune.components.data.reading.sources import Source
+from meshtune.components.data.sample import Sample
+from meshtune.components.errors import UserError
 
 _OPTIONS = "chat_template_kwargs"
 
@@ -40,17 +45,26 @@ class Converter:
         self._ignored = set(map(column_key, config.ignore_columns))
         self.format: str | None = None
         self.unused_columns: list[str] = []
-        self.warnings: list[str] = []
+        detects = len(self._candidates) == len(FORMATS)
+        self.reading = Reading(self.fits, config.name, config.encoding, config.quoting, detects, section)
 
-    def reading(self) -> Reading:
-        config, detects = self._config, len(self._candidates) == len(FORMATS)
-        return Reading(self.fits, config.name, config.encoding, config.quoting, detects, self._section)
+    def rows(self, source: Source, limit: int | None) -> Iterator[Row]:
+        return islice(flatten_squad(source.rows(self.reading)), limit)
+
+    def examples(self, source: Source, limit: int) -> Iterator[Example]:
+        """Those of the first rows that are not broken."""
+        for row in self.rows(source, limit):
+            with suppress(BrokenRow):
+                yield self.convert(row)[0]
 
     def fits(self, columns: Iterable[str]) -> bool:
         return self._first_fit(columns) is not None
 
-    def convert(self, origin: str, cells: dict[str, Any]) -> tuple[Example, set[str]]:
+    def convert(self, row: Row) -> tuple[Example, set[str]]:
         """The example, and what the user should know about the row."""
+        origin, cells = row
+        if isinstance(cells, BrokenRow):
+            raise cells
         if self._ignored:
             cells = {column: cell for column, cell in cells.items() if column_key(column) not in self._ignored}
         record = Record(cells)
@@ -61,6 +75,8 @@ class Converter:
             return self._completed(example, record, FORMATS[name].has_tools), record.notes | example.notes
         if "system" in self._templates:
             raise UserError(f"{self._section}.system is set, but {origin} is {name} data, with no turns. Remove it.")
+        if isinstance(example, Sample) and self._config.shifted_labels:
+            example = with_aligned_labels(example, record.notes)
         return example, record.notes
 
     def conclude(self) -> None:
@@ -115,7 +131,10 @@ class Converter:
             self._set_chat_column(chats[0])
             name = self._first_fit(record.cells)
         if name is None:
-            raise UserError(f"{origin}: {self._explain_misfit(record, chats)}")
+            last = self._candidates[-1]
+            needs = f"format {last} needs the columns {', '.join(map(repr, self._needed(last)))}"
+            problem = "no format fits" if self.reading.detects else needs
+            raise UserError(f"{origin}: {misfit.explain(record, self._section, self._templates, problem, chats)}")
         used = [*self._needed(name), *FORMATS[name].optional]
         self._system_columns = [
             column for column in dialects.SYSTEM_COLUMNS if column == "system" or column not in used
@@ -127,26 +146,11 @@ class Converter:
         self._unused = UnusedColumns(self._section, used, self._is_worded)
         self.format, self.unused_columns = name, self._unused.among(record.cells)
         if may_search and chats and name not in ("messages", "sharegpt", "tokenized") and chats[0] not in used:
-            self.warnings.append(
+            self.reading.warn(
                 f"{origin}: the column {excerpt(chats[0])} holds a chat, but the rows are read as {name}. "
                 f"To train on the chat, name the column with {self._section}.messages."
             )
         return name
-
-    def _explain_misfit(self, record: Record, chats: list[str]) -> str:
-        found, present = misfit.listing(record), set(map(column_key, record.cells))
-        for key, template in self._templates.items():
-            if missing := [column for column in template.columns if column_key(column) not in present]:
-                hint = suggest(missing[0], misfit.showable(record))
-                if not hint.startswith("Did") and key != "messages":
-                    hint = "Write {{ and }} for braces that are text."
-                return f"{self._section}.{key} names the column {missing[0]!r}, which is not there. {found} {hint}"
-        if len(self._candidates) < len(FORMATS):
-            name = self._candidates[-1]
-            problem = f"format {name} needs the columns {', '.join(map(repr, self._needed(name)))}"
-        else:
-            problem = "no format fits"
-        return f"{problem}. {found} {misfit.advice(record, self._section, chats)}"
 
 
 def _system_text(record: Record, column: str) -> str:

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from meshtune.components.data.sample import Sample
 
 Message = dict[str, Any]
 """`role` and `content`, always text. Optionally `reasoning_content`, `tool_calls`, and the keys of a tool result."""
@@ -29,10 +28,4 @@ class Document:
     text: str
 
 
-@dataclass(frozen=True, eq=False)
-class Tokens:
-    input_ids: NDArray[np.int64]
-    labels: NDArray[np.int64]
-
-
-Example = Chat | Document | Tokens
+Example = Chat | Document | Sample

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from meshtune.components.data.formats import dialects
+from meshtune.components.data import dialects
+from meshtune.components.data.dialects import first_of
 from meshtune.components.data.formats.columns import as_switch, as_text, is_empty
-from meshtune.components.data.formats.dialects import first_of
 from meshtune.components.data.formats.examples import Chat, Message
 from meshtune.components.data.formats.tool_calls import as_list, parse_call, parse_tools
 from meshtune.components.data.reading.rows import BrokenRow, excerpt

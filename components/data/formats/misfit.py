@@ -1,27 +1,33 @@
 """What to tell a user whose rows fit no format. A hint that is followed has to give a run that makes sense."""
 
-from meshtune.components.data.formats.columns import Record, is_empty
-from meshtune.components.data.formats.dialects import MEDIA_KEYS, is_turn
+from meshtune.components.data.dialects import MEDIA_KEYS, is_turn
+from meshtune.components.data.formats.columns import Record, Templates, is_empty
 from meshtune.components.data.reading.rows import column_key, excerpt
+from meshtune.components.errors import suggest
 
 _PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input", "text")
 _REPLIES = ("completion", "answer", "response", "output", "chosen", "solution", "target", "ideal")
 _NEVER = ("id", "idx", "index", "uuid", "rejected", "system", *MEDIA_KEYS)
 
 
-def listing(record: Record) -> str:
-    return f"The columns are: {', '.join(map(excerpt, list(record.cells)[:30])) or 'none'}."
-
-
-def showable(record: Record) -> list[str]:
-    return [column for column in record.cells if column.isprintable() and len(column) < 60]
-
-
-def advice(record: Record, section: str, whole_chats: list[str]) -> str:
+def explain(record: Record, section: str, templates: Templates, problem: str, whole_chats: list[str]) -> str:
     """`whole_chats` are the columns that hold both a prompt and a reply."""
+    found = f"The columns are: {', '.join(map(excerpt, list(record.cells)[:30])) or 'none'}."
+    showable = [column for column in record.cells if column.isprintable() and len(column) < 60]
+    present = set(map(column_key, record.cells))
+    for key, template in templates.items():
+        if missing := [column for column in template.columns if column_key(column) not in present]:
+            hint = suggest(missing[0], showable)
+            if not hint.startswith("Did") and key != "messages":
+                hint = "Write {{ and }} for braces that are text."
+            return f"{section}.{key} names the column {missing[0]!r}, which is not there. {found} {hint}"
+    columns = [column for column in showable if not _is_bookkeeping(column)]
+    return f"{problem}. {found} {_advice(record, section, columns, whole_chats)}"
+
+
+def _advice(record: Record, section: str, columns: list[str], whole_chats: list[str]) -> str:
     if is_turn(record.cells):
         return 'Each row is a single turn. Put the turns of one chat into one row, as in {"messages": [...]}.'
-    columns = [column for column in showable(record) if not _is_bookkeeping(column)]
     chats = [column for column in columns if column in whole_chats]
     if chats and not has_reply(record):
         return f"Say which holds the chat to train on, for example:\n  {section}:\n    messages: {chats[0]}"

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from meshtune.components.data.formats import dialects
+from meshtune.components.data import dialects
+from meshtune.components.data.dialects import first_of
 from meshtune.components.data.formats.columns import as_text
-from meshtune.components.data.formats.dialects import first_of
 from meshtune.components.data.reading.rows import BrokenRow, excerpt, parse_cell
 
 

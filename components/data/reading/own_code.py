@@ -15,9 +15,9 @@ import numpy as np
 
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.config.targets import import_target
+from meshtune.components.data.progress import progress
 from meshtune.components.data.reading.rows import DataFile, excerpt
 from meshtune.components.data.reading.sources import Source
-from meshtune.components.data.tokenizing.progress import progress
 from meshtune.components.errors import UserError, first_line
 
 # Keys of ours that a target gets too, if it has a parameter of that name.

@@ -1,4 +1,4 @@
-"""From `path`, `name` and `split` to the files or the hub dataset that they mean."""
+"""From `path`, `name` and `split` to the files or the hub dataset that they mean, and to their rows."""
 
 import difflib
 import glob
@@ -7,12 +7,14 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from meshtune.components.config.dataset import DatasetConfig
-from meshtune.components.data.reading.readers import READERS, arrow_rows, ending, read_file
+from meshtune.components.data.reading.json_files import read_json
 from meshtune.components.data.reading.rows import DataFile, Reading, Row, printable
+from meshtune.components.data.reading.tables import arrow_rows, read_delimited, read_parquet, read_text
+from meshtune.components.data.reading.workbooks import read_workbook
 from meshtune.components.errors import UserError, first_line, suggest
 
 logger = logging.getLogger(__name__)
@@ -20,6 +22,13 @@ logger = logging.getLogger(__name__)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation)?(?![a-z])")
 _MEGATRON_ENDINGS = (".idx", ".bin")
+READERS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json),
+    **dict.fromkeys((".csv", ".tsv"), read_delimited),
+    ".txt": read_text,
+    ".parquet": read_parquet,
+    ".xlsx": read_workbook,
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,23 @@ class Source:
         else:
             for file in self.files:
                 yield from read_file(file, reading)
+
+
+def ending(name: str) -> str:
+    """`.csv` for both `a.csv` and `A.CSV.gz`."""
+    return PurePath(name.lower().removesuffix(".gz")).suffix
+
+
+def read_file(file: DataFile, reading: Reading) -> Iterator[Row]:
+    try:
+        yield from READERS[ending(file.name)](file, reading)
+    except UserError:
+        raise
+    except UnicodeError as error:
+        hint = f"If it has another encoding, set {reading.section}.encoding"
+        raise UserError(f"{file.name} cannot be read: {printable(first_line(error))}. {hint}.") from error
+    except Exception as error:  # gzip, zip, XML and Parquet each have their own errors for a damaged file.
+        raise UserError(f"{file.name} cannot be read: {printable(first_line(error))}") from error
 
 
 def find_source(config: DatasetConfig, section: str) -> Source:

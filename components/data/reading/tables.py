@@ -8,6 +8,8 @@ from contextlib import suppress
 from itertools import chain, islice, takewhile
 from typing import Any, NamedTuple
 
+import pyarrow.parquet as pq
+
 from meshtune.components.data.reading.rows import (
     MAX_ROW_CHARACTERS,
     TOO_LARGE,
@@ -17,7 +19,7 @@ from meshtune.components.data.reading.rows import (
     Row,
     excerpt,
 )
-from meshtune.components.data.reading.text_files import bounded_lines, open_text, read_document
+from meshtune.components.data.reading.text_files import bounded_lines, open_text
 from meshtune.components.errors import UserError
 
 Line = tuple[int, list[str]]
@@ -63,10 +65,33 @@ def read_delimited(file: DataFile, reading: Reading) -> Iterator[Row]:
 def read_text(file: DataFile, reading: Reading) -> Iterator[Row]:
     """A `.txt` file is a document, unless it is a table, as Excel's "Unicode Text" is."""
     with open_text(file, reading) as stream:
-        head = stream.read(_LONGEST_HEADER).lstrip().replace('"', "").splitlines()
+        text = stream.read(MAX_ROW_CHARACTERS + 1).removeprefix("\ufeff")
+    head = text[:_LONGEST_HEADER].lstrip().replace('"', "").splitlines()
     header = head[0].split("\t") if head else []
-    is_table = not reading.fits(["text"]) or (_width(header) > 1 and reading.fits(header))
-    return read_delimited(file, reading) if is_table else read_document(file, reading)
+    if not reading.fits(["text"]) or (_width(header) > 1 and reading.fits(header)):
+        yield from read_delimited(file, reading)
+    else:
+        yield Row(f"{file.name}:1", BrokenRow(TOO_LARGE) if len(text) > MAX_ROW_CHARACTERS else {"text": text})
+
+
+def read_parquet(file: DataFile, reading: Reading) -> Iterator[Row]:
+    with pq.ParquetFile(file.path) as parquet:
+        batches = parquet.iter_batches(batch_size=256)
+        yield from arrow_rows(file.name, (record for batch in batches for record in batch.to_pylist()))
+
+
+def arrow_rows(name: str, records: Iterable[dict[str, Any]]) -> Iterator[Row]:
+    """Rows from Arrow, which gives each nested object the keys of all the others, as nulls."""
+    for number, record in enumerate(records, 1):
+        yield Row(f"{name}:{number}", {column: _without_null_keys(cell) for column, cell in record.items()})
+
+
+def _without_null_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_null_keys(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return [_without_null_keys(item) for item in value]
+    return value
 
 
 def _has_stray_quotes(file: DataFile, reading: Reading, header_line: int) -> bool:

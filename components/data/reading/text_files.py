@@ -4,17 +4,12 @@ import codecs
 import gzip
 import io
 from collections.abc import Iterator
-from importlib.util import find_spec
 from typing import IO, TextIO, cast
 
-from meshtune.components.data.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, DataFile, Reading, Row
+from meshtune.components.data.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, DataFile, Reading
 from meshtune.components.errors import UserError
 
-_EVIDENCE_BYTES = 200_000
-_CONTEXT_BYTES = 48
 _LONGEST_LINE = 4 * MAX_ROW_CHARACTERS + 8
-# A few accents fit several code pages about equally well. The most widely used one takes a close call.
-_HEAD_START = {"cp1252": 1.25}
 
 
 def open_text(file: DataFile, reading: Reading) -> TextIO:
@@ -22,8 +17,9 @@ def open_text(file: DataFile, reading: Reading) -> TextIO:
 
     Stray bytes become lone surrogates, so that they break the row that holds them and not the whole file.
     """
-    encoding = codecs.lookup(reading.encoding or _detect_encoding(file, reading)).name
-    if reading.encoding and not encoding.startswith("utf") and _evidence(file) == (b"", True):
+    utf8_lines, other_text = _survey(file)
+    encoding = codecs.lookup(reading.encoding or (_guess(other_text, file, reading) if other_text else "utf-8")).name
+    if utf8_lines and not other_text and not encoding.startswith("utf"):
         reading.warn(f"{file.name} looks like UTF-8, but {reading.section}.encoding has it read as {encoding}.")
     return io.TextIOWrapper(_open_bytes(file), "utf-8-sig" if encoding == "utf-8" else encoding, "surrogateescape")
 
@@ -37,13 +33,6 @@ def bounded_lines(stream: TextIO, file: DataFile) -> Iterator[str]:
         yield line.removeprefix("\ufeff")
 
 
-def read_document(file: DataFile, reading: Reading) -> Iterator[Row]:
-    """A `.txt` file, which is one document."""
-    with open_text(file, reading) as stream:
-        text = stream.read(MAX_ROW_CHARACTERS + 1).removeprefix("\ufeff")
-    yield Row(f"{file.name}:1", BrokenRow(TOO_LARGE) if len(text) > MAX_ROW_CHARACTERS else {"text": text})
-
-
 def _open_bytes(file: DataFile) -> IO[bytes]:
     with file.path.open("rb") as stream:
         head = stream.read(32)
@@ -54,51 +43,43 @@ def _open_bytes(file: DataFile) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(file.path)) if head.startswith(b"\x1f\x8b") else file.path.open("rb")
 
 
-def _detect_encoding(file: DataFile, reading: Reading) -> str:
-    evidence, _ = _evidence(file)
-    if not evidence:
-        return "utf-8"
-    key = f"{reading.section}.encoding"
-    if find_spec("chardet") is None:
-        raise UserError(f"{file.name} is not UTF-8. Name its encoding with {key}, or run `pip install chardet`.")
-    import chardet
+def _survey(file: DataFile) -> tuple[int, bytes]:
+    """How many lines are UTF-8 beyond ASCII, and, if the file is not UTF-8, the text that shows it.
 
-    era = chardet.EncodingEra.MODERN_WEB
-    guesses = chardet.detect_all(evidence, True, encoding_era=era, prefer_superset=True, compat_names=False)
-    best = max(guesses, key=lambda guess: guess["confidence"] * _HEAD_START.get(guess["encoding"] or "", 1))
-    if (encoding := best["encoding"]) is None:
-        raise UserError(f"{file.name} does not look like text. If it is, name its encoding with {key}.")
-    said = f"{file.name} is not UTF-8, so it is read as {encoding.replace('cp125', 'Windows-125')}."
-    if not encoding.startswith("utf"):
-        reading.warn(
-            f"{said} That is a guess: check the text with `meshtune data`, and if it is wrong, "
-            f"set {key} or save the file as UTF-8."
-        )
-    elif said not in reading.remarks:
-        reading.remarks.append(said)
-    return encoding
-
-
-def _evidence(file: DataFile) -> tuple[bytes, bool]:
-    """What chardet should see, which is nothing for UTF-8, and whether there is UTF-8 beyond ASCII.
-
-    That is the lines that are not UTF-8, each with a little context: in a large file they may come late, and be few.
+    That is the lines at fault, with a little context: they may come late, and be too few for chardet to notice.
     """
     with _open_bytes(file) as stream:
         head = stream.read(4096)
         if head.count(0) > len(head) / 8 or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return head, False
+            return 0, head
         stream.seek(0)
-        evidence, before, valid, invalid = bytearray(), b"", 0, 0
-        while len(evidence) < _EVIDENCE_BYTES and valid < 1000 and (line := stream.readline(_LONGEST_LINE)):
+        valid, invalid, before = 0, list[bytes](), b""
+        while valid + len(invalid) < 1000 and (line := stream.readline(_LONGEST_LINE)):
             try:
                 valid += not line.isascii() and bool(codecs.utf_8_decode(line)[0])
-                before = (before + line[-_CONTEXT_BYTES:])[-_CONTEXT_BYTES:]
+                before = (before + line[-48:])[-48:]
             except UnicodeDecodeError as error:
-                evidence += before + line[max(error.start - 1000, 0) :]
-                before, invalid = b"", invalid + 1
+                invalid.append(before + line[max(error.start - 1000, 0) : error.start + 10_000])
+                before = b""
             if len(line) == _LONGEST_LINE:
                 break  # The reader refuses it, and it may never end.
     # A UTF-8 file with a few stray bytes is still UTF-8. Those break their own rows.
-    is_utf8 = head.startswith(codecs.BOM_UTF8) or valid * 4 >= invalid
-    return b"" if is_utf8 else bytes(evidence), valid > 0
+    return valid, b"" if 4 * valid >= len(invalid) or head.startswith(codecs.BOM_UTF8) else b"".join(invalid)
+
+
+def _guess(text: bytes, file: DataFile, reading: Reading) -> str:
+    key = f"{reading.section}.encoding"
+    try:
+        from chardet import EncodingEra, detect_all
+    except ImportError:
+        raise UserError(f"{file.name} is not UTF-8. Name its encoding with {key}, or install chardet.") from None
+    guesses = detect_all(text, True, encoding_era=EncodingEra.MODERN_WEB, prefer_superset=True)
+    # A few accents fit several code pages about equally well. The most widely used one takes a close call.
+    best = max(guesses, key=lambda guess: guess["confidence"] * (1.25 if guess["encoding"] == "Windows-1252" else 1))
+    if best["encoding"] is None:
+        raise UserError(f"{file.name} does not look like text. If it is, name its encoding with {key}.")
+    reading.warn(
+        f"{file.name} is not UTF-8, so it is read as {best['encoding']}. Check the text with `meshtune data`, and if "
+        f"it is wrong, set {key} or save the file as UTF-8."
+    )
+    return best["encoding"]

@@ -10,17 +10,14 @@ from typing import Any
 
 from meshtune.components.data.reading.rows import DataFile, Reading, Row, excerpt
 from meshtune.components.data.reading.tables import HEADER_SEARCH_LINES, Line, find_header, table_rows
-from meshtune.components.errors import UserError, suggest
+from meshtune.components.errors import UserError, import_extra, suggest
 
 _NUMBER_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(?:\.(?P<fraction>0+))?(?P<percent>%?)")
 _ESCAPED_CHARACTER = re.compile(r"_x(00[01][0-9A-F]|005F)_")
 
 
 def read_workbook(file: DataFile, reading: Reading) -> Iterator[Row]:
-    try:
-        import openpyxl
-    except ImportError:
-        raise UserError(f"Reading {file.name} needs openpyxl. Run `pip install openpyxl`.") from None
+    openpyxl = import_extra("openpyxl", "excel", f"Reading {file.name}")
     with file.path.open("rb") as stream:
         with warnings.catch_warnings(action="ignore"):  # About styles and extensions, which hold no data.
             workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True)

@@ -28,10 +28,6 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshtune"
 
 
-def digest_of(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
 def file_digest(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
@@ -39,7 +35,8 @@ def file_digest(path: Path) -> str:
 
 def cached(key: Any, build: Callable[[Path], None], load: Callable[[Path], T]) -> T:
     """Loads the folder that `key` stands for, after having `build` fill it if it is missing or damaged."""
-    folder = cache_root() / "data" / digest_of([key, _code_version()])[:32]
+    digest = hashlib.sha256(json.dumps([key, _code_version()], sort_keys=True).encode())
+    folder = cache_root() / "data" / digest.hexdigest()[:32]
     with suppress(OSError, ValueError):
         return load(folder)
     try:
@@ -47,18 +44,16 @@ def cached(key: Any, build: Callable[[Path], None], load: Callable[[Path], T]) -
         # The system releases the lock when its holder dies, so waiting needs no timeout.
         lock = FileLock(folder.with_suffix(".lock"))
         try:
-            lock.acquire(blocking=False)
+            held = lock.acquire(blocking=False)
         except Timeout:
             logger.info("Waiting for another process that is preparing the same data.")
-            lock.acquire()
-        try:
+            held = lock.acquire()
+        with held:
             with suppress(OSError, ValueError):
                 return load(folder)
             if folder.exists():
                 logger.warning("The cached tokens in %s are damaged, and are built again.", folder)
             _build_atomically(folder, build)
-        finally:
-            lock.release()
     except OSError as error:
         raise UserError(
             f"The data cache in {folder.parent} cannot be written: {first_line(error)}. "

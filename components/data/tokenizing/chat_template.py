@@ -1,25 +1,24 @@
 """Finding the chat template, and rendering chats in the spelling that it understands."""
 
-from __future__ import annotations
-
 import inspect
 import json
-from contextlib import suppress
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
+from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.data.formats.examples import Message
 from meshtune.components.data.formats.messages import split_reasoning
 from meshtune.components.data.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, excerpt, printable
-from meshtune.components.data.tokenizing.time_limit import OutOfTime, time_limit
 from meshtune.components.errors import UserError, first_line
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 MAX_SECONDS = 2
 _LONGEST_PROBE = 1_000_000
@@ -183,3 +182,29 @@ class ChatTemplate:
         if len(texts[0]) > 2 * MAX_ROW_CHARACTERS:  # Marks may have made it longer than the row.
             raise BrokenRow(TOO_LARGE)
         return texts
+
+
+class OutOfTime(BaseException):
+    """No `Exception`, so that the code that is interrupted cannot catch it by accident."""
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Counts processor time, so that a busy or suspended machine does not trip it. It needs the main thread."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    deadline = time.thread_time() + seconds
+
+    def interrupt(*_: object) -> None:
+        if time.thread_time() >= deadline:  # The timer also counts other threads, such as torch's many.
+            raise OutOfTime
+
+    handler = signal.signal(signal.SIGPROF, interrupt)
+    timer = signal.setitimer(signal.ITIMER_PROF, seconds, seconds / 10)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, handler or signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_PROF, *timer)

@@ -1,21 +1,17 @@
 """Text to token ids, and spans of characters to spans of tokens."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tokenizers import AddedToken, Tokenizer, models
+from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.data.tokenizing.replies import Rendering
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 Span = tuple[int, int]
 # Stands in for a special token before a piece of text, so that the piece is not encoded as the start of a text.

@@ -1,27 +1,23 @@
 """Examples to tokens and labels."""
 
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.config.dataset import DatasetConfig
-from meshtune.components.data.formats.examples import Chat, Document, Tokens
+from meshtune.components.data.formats.examples import Chat, Document
 from meshtune.components.data.formats.tool_calls import parse_tools
 from meshtune.components.data.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, excerpt
-from meshtune.components.data.sample import IGNORE_INDEX
+from meshtune.components.data.sample import IGNORE_INDEX, Sample
 from meshtune.components.data.tokenizing.chat_template import ChatTemplate, Templates, choose_template
 from meshtune.components.data.tokenizing.encoder import Encoded, TextEncoder
 from meshtune.components.data.tokenizing.replies import Rendering, ReplyFinder
 from meshtune.components.errors import UserError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 # Replies carry their reasoning between these, and mean the tokens.
 _REASONING_TAGS = ("<think>", "</think>")
@@ -73,7 +69,7 @@ class Labeller:
         reply = draft.reply and self._encoder.beginning(draft.reply, max_length)
         return draft._replace(rendering=self._encoder.beginning(draft.rendering, max_length), reply=reply)
 
-    def finish(self, drafts: list[Draft]) -> list[Tokens]:
+    def finish(self, drafts: list[Draft]) -> list[Sample]:
         encoded = self._encoder.encode([draft.rendering for draft in drafts])
         replies = iter(self._encoder.encode([draft.reply for draft in drafts if draft.reply is not None]))
         return [
@@ -159,7 +155,7 @@ class Labeller:
         if rendering.literals and self._config.parse_special_tokens is None:
             rendering.notes.add(f"spell special tokens, which are kept as text ({key}: true makes them tokens)")
 
-    def _label(self, draft: Draft, encoded: Encoded, reply: list[int] | None) -> Tokens:
+    def _label(self, draft: Draft, encoded: Encoded, reply: list[int] | None) -> Sample:
         ids, spans = encoded
         if draft.plain:
             # Text that was rendered beforehand brings its own BOS and EOS.
@@ -173,8 +169,8 @@ class Labeller:
             spans = [(len(prefix) + start, len(ids)) for start in starts]
         input_ids = np.array(ids, dtype=np.int64)
         if draft.label_all:
-            return Tokens(input_ids, input_ids)
+            return Sample(input_ids, input_ids)
         labels = np.full(len(ids), IGNORE_INDEX, dtype=np.int64)
         for start, end in spans:
             labels[start:end] = input_ids[start:end]
-        return Tokens(input_ids, labels)
+        return Sample(input_ids, labels)

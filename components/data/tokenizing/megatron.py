@@ -10,13 +10,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from meshtune.components.config.dataset import DatasetConfig
-from meshtune.components.data.formats.examples import Tokens
+from meshtune.components.data.progress import progress
 from meshtune.components.data.reading.rows import BrokenRow, DataFile
 from meshtune.components.data.reading.sources import Source
 from meshtune.components.data.sample import Sample
 from meshtune.components.data.tokenizing.cache import cached
 from meshtune.components.data.tokenizing.fitting import check_vocabulary, split_document
-from meshtune.components.data.tokenizing.progress import progress
 from meshtune.components.data.tokenizing.store import Summary, TokenStore, write_store
 from meshtune.components.errors import UserError
 
@@ -60,7 +59,7 @@ class IndexedPair:
         start, end = self.bounds[document : document + 2].tolist()
         ids = self.tokens[start:end].astype(np.int64)
         try:
-            check_vocabulary(Tokens(ids, ids[:0]), vocab_size)
+            check_vocabulary(Sample(ids, ids[:0]), vocab_size)
         except BrokenRow as fault:
             raise UserError(f"{origin}: {fault}.") from None
         if len(ids) < 2:

@@ -1,34 +1,28 @@
 """One dataset, from its config to a token store: read, convert, tokenise, fit, and count what is left out."""
 
-from __future__ import annotations
-
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.data.formats.converter import Converter
-from meshtune.components.data.formats.examples import Tokens
-from meshtune.components.data.formats.known import flatten_squad
-from meshtune.components.data.reading.rows import BrokenRow, Reading, Row, excerpt
+from meshtune.components.data.progress import progress
+from meshtune.components.data.reading.rows import BrokenRow, Row, excerpt
 from meshtune.components.data.reading.sources import Source
 from meshtune.components.data.sample import Sample
 from meshtune.components.data.tokenizing.cache import cached, file_digest
 from meshtune.components.data.tokenizing.chat_template import Templates
 from meshtune.components.data.tokenizing.encoder import tokenizer_digest
-from meshtune.components.data.tokenizing.fitting import align_labels, check_vocabulary, is_aligned, split_document
+from meshtune.components.data.tokenizing.fitting import check_vocabulary, split_document
 from meshtune.components.data.tokenizing.labelling import Draft, Labeller
 from meshtune.components.data.tokenizing.megatron import open_megatron
-from meshtune.components.data.tokenizing.progress import progress
 from meshtune.components.data.tokenizing.store import StoreWriter, TokenStore, write_store
 from meshtune.components.errors import UserError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _CHARACTERS_PER_BATCH = 500_000
 # After a broken row, this much more is read, to tell a stray fault from one that most rows have.
@@ -95,15 +89,15 @@ class _Build:
         self._first_fault: _Fault | None = None
 
     def run(self) -> None:
-        reading = self._converter.reading()
+        source, reading = self._job.source, self._converter.reading
         try:
-            with progress(self._rows(reading), self._job.source.label, self._count) as rows:
+            with progress(self._converter.rows(source, self._config.limit), source.label, self._count) as rows:
                 self._process(rows)
         except UserError:
             if self._first_fault is None:
                 raise
         self._summary.remarks += reading.remarks
-        self._summary.warnings += reading.warnings + self._converter.warnings
+        self._summary.warnings += reading.warnings
         self._conclude()
 
     def _process(self, rows: Iterable[Row]) -> None:
@@ -114,11 +108,9 @@ class _Build:
                 break
             self._summary.rows += 1
             try:
-                if isinstance(cells, BrokenRow):
-                    raise cells
-                example, notes = self._converter.convert(origin, cells)
-                if isinstance(example, Tokens):
-                    self._store(row, origin, self._aligned(origin, example), notes)
+                example, notes = self._converter.convert(Row(origin, cells))
+                if isinstance(example, Sample):
+                    self._store(row, origin, example, notes)
                     continue
                 draft = self._labeller.shortened(self._labeller.draft(example), self._config.max_length)
                 draft.rendering.notes |= notes
@@ -133,12 +125,9 @@ class _Build:
         if batch:
             self._tokenise(batch)
 
-    def _rows(self, reading: Reading) -> Iterator[Row]:
-        return islice(flatten_squad(self._job.source.rows(reading)), self._config.limit)
-
     def _count(self) -> int | None:
         try:
-            return sum(1 for _ in self._rows(self._converter.reading()))
+            return sum(1 for _ in Converter(self._config, self._job.section).rows(self._job.source, self._config.limit))
         except UserError:
             return None  # The real pass reports it, unless an earlier row is at fault.
 
@@ -148,14 +137,6 @@ class _Build:
         if job.tokenizer is None:
             raise UserError(f"{job.config.origin} holds text, but the model has no tokenizer. Set model.tokenizer.")
         return Labeller(job.config, job.section, job.tokenizer, job.chat_template)
-
-    def _aligned(self, origin: str, tokens: Tokens) -> Tokens:
-        if not self._config.shifted_labels:
-            return tokens
-        if is_aligned(tokens):  # Taken as shifted, they would teach the model to repeat each token.
-            self._summary.note("have labels that equal their tokens, and are taken as not shifted", origin)
-            return tokens
-        return align_labels(tokens)
 
     def _tokenise(self, batch: list[tuple[int, str, Draft]]) -> None:
         finished = self._labeller.finish([draft for _, _, draft in batch])
@@ -167,7 +148,7 @@ class _Build:
         self._summary.stop_token_ids = sorted(self._labeller.stop_token_ids)
         self._summary.used_chat_template = self._labeller.used_chat_template
 
-    def _store(self, row: int, origin: str, tokens: Tokens, notes: set[str], has_reply: bool = False) -> None:
+    def _store(self, row: int, origin: str, tokens: Sample, notes: set[str], has_reply: bool = False) -> None:
         check_vocabulary(tokens, self._job.vocab_size)
         for note in sorted(notes):
             self._summary.note(note, origin)

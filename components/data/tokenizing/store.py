@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -13,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from meshtune.components.checksums import size_and_checksum
 from meshtune.components.data.sample import Sample
 
 _INDEX = {"origin": pa.string(), "row": pa.int64(), "length": pa.int32(), "labelled": pa.int32(), "digest": pa.uint64()}
@@ -123,11 +123,5 @@ def write_store(folder: Path, columns: dict[str, Any] = _TOKENS) -> Iterator[Sto
 
 
 def _checksums(folder: Path) -> bytes:
-    checksums = []
-    for name in ("summary.json", "index.arrow", "samples.arrow"):
-        checksum = 0
-        with (folder / name).open("rb") as file:
-            while block := file.read(1 << 20):
-                checksum = zlib.crc32(block, checksum)
-        checksums.append(f"{checksum:08x} {name}\n")
-    return "".join(checksums).encode()
+    names = "summary.json", "index.arrow", "samples.arrow"
+    return json.dumps([size_and_checksum(folder / name) for name in names]).encode()

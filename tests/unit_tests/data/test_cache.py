@@ -2,14 +2,16 @@
 
 import os
 import random
+import shutil
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from meshtune.components.data.tokenizing import prepare
+from meshtune.components.data.tokenizing import cache, prepare
 from meshtune.components.data.tokenizing.cache import cache_root, cached
 from meshtune.components.errors import UserError
 from tests.tokenizers import CHAT_TEMPLATE, chat_tokenizer
@@ -67,6 +69,18 @@ def test_an_edit_is_seen_though_size_and_time_are_the_same(path, edited, old, ne
     file.write_text(file.read_text().replace(old, new))
     os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert tokens_of(load(path, chat_template=str(template))) != before
+
+
+def test_the_key_covers_the_code_of_every_subfolder(tmp_path, monkeypatch):
+    code = shutil.copytree(Path(cache.__file__).parents[1], tmp_path / "data", ignore=shutil.ignore_patterns("*.pyc"))
+    monkeypatch.setattr(cache, "__file__", str(code / "tokenizing" / "cache.py"))
+    monkeypatch.setattr(cache, "_code_version", cache._code_version.__wrapped__)
+    edited, builds = [code / "corpus.py", *code.glob("*/__init__.py")], []
+    for file in edited:
+        file.write_text("# A fix.")
+        for _ in range(2):
+            cached("key", lambda folder: builds.append((folder / "result").write_text("")), read)
+    assert len(builds) == len(edited) >= 5
 
 
 def test_a_second_run_tokenises_nothing_and_warns_again(path, monkeypatch, caplog):

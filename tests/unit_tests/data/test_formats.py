@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from meshtune.components.data.formats.known import FORMATS
+from meshtune.components.data.formats.builtin import FORMATS
 from meshtune.components.errors import UserError
 from tests.tokenizers import CHAT_TEMPLATE, plain_tokenizer
 from tests.unit_tests.data.helpers import (

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from meshtune.components.data.tokenizing import encoder
-from meshtune.components.data.tokenizing.time_limit import OutOfTime, time_limit
+from meshtune.components.data.tokenizing.chat_template import OutOfTime, time_limit
 from tests.tokenizers import CHAT_TEMPLATE
 from tests.unit_tests.data.helpers import TOKENIZER, assistant, load, tokens_of, user, write_jsonl
 

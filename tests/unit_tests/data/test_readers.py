@@ -15,8 +15,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meshtune.components.data.reading.readers import read_file
 from meshtune.components.data.reading.rows import MAX_NESTING, MAX_ROW_CHARACTERS, DataFile, Reading
+from meshtune.components.data.reading.sources import read_file
 from meshtune.components.errors import UserError
 from tests.unit_tests.data.helpers import TOKENIZER, assistant, load, replies_of, samples_of, texts_of, user
 
@@ -83,7 +83,7 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize("name", TEXTS)
-def test_layouts(saved, name):
+def test_ways_to_save_a_table(saved, name):
     assert texts_of(load(saved(name, TEXTS[name]))) == EXPECTED
 
 

@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from meshtune.components.data.formats.columns import ColumnTemplate, Record, as_text
-from meshtune.components.data.formats.examples import Chat, Document, Example, Tokens
+from meshtune.components.data.formats.columns import Record, Templates, as_text
+from meshtune.components.data.formats.examples import Chat, Document, Example
 from meshtune.components.data.formats.messages import parse_chat
 from meshtune.components.data.reading.rows import BrokenRow, Row, excerpt
-from meshtune.components.data.sample import IGNORE_INDEX
+from meshtune.components.data.sample import IGNORE_INDEX, Sample
 
-Templates = dict[str, ColumnTemplate]
-"""The templates that the user set, by their key."""
 # Where one of these is 0, the token is no label.
 _LABEL_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 
@@ -22,8 +20,9 @@ def _exchange(prompt: str, reply: str, separator: str) -> Chat:
     return Chat([{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}], separator=separator)
 
 
-def _templated(key: str, record: Record, templates: Templates) -> str | None:
-    return templates[key].fill_required(record) if key in templates else None
+def _cell(key: str, record: Record, templates: Templates, column: str = "") -> str:
+    """The text of the template `key`, or without one that of the format's own column."""
+    return templates[key].fill_required(record) if key in templates else record.filled(column or key)
 
 
 def from_messages(record: Record, templates: Templates) -> Example:
@@ -68,7 +67,7 @@ def from_prompt_completion(record: Record, templates: Templates) -> Example:
 def from_text(record: Record, templates: Templates) -> Example:
     if "text" in templates and templates["text"].turns(record):
         raise BrokenRow("the text template names a column of turns. Name it with the key `messages` instead")
-    return Document(_templated("text", record, templates) or record.filled("text"))
+    return Document(_cell("text", record, templates))
 
 
 def from_squad(record: Record, templates: Templates) -> Example:
@@ -80,10 +79,9 @@ def from_squad(record: Record, templates: Templates) -> Example:
             record = Record({"answer": "unanswerable", **record.cells})
         case other:
             raise BrokenRow(f"the column 'answers' must hold a list of answer texts, but is {excerpt(other)}")
-    prompt = _templated("prompt", record, templates)
-    reply = _templated("completion", record, templates) or record.filled("answer")
-    if prompt is not None:
-        return _exchange(prompt, reply, separator="")
+    reply = _cell("completion", record, templates, column="answer")
+    if "prompt" in templates:
+        return _exchange(_cell("prompt", record, templates), reply, separator="")
     return _exchange(f"Context: {record.filled('context')}\nQuestion: {record.filled('question')}\nAnswer:", reply, " ")
 
 
@@ -108,7 +106,19 @@ def from_tokenized(record: Record, templates: Templates) -> Example:
     labels = given.get("labels", input_ids)
     for mask in given.keys() & _LABEL_MASKS:
         labels = np.where(given[mask] != 0, labels, IGNORE_INDEX)
-    return Tokens(input_ids[real], labels[real])
+    return Sample(input_ids[real], labels[real])
+
+
+def with_aligned_labels(shifted: Sample, notes: set[str]) -> Sample:
+    """From labels that name the next token to labels under their own token. The last label may add a token."""
+    ids, labels = shifted.input_ids, shifted.labels
+    labelled = labels != IGNORE_INDEX
+    # Taken as shifted, these would teach the model to repeat each token. A token may also just happen to repeat.
+    if (labels == ids)[labelled].all() and not (labels[:-1] == ids[1:])[labelled[:-1]].all():
+        notes.add("have labels that equal their tokens, and are taken as not shifted")
+        return shifted
+    ids = np.concatenate([ids, labels[-1:][labelled[-1:]]])
+    return Sample(ids, np.concatenate([[IGNORE_INDEX], labels])[: len(ids)])
 
 
 def _integers(record: Record, column: str) -> NDArray[np.int64]:

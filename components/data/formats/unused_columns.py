@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
+from meshtune.components.data.dialects import MEDIA_KEYS
 from meshtune.components.data.formats.columns import Record, as_switch, as_text, is_empty
-from meshtune.components.data.formats.dialects import MEDIA_KEYS
 from meshtune.components.data.reading.rows import BrokenRow, column_key, excerpt
 from meshtune.components.errors import UserError
 
