@@ -18,8 +18,7 @@ from meshtune.components.launch.allocator import expand_segments, limit_kernel_c
 from meshtune.components.methods.sft import sft
 from meshtune.components.model.settings import check_positions_fit
 from meshtune.components.model.source import ModelSource
-from meshtune.components.optim.optimizer import check_optimizer
-from meshtune.components.optim.schedule import learning_rate
+from meshtune.components.optim.optimizer import check_optimizer, learning_rate
 from meshtune.components.parallel.mesh import build_mesh, local_device
 from meshtune.recipes.choices import compute_dtype, corpus_of, dropouts, splitter_of
 

@@ -1,13 +1,14 @@
-"""Building the user's optimizer."""
+"""The user's optimizer, and its learning rate."""
 
 import inspect
+import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from meshtune.components.config.schema import OptimizerConfig
+from meshtune.components.config.schema import LrSchedulerConfig, OptimizerConfig
 from meshtune.components.config.targets import optimizer_class
 from meshtune.components.errors import UserError, first_line
 
@@ -60,3 +61,20 @@ def _after_two_steps(config: OptimizerConfig, shards: Iterable[Tensor]) -> Tenso
 def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
         group["lr"] = rate
+
+
+def learning_rate(config: LrSchedulerConfig, peak: float, step: int, total_steps: int) -> float:
+    """A pure function of the step, so there is no state to lose. The warm-up ends at `peak`; no step is at 0."""
+    start = min(1000, total_steps // 10) if config.lr_warmup_steps == "auto" else config.lr_warmup_steps
+    if step <= start and config.init_lr is not None:
+        return config.init_lr + (peak - config.init_lr) * (step - 1) / start
+    if step <= start:
+        return peak * step / start
+    if config.lr_decay_style == "constant":
+        return peak
+    end = config.lr_decay_steps or total_steps
+    if config.lr_decay_style == "wsd":
+        start = max(start, end - (config.wsd_decay_steps or math.ceil(end / 10)))
+    progress = min(1, max(0, step - 1 - start) / max(1, end - start))
+    remaining = (1 + math.cos(math.pi * progress)) / 2 if config.lr_decay_style == "cosine" else 1 - progress
+    return config.min_lr + (peak - config.min_lr) * remaining

@@ -9,7 +9,7 @@ import yaml
 from meshtune import UserError, load_config
 from meshtune.cli import main
 from meshtune.components.data.corpus import load_corpus
-from meshtune.components.optim.schedule import learning_rate
+from meshtune.components.optim.optimizer import learning_rate
 from tests import reference
 from tests.tiny_models import write_rows
 from tests.tokenizers import chat_tokenizer, plain_tokenizer

@@ -4,8 +4,7 @@ import torch
 
 from meshtune import UserError
 from meshtune.components.config.schema import LrSchedulerConfig, OptimizerConfig
-from meshtune.components.optim.optimizer import build_optimizer, check_optimizer
-from meshtune.components.optim.schedule import learning_rate
+from meshtune.components.optim.optimizer import build_optimizer, check_optimizer, learning_rate
 
 CPU = torch.device("cpu")
 
