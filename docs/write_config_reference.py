@@ -40,8 +40,10 @@ def _tables(section: type[Section], path: str, summary: str, seen: dict[type[Sec
     rows, inner_sections, meanings = [], [], _docstrings(section)
     for name, field in section.model_fields.items():
         key, kinds = field.alias or name, alternatives(field.annotation)
-        if inner := next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None):
-            inner_sections.append((inner, f"{path}.{key}".lstrip("."), meanings.get(name, "")))
+        if sections := [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)]:
+            for inner in sections:
+                title = f"{key}: {{name: {inner.model_fields['name'].default}}}" if len(sections) > 1 else key
+                inner_sections.append((inner, f"{path}.{title}".lstrip("."), meanings.get(name, "")))
         else:
             cells = f"`{key}`", _type(kinds), _default(field), meanings.get(name, "").replace("|", "\\|")
             rows.append(f"| {' | '.join(cells)} |")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.config.schema import Config
 from meshtune.components.data.batching.global_batch import GlobalBatches
-from meshtune.components.data.batching.split import BatchSplitter
+from meshtune.components.data.batching.split import GROUP_ALLOWANCE, BatchSplitter
 from meshtune.components.device.backends import own_backends
 from meshtune.components.engine.miniature import quietly
 from meshtune.components.engine.probe import Probe
@@ -16,6 +16,7 @@ from meshtune.components.errors import UserError, first_line
 from meshtune.components.launch.allocator import peak_memory_gib
 from meshtune.components.launch.process import silenced
 from meshtune.components.model.attention import tiles
+from meshtune.components.model.build import build_empty
 from meshtune.components.model.patching.activations import measure_activations
 from meshtune.components.model.patching.stages import BlockOutputs
 from meshtune.components.model.settings import check_positions_fit
@@ -26,7 +27,7 @@ from meshtune.components.parallel.pipeline_split import Pipeline
 from meshtune.components.parallel.tensor_styles import Style
 from meshtune.components.planning.footprint import Footprint, Load, Memory, Setting
 from meshtune.components.planning.layouts import slowdown
-from meshtune.recipes.choices import compute_dtype, corpus_of, splitter_of
+from meshtune.recipes.choices import as_trained, compute_dtype, corpus_of, group_size, named_reference, splitter_of
 
 _CPU = torch.device("cpu")
 _SAMPLES_TO_SPLIT = 1024
@@ -47,6 +48,7 @@ class Estimator:
     @own_backends()
     def __init__(self, config: Config, device: str) -> None:
         self._source = source = ModelSource.open(config.model)
+        self._group_size = group_size(config)
         self._device, self.dtype = device, compute_dtype(config, device)
         check_optimizer(config.optimizer, _CPU, is_sharded=False)
 
@@ -57,7 +59,10 @@ class Estimator:
         steps = min(self.total_steps, max(1, _SAMPLES_TO_SPLIT // max(1, len(self.batches[1]))))
         self.first_batches = [self.batches[step] for step in range(1, steps + 1)]
 
-        probe = Probe(source, _CPU, peft=config.peft)
+        reference = named_reference(config, source, self.corpus.longest)
+        self.reference_size = build_empty(reference).num_parameters() if reference else 0
+        trained, peft = as_trained(config, source)
+        probe = Probe(trained, _CPU, peft=peft)
         self.model = probe.checked_model(probe.choose_path(self.corpus.longest))
         # By now this process holds what a rank does before it loads: the libraries, the tokenizer and the data.
         runtime = peak_memory_gib(_CPU) * 2**30 if device == "cpu" else 0
@@ -83,7 +88,12 @@ class Estimator:
         load, tokens, rounds = self._load(splitter)
         work = (tokens / layout.cp_size / layout.tp_size + rounds * _TOKENS_OF_OVERHEAD[self._device]) / layout.pp_size
         time = work * slowdown(layout, world_size, nodes, load.micro_batches, repeats_work)
-        return Estimate(config, dims.dp_size, load, footprint.memory(layout, dims, load, self._stages(layout)), time)
+        memory = footprint.memory(layout, dims, load, self._stages(layout))
+        # A named reference is loaded beside the model, and is gone before the optimizer has any state.
+        reference = self.reference_size * self.dtype.itemsize / (dims.shard_size * dims.tp_size * dims.pp_size)
+        scoring = memory.runtime + memory.weights + memory.gradients + memory.buffers + reference
+        memory = memory._replace(peak=max(memory.peak, scoring)) if reference else memory
+        return Estimate(config, dims.dp_size, load, memory, time)
 
     def _stages(self, layout: DistributedConfig) -> list[range]:
         if layout.pp_size == 1:
@@ -107,12 +117,12 @@ class Estimator:
     def _load(self, splitter: BatchSplitter) -> tuple[Load, int, int]:
         """With it, the tokens and the micro-batches of the busiest rank in the first steps."""
         if splitter not in self._loads:
-            steps = [splitter.split(samples) for samples in self.first_batches]
+            steps = [splitter.split(samples, self._group_size) for samples in self.first_batches]
             everyones = [batch for by_rank in steps for of_rank in by_rank for batch in of_rank]
             tokens = max(map(len, everyones), default=0)
             labels = max((len(batch.labels) for batch in everyones), default=0)
             if len(steps) < self.total_steps:  # A later step may hold the longest sample.
-                tokens = max(tokens, self.corpus.longest)
+                tokens = max(tokens, int(self.corpus.longest * (GROUP_ALLOWANCE if self._group_size > 1 else 1)))
                 labels = max(labels, *(int(part.store.label_counts.max()) for part in self.corpus.train))
             longest = [int(batch.positions.max()) + 1 for batch in everyones]
             tiled = max((length for length in longest if length <= tiles.LONGEST), default=0)

@@ -143,6 +143,8 @@ def _facts(estimator: Estimator) -> Table:
     table.add_row("Steps", f"{steps:,}, at {estimator.batches.steps_per_epoch:,} per epoch")
     table.add_row("Tokens", f"{about}{tokens:,}, of which {labels:,} are labelled")
     table.add_row("Longest sample", f"{estimator.corpus.longest:,} tokens")
+    if estimator.reference_size:
+        table.add_row("Reference", f"{estimator.reference_size:,} parameters, in memory only before the first step")
     return table
 
 

@@ -6,7 +6,7 @@ It shares no code with training. An import contract keeps it so.
 import copy
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -56,35 +56,59 @@ class Reference:
         """peft trains a copy of a module in `modules_to_save`. It goes by the module's own name."""
         return path.replace(".modules_to_save.default", "")
 
+    @torch.no_grad()
+    def log_probs(self, samples: Sequence[tuple[Any, Any]], dtype: torch.dtype = torch.float32) -> list[Tensor]:
+        """Of the labels of each (input_ids, labels) pair."""
+        weights = self._weights(dtype)
+        return [self._forward(weights, sample)[0].cpu() for sample in samples]
+
     def loss_and_gradients(
-        self, samples: Sequence[tuple[Any, Any]], names: Iterable[str], dtype: torch.dtype = torch.float32
+        self,
+        samples: Sequence[tuple[Any, Any]],
+        names: Iterable[str],
+        formula: Callable[[list[Tensor]], Tensor] | None,
+        dtype: torch.dtype = torch.float32,
     ) -> tuple[float, float | None, dict[str, Tensor]]:
-        """The mean loss over all label tokens of (input_ids, labels) pairs, any balance loss, and the gradients."""
-        # Buffers stay in fp32, as they do when transformers loads a model in bf16.
-        weights = {name: weight.detach().to(dtype) for name, weight in self.model.named_parameters()}
+        """The `formula` of all samples' log-probabilities, any balance loss, and the gradients.
+
+        Without a formula, the loss is the mean cross-entropy of all label tokens.
+        """
+        weights = self._weights(dtype)
         trained = {name: weights[self._paths.get(name, name)].requires_grad_() for name in names}
         gradients = {name: torch.zeros_like(self.tensor(name)) for name in trained}
-        rows = [[torch.tensor(array, device=self._device) for array in sample] for sample in samples]
-        label_count = sum(int((labels[1:] != -100).sum()) for _, labels in rows)
+        label_count = sum(int((labels[1:] != -100).sum()) for _, labels in samples)
+        constants = self.log_probs(samples, dtype) if formula else []
 
-        def forward(input_ids: Tensor) -> Any:
-            inputs = {"input_ids": input_ids[None], "use_cache": False}
-            return torch.func.functional_call(self.model, weights, kwargs=inputs)
-
-        balance, slopes = self._balance(forward(input_ids) for input_ids, _ in rows)
+        balance, slopes = self._balance(self._forward(weights, sample)[1] for sample in samples)
         total = 0.0
-        for index, (input_ids, labels) in enumerate(rows):
-            output = forward(input_ids)
-            logits = output.logits[0, :-1]
-            # On the CPU, the fp32 softmax of a real vocabulary is off by 1e-5, which grows to 1e-3 in some gradients.
-            loss = torch.nn.functional.cross_entropy(logits.double(), labels[1:], reduction="sum") / label_count
-            total += loss.item()
+        for index, sample in enumerate(samples):
+            log_probs, output = self._forward(weights, sample)
+            if formula:
+                # The gradient is the sum of those through each sample, so only one's activations are held at a time.
+                loss = formula([*constants[:index], log_probs.cpu(), *constants[index + 1 :]]).to(self._device)
+                total = loss.item()
+                loss = loss + 0 * log_probs.sum()  # The formula may leave this sample out.
+            else:
+                loss = -log_probs.sum() / label_count
+                total += loss.item()
             if slopes:
                 loss = loss + (torch.stack(output.router_logits) * slopes[index]).sum()
             found = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
             for name, gradient in zip(trained, found, strict=True):
                 gradients[name] += gradient
         return total, balance, gradients
+
+    def _weights(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        # Buffers stay in fp32, as they do when transformers loads a model in bf16.
+        return {name: weight.detach().to(dtype) for name, weight in self.model.named_parameters()}
+
+    def _forward(self, weights: dict[str, Tensor], sample: tuple[Any, Any]) -> tuple[Tensor, Any]:
+        input_ids, labels = (torch.tensor(array, device=self._device) for array in sample)
+        inputs = {"input_ids": input_ids[None], "use_cache": False}
+        output = torch.func.functional_call(self.model, weights, kwargs=inputs)
+        # On the CPU, the fp32 softmax of a real vocabulary is off by 1e-5, which grows to 1e-3 in some gradients.
+        losses = torch.nn.functional.cross_entropy(output.logits[0, :-1].double(), labels[1:], reduction="none")
+        return -losses[labels[1:] != -100], output
 
     def _balance(self, outputs: Iterable[Any]) -> tuple[float | None, list[Tensor]]:
         """The model's own balance loss on all samples' router logits, and its weighted slope along each sample's."""

@@ -78,8 +78,15 @@ class RunRecord:
 
     def load_weights(self) -> None:
         trainer, start = self._trainer, self._start
-        if start is None or len(state.stored_names(trainer.engine.sharder)) < len(trainer.engine.sharder.tensors):
+        named = trainer.reference_source
+        of_reference = fingerprint(named) if named else self._manifest.model_fingerprint
+        if start is not None:
+            trainer.reference.restore(start.folder, of_reference)
+        has_frozen_weights = len(state.stored_names(trainer.engine.sharder)) < len(trainer.engine.sharder.tensors)
+        if start is None or has_frozen_weights or trainer.lacks_reference_scores:
             trainer.load_initial_weights()
+        trainer.score_with_reference()
+        self._reference_files = trainer.reference.files(of_reference) if trainer.mesh.rank == 0 else {}
         if start is not None:
             state.restore(
                 trainer.engine.sharder, trainer.engine.optimizer, Reader(start.folder), start.manifest.optimizer_values
@@ -131,7 +138,7 @@ class RunRecord:
             save = save or self._config.checkpoint.keep_best
         if save and self._config.checkpoint.enabled:
             self._check_weights()  # Such a checkpoint would displace one that the run can go on from.
-            self._saver.save(self._manifest, self._metric_lines)
+            self._saver.save(self._manifest, {self._folder.metrics.name: self._metric_lines, **self._reference_files})
 
     def export(self) -> None:
         # The model is far smaller than its checkpoint, and may fit where that did not. `close` reports the failure.
@@ -234,6 +241,7 @@ def _describe(trainer: Trainer) -> Manifest:
         validation_fingerprint=trainer.corpus.validation_fingerprint,
         base_model=trainer.source.base_model,
         commits=trainer.source.commits,
+        reference_commits=trainer.reference_source.commits if trainer.reference_source else {},
         source_keys=source_keys(trainer.source),
         restored_from=restore_from and str(Path(restore_from).expanduser().resolve()),
     )

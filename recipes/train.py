@@ -35,7 +35,7 @@ class FinetuneRecipe:
         with ExitStack() as on_failure:
             if process.rank() == 0:
                 on_failure.enter_context(folder.locked())
-            self._trainer = Trainer(config, _open_model(config, folder))
+            self._trainer = _trainer_of(config, folder)
             with explaining_os_errors():
                 self._record = RunRecord(folder, self._trainer, self._callbacks)
             if not self._record.is_finished:
@@ -82,8 +82,9 @@ class FinetuneRecipe:
                 is_last = step == trainer.total_steps or elapsed >= (scheduler.max_time or math.inf)
                 val_loss = None
                 if trainer.corpus.validation is not None and (is_last or _is_due(step, scheduler.val_every_steps)):
-                    val_loss = trainer.validation_loss()
-                    record.log(step=step, val_loss=val_loss)
+                    validation = {f"val_{name}": value for name, value in trainer.validate().items()}
+                    val_loss = validation.pop("val_loss")
+                    record.log(step=step, val_loss=val_loss, **validation)
 
                 save = is_last or bool(signal_number) or _is_due(step, scheduler.ckpt_every_steps)
                 record.end_step(step, val_loss, save)
@@ -98,12 +99,13 @@ class FinetuneRecipe:
                 record.say_how_to_go_on("step_scheduler.max_time is up")
 
 
-def _open_model(config: Config, folder: RunFolder) -> ModelSource:
+def _trainer_of(config: Config, folder: RunFolder) -> Trainer:
     """A run that goes on keeps the hub commits that it started from."""
     places = [] if config.overwrite else [folder]
     if config.checkpoint.restore_from:
         places.append(RunFolder(config.checkpoint.restore_from, "checkpoint.restore_from"))
-    return ModelSource.open(config.model, commits_so_far(places, config.model))
+    of_model, of_reference = commits_so_far(places, config.model)
+    return Trainer(config, ModelSource.open(config.model, of_model), of_reference)
 
 
 def _is_due(step: int, interval: int | None) -> bool:

@@ -1,33 +1,46 @@
 """A run's data, method and engine, and what one step does with them. It writes no files."""
 
+import gc
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
+from torch import Tensor
 
-from meshtune.components.config.schema import Config
+from meshtune.components.config.distributed import DistributedConfig
+from meshtune.components.config.schema import Config, OptimizerConfig, PeftConfig
 from meshtune.components.data.batching.global_batch import GlobalBatches
 from meshtune.components.data.sample import Sample
 from meshtune.components.device.backends import own_backends
 from meshtune.components.engine.batch import StepResult
 from meshtune.components.engine.engine import Engine
-from meshtune.components.errors import RunError
+from meshtune.components.engine.reference_scores import ReferenceScores
+from meshtune.components.errors import RunError, UserError
 from meshtune.components.launch import process
 from meshtune.components.launch.allocator import expand_segments, limit_kernel_caches
-from meshtune.components.methods.sft import sft
+from meshtune.components.methods import method_class
 from meshtune.components.model.settings import check_positions_fit
 from meshtune.components.model.source import ModelSource
 from meshtune.components.optim.optimizer import check_optimizer, learning_rate
 from meshtune.components.parallel.mesh import build_mesh, local_device
-from meshtune.recipes.choices import compute_dtype, corpus_of, dropouts, splitter_of
+from meshtune.recipes.choices import (
+    as_trained,
+    compute_dtype,
+    corpus_of,
+    dropouts,
+    group_size,
+    named_reference,
+    splitter_of,
+)
 
 logger = logging.getLogger(__name__)
 
 
 class Trainer:
     @own_backends()
-    def __init__(self, config: Config, source: ModelSource) -> None:
+    def __init__(self, config: Config, source: ModelSource, reference_commits: Mapping[str, str] | None = None) -> None:
         self.config, self.source = config, source
         device = local_device()
         self.dtype = compute_dtype(config, device.type)
@@ -42,13 +55,16 @@ class Trainer:
         check_positions_fit(source.config, self.corpus.longest)
         self.batches = GlobalBatches(self.corpus.train, config.step_scheduler.global_batch_size, config.seed)
         self.total_steps = config.step_scheduler.total_steps(self.batches.steps_per_epoch)
-        source.weight_files()
+        self.reference_source = named_reference(config, source, self.corpus.longest, reference_commits)
+        for model in filter(None, (source, self.reference_source)):
+            model.weight_files()
+        self.reference = ReferenceScores()
+        self.method = method_class(config.method)(config.method, self.reference)
+        _try_method(config, self.batches[1])
 
         self.mesh = build_mesh(config.distributed, config.dist_env, device)
-        splitter = splitter_of(config, source, self.mesh.dp_size, device.type, flat=True)
-        settings = self.dtype, self.corpus.longest, config.compile.enabled, config.peft, config.optimizer
-        self.engine = Engine(source, self.mesh, config.distributed, splitter, *settings)
-        self.method = sft
+        trained, peft = as_trained(config, source)
+        self.engine = self._engine(trained, config.distributed, peft, config.optimizer)
 
         if dropout := dropouts(config, source):
             logger.warning(
@@ -70,6 +86,28 @@ class Trainer:
 
     def load_initial_weights(self) -> None:
         self.engine.load_initial_weights(self.config.seed)
+
+    @property
+    def lacks_reference_scores(self) -> bool:
+        return self.method.uses_reference and any(map(self.reference.lacks_any, self._distinct_batches()))
+
+    @own_backends()
+    def score_with_reference(self, batches: Iterable[list[Sample]] | None = None) -> None:
+        """By default, all that the run will need. The engine has to hold its initial weights."""
+        if not self.lacks_reference_scores:
+            return
+        logger.info(
+            "Scoring the data with the reference, %s.", self.config.method.reference or "the model as it starts"
+        )
+        engine = self.engine
+        if self.reference_source:
+            # Megatron-FSDP needs weights to train, and the user's TP plan may be for another family.
+            plain = {"strategy": "fsdp2", "tp_plan": None, "use_hf_tp_plan": False}
+            engine = self._engine(self.reference_source, self.config.distributed.model_copy(update=plain), None, None)
+            engine.load_initial_weights(self.config.seed)
+        self.reference.compute(batches or self._distinct_batches(), partial(self._score, engine))
+        del engine
+        gc.collect()  # A model's hooks make cycles.
 
     @own_backends()
     def compute_gradients(self, step: int) -> StepResult:
@@ -96,15 +134,46 @@ class Trainer:
         return learning_rate(self.config.lr_scheduler, self.config.optimizer.lr, step, self.total_steps)
 
     @own_backends()
-    def validation_loss(self) -> float:
-        assert self.corpus.validation is not None
-        batches = GlobalBatches(self.corpus.validation, self.config.step_scheduler.global_batch_size, self.config.seed)
-        loss_sum, denominator = 0.0, 0
-        for index in range(1, batches.steps_per_epoch + 1):
-            if (batch := self.method(batches[index])).denominator:
-                loss_sum += self.engine.evaluate(batch) * batch.denominator
-                denominator += batch.denominator
-        return loss_sum / denominator
+    def validate(self) -> dict[str, float]:
+        """The loss and the metrics of all validation data, as if it were one global batch."""
+        parts = self._validation_batches()
+        if self.method.uses_scores:
+            scored = [pair for part in parts for pair in zip(part, self._score(self.engine, part), strict=True)]
+            return self.method([sample for sample, _ in scored]).means([score for _, score in scored])
+        sums = [(self.engine.evaluate(part), count) for part in parts if (count := self.method(part).denominator)]
+        return {"loss": sum(loss for loss, _ in sums) / sum(count for _, count in sums)}
+
+    def _validation_batches(self) -> Iterator[list[Sample]]:
+        batches = GlobalBatches(self.corpus.validation or (), self.config.step_scheduler.global_batch_size, 0)
+        return (batches[index] for index in range(1, batches.steps_per_epoch + 1))
+
+    def _distinct_batches(self) -> Iterator[list[Sample]]:
+        """Those of validation, and those of training until every sample has come once."""
+        yield from self._validation_batches()
+        epochs = max(math.ceil(part.num_units / part.quota) for part in self.corpus.train)
+        for step in range(1, min(self.total_steps, epochs * self.batches.steps_per_epoch) + 1):
+            yield self.batches[step]
+
+    def _score(self, engine: Engine, samples: list[Sample]) -> list[Tensor]:
+        return engine.score(samples, group_size(self.config))
+
+    def _engine(
+        self, source: ModelSource, layout: DistributedConfig, peft: PeftConfig | None, optimizer: OptimizerConfig | None
+    ) -> Engine:
+        splitter = splitter_of(self.config, source, self.mesh.dp_size, self.mesh.device.type, flat=True)
+        settings = self.dtype, self.corpus.longest, self.config.compile.enabled, peft, optimizer
+        return Engine(source, self.mesh, layout, splitter, *settings)
+
+
+def _try_method(config: Config, samples: list[Sample]) -> None:
+    """On made-up scores, so that a fault in the user's own loss shows before any weight is loaded."""
+
+    def made_up(samples: Sequence[Sample]) -> list[Tensor]:
+        return [torch.linspace(-2, -1, sample.num_label_tokens, dtype=torch.float64) for sample in samples]
+
+    batch = method_class(config.method)(config.method, made_up)(samples)
+    if batch.loss and not batch.loss(samples, [score.requires_grad_() for score in made_up(samples)])["loss"].grad_fn:
+        raise UserError("method.loss: its result has no gradient. Compute it from the log-probabilities, in torch.")
 
 
 def _rows(samples: Sequence[Sample], most: int = 64) -> str:

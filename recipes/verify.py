@@ -3,8 +3,10 @@
 import logging
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 import transformers
@@ -12,9 +14,12 @@ from torch import Tensor
 
 from meshtune.components.config.schema import Config
 from meshtune.components.config.targets import optimizer_class
+from meshtune.components.data.sample import Sample
 from meshtune.components.device.backends import own_backends
 from meshtune.components.engine.batch import StepResult
+from meshtune.components.engine.reference_scores import ReferenceScores
 from meshtune.components.errors import UserError
+from meshtune.components.methods import Method
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.lora import is_adapter_weight
 from meshtune.components.model.settings import dropout_settings, setting, with_depth, without_dropout
@@ -59,6 +64,8 @@ def verify(config: Config, steps: int = 3, layers: int | None = None, tolerance:
         config = config.model_copy(update={"peft": config.peft.model_copy(update={"dropout": 0})})
     trainer = Trainer(config, _comparable(ModelSource.open(config.model), layers))
     trainer.load_initial_weights()
+    batches = [trainer.batches[step] for step in range(1, min(steps, trainer.total_steps) + 1)]
+    trainer.score_with_reference(batches)
     sharder = trainer.engine.sharder
     judge = _Judge(trainer, tolerance) if trainer.mesh.rank == 0 else None
 
@@ -69,8 +76,9 @@ def verify(config: Config, steps: int = 3, layers: int | None = None, tolerance:
     initial = gathered(sharder.everything)
     if judge:
         judge.check_initial_weights(initial)
+        judge.score_with_reference(batches)
     del initial
-    for step in range(1, min(steps, trainer.total_steps) + 1):
+    for step in range(1, len(batches) + 1):
         result = trainer.compute_gradients(step)
         if result.num_label_tokens:
             gradients = gathered(sharder.trained_names, gradients=True)
@@ -110,17 +118,27 @@ class _Judge:
             )
         self._adopt(weights)
 
+    def score_with_reference(self, batches: list[list[Sample]]) -> None:
+        """The plain side has the reference model's scores from a plain model too."""
+        trainer, model = self._trainer, self._reference
+        if named := trainer.reference_source:
+            model = Reference(named.config, named.weights, named.trust_remote_code, trainer.mesh.device)
+        self._methods: dict[torch.dtype, Method] = {}
+        for dtype in {torch.float32, trainer.dtype}:
+            scores, score = ReferenceScores(), partial(_plain_scores, model, dtype)
+            scores.compute(batches if trainer.method.uses_reference else [], score)
+            self._methods[dtype] = type(trainer.method)(trainer.config.method, scores)
+
     def check_step(
         self, step: int, result: StepResult, gradients: dict[str, Tensor], weights: dict[str, Tensor]
     ) -> None:
         reference, trainer, names = self._reference, self._trainer, self._names
-        samples = [(sample.input_ids, sample.labels) for sample in trainer.batches[step]]
-        loss, balance, expected = reference.loss_and_gradients(samples, names)
+        loss, balance, expected = self._expected(step, torch.float32)
         norm = reference.norm(expected.values())
 
         loss_limit = norm_limit = limit = self._tolerance or FP32_TOLERANCE
         if self._tolerance is None and trainer.dtype == torch.bfloat16:
-            rounded_loss, _, rounded = reference.loss_and_gradients(samples, names, trainer.dtype)
+            rounded_loss, _, rounded = self._expected(step, trainer.dtype)
             loss_limit = BF16_MARGIN * max(_relative(rounded_loss, loss), _BF16_STEP)
             norm_limit = BF16_MARGIN * max(_relative(reference.norm(rounded.values()), norm), _BF16_STEP)
             limit = BF16_MARGIN * max(_errors(rounded, expected).values())
@@ -148,6 +166,12 @@ class _Judge:
         else:
             print(f"PASS: {self._trainer.mesh} trains as the plain reference does.")
         return not self._failures
+
+    def _expected(self, step: int, dtype: torch.dtype) -> tuple[float, float | None, dict[str, Tensor]]:
+        batch = self._methods[dtype](self._trainer.batches[step])
+        loss = batch.loss
+        formula = (lambda scores: loss(batch.samples, scores)["loss"] / batch.denominator) if loss else None
+        return self._reference.loss_and_gradients(_arrays(batch.samples), self._names, formula, dtype)
 
     @staticmethod
     def _check_balance(result: StepResult, expected: float | None, limit: float) -> list[Finding]:
@@ -178,6 +202,14 @@ class _Judge:
     def _report(self, title: str, findings: list[Finding]) -> None:
         print(title, *findings, sep="\n", flush=True)
         self._failures += [finding for finding in findings if not finding.passes]
+
+
+def _arrays(samples: Sequence[Sample]) -> list[tuple[Any, Any]]:
+    return [(sample.input_ids, sample.labels) for sample in samples]
+
+
+def _plain_scores(model: Reference, dtype: torch.dtype, samples: Sequence[Sample]) -> list[Tensor]:
+    return model.log_probs(_arrays(samples), dtype)
 
 
 def _relative(found: float, expected: float) -> float:

@@ -63,6 +63,7 @@ class Job:
         config = load_config(self.yaml, overrides.split())
         trainer = Trainer(config, ModelSource.open(config.model))
         trainer.load_initial_weights()
+        trainer.score_with_reference()
         return trainer
 
     def trace(self, overrides=""):
@@ -123,7 +124,11 @@ def record(trainer):
         result = trainer.compute_gradients(step)
         trace.losses.append(result.loss)
         trace.norms.append(result.grad_norm)
-        trace.routing.append(result.metrics)
+        metrics = dict(result.metrics)
+        trace.routing.append(
+            {name: metrics.pop(name) for name in ("balance_loss", "max_expert_load") if name in metrics}
+        )
+        trace.metrics.append(metrics)
         trace.gradients.append({name: sharder.whole(name, gradient=True).cpu() for name in names})
         trainer.apply_gradients(step, result)
     trace.final = {name: sharder.whole(name).cpu() for name in names}

@@ -20,6 +20,7 @@ class Trace:
     losses: list = field(default_factory=list)
     norms: list = field(default_factory=list)
     routing: list = field(default_factory=list)
+    metrics: list = field(default_factory=list)
     gradients: list = field(default_factory=list)
     initial: dict = field(default_factory=dict)
     final: dict = field(default_factory=dict)
@@ -54,12 +55,45 @@ def add_balance_gradients(model, rows):
     return {"balance_loss": balance.item(), "max_expert_load": busiest / (len(by_layer[0]) * top_k / experts)}
 
 
-def train(model, batches, max_norm=1.0):
+def label_log_probs(model, row):
+    logits = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1].double()
+    labels = torch.tensor(row["labels"][1:])
+    return logits.log_softmax(-1)[labels != -100].gather(1, labels[labels != -100, None])[:, 0]
+
+
+def dpo_loss(model, pairs, frozen, beta=0.1, loss="sigmoid", label_smoothing=0, sft_weight=0):
+    """The papers' formulas, a pair at a time, and TRL's metrics."""
+    terms, chosen_tokens, by_pair = [], [], []
+    for pair in pairs:
+        ours = [label_log_probs(model, pair[side]) for side in ("chosen", "rejected")]
+        with torch.no_grad():
+            theirs = [label_log_probs(frozen, pair[side]) for side in ("chosen", "rejected")]
+        good, bad = (a - b for a, b in zip(ours, theirs, strict=True))
+        margin, eps = beta * (good.sum() - bad.sum()), label_smoothing
+        right, wrong = torch.log(1 + torch.exp(-margin)), torch.log(1 + torch.exp(margin))
+        by_name = {
+            "sigmoid": (1 - eps) * right + eps * wrong,
+            "robust": ((1 - eps) * right - eps * wrong) / (1 - 2 * eps),
+            "hinge": torch.clamp(1 - margin, min=0),
+            "ipo": (good.mean() - bad.mean() - 0.5 / beta) ** 2,
+        }
+        terms.append(by_name[loss])
+        chosen_tokens.append(ours[0])
+        values = beta * good.sum(), beta * bad.sum(), margin, margin > 0, ours[0].sum(), ours[1].sum()
+        by_pair.append([value.item() for value in values])
+    names = [*(f"rewards/{name}" for name in ("chosen", "rejected", "margins", "accuracies"))]
+    metrics = dict(zip([*names, "logps/chosen", "logps/rejected"], torch.tensor(by_pair).mean(0).tolist(), strict=True))
+    return torch.stack(terms).mean() - sft_weight * torch.cat(chosen_tokens).mean(), metrics
+
+
+def train(model, batches, max_norm=1.0, method=lambda model, rows: (mean_loss(model, rows), {})):
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     optimizer = torch.optim.AdamW(weights.values(), **ADAM)
     trace = Trace(initial={name: weight.detach().clone() for name, weight in weights.items()})
     for rows in batches:
-        loss = mean_loss(model, rows)
+        loss, metrics = method(model, rows)
+        trace.metrics.append(metrics)
+        rows = [sample for row in rows for sample in (row.values() if "chosen" in row else [row])]
         loss.backward()
         has_balance_loss = getattr(model.config, "output_router_logits", False)
         trace.routing.append(add_balance_gradients(model, rows) if has_balance_loss else {})
@@ -99,6 +133,8 @@ def assert_same_training(found, expected, case=""):
         where = f"{case}, step {step + 1}"
         assert abs(found.losses[step] / expected.losses[step] - 1) <= GRADIENT_TOLERANCE, f"{where}: loss"
         assert found.routing[step] == pytest.approx(expected.routing[step], rel=GRADIENT_TOLERANCE), where
+        # Rewards are differences of log-probabilities of about -50, and are zero at first.
+        assert found.metrics[step] == pytest.approx(expected.metrics[step], rel=GRADIENT_TOLERANCE, abs=1e-5), where
         errors = gradient_errors(found.gradients[step], gradients)
         wrong = {name: f"{error:.1e}" for name, error in errors.items() if not error <= GRADIENT_TOLERANCE}
         assert not wrong, f"{where}: {wrong}"

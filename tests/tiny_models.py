@@ -112,6 +112,20 @@ def random_rows(count, seed=0, longest=24):
     return rows
 
 
+def random_pairs(count, seed=0):
+    """Replies of unequal lengths, some of which begin alike, after prompts that also do."""
+    generator = np.random.default_rng(seed)
+    pairs = []
+    for index in range(count):
+        prompt = [5, 6, 7][: index % 4] + generator.integers(0, VOCAB_SIZE, generator.integers(2, 9)).tolist()
+        replies = [
+            [9] * (index % 3) + generator.integers(0, VOCAB_SIZE, generator.integers(2, 12)).tolist() for _ in "cr"
+        ]
+        rows = [{"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply} for reply in replies]
+        pairs.append(dict(zip(("chosen", "rejected"), rows, strict=True)))
+    return pairs
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -29,7 +29,7 @@ class Settings(NamedTuple):
 def find_best_settings(turn: Turn, config: Config, rows: Rows, bf16: bool) -> None:
     """For each form, the micro-batch doubles until that is slower. Checkpointing is for when nothing else fits."""
     turn.wait()
-    model = _model(config)
+    model = load_model(config)
     speeds: dict[Settings, float] = {}
 
     def speed(settings: Settings, rows: Rows) -> float:
@@ -62,9 +62,7 @@ def trl_steps(
     turn: Turn, config: Config, batches: list[Rows], settings: Settings, bf16: bool, adapters: dict[str, Any]
 ) -> None:
     turn.wait()
-    model = _model(config)
-    for name, values in adapters.items():
-        model.get_base_model().get_parameter(name).data.copy_(torch.from_numpy(values))
+    model = load_model(config, adapters)
 
     def next_turn(**facts: Any) -> None:
         turn.end(**facts)
@@ -73,7 +71,7 @@ def trl_steps(
     _trainer(model, config, batches, settings, bf16, None, next_turn, at_start=next_turn).train()
 
 
-def _model(config: Config) -> Any:
+def load_model(config: Config, adapters: dict[str, Any] | None = None) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -82,7 +80,29 @@ def _model(config: Config) -> Any:
     if config.peft is None:
         return model
     lora = {"r": config.peft.dim, "lora_alpha": config.peft.alpha, "target_modules": config.peft.target_modules}
-    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
+    for name, values in (adapters or {}).items():
+        model.get_base_model().get_parameter(name).data.copy_(torch.from_numpy(values))
+    return model
+
+
+def shared_arguments(config: Config, bf16: bool) -> dict[str, Any]:
+    """Those that make any of TRL's trainers take meshtune's steps, and do nothing else."""
+    return {
+        "output_dir": tempfile.gettempdir(),
+        "max_length": None,
+        "train_sampling_strategy": "sequential",
+        "num_train_epochs": 1,
+        "learning_rate": config.optimizer.lr,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": config.clip_grad_norm.max_norm,
+        "bf16": bf16,
+        "use_cpu": not torch.cuda.is_available(),
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    }
 
 
 def _trainer(
@@ -109,24 +129,12 @@ def _trainer(
     is_packed, micro_batches = settings.form == "packed", len(batches[0]) // settings.micro_batch
     rows = [row for batch in batches for row in (_packs(batch, micro_batches) if is_packed else batch)]
     arguments = SFTConfig(
-        output_dir=tempfile.gettempdir(),
         per_device_train_batch_size=1 if is_packed else settings.micro_batch,
         gradient_accumulation_steps=micro_batches,
         gradient_checkpointing=settings.checkpointing,
         padding_free=settings.form != "padded",
-        max_length=None,
         dataset_kwargs={"skip_prepare_dataset": True},
-        train_sampling_strategy="sequential",
-        num_train_epochs=1,
-        learning_rate=config.optimizer.lr,
-        lr_scheduler_type="constant",
-        max_grad_norm=config.clip_grad_norm.max_norm,
-        bf16=bf16,
-        use_cpu=not torch.cuda.is_available(),
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
+        **shared_arguments(config, bf16),
     )
     trainer = SFTTrainer(model, arguments, train_dataset=datasets.Dataset.from_list(rows), callbacks=[Hooks()])
     trainer.remove_callback(transformers.PrinterCallback)

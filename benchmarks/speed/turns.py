@@ -61,7 +61,9 @@ def meshtune_steps(turn: Turn, config: Config) -> None:
         for name in trainer.engine.sharder.trainable
         if config.peft
     }
-    turn.end(adapters=adapters)
+    started = now()
+    trainer.score_with_reference()
+    turn.end(adapters=adapters, reference_seconds=now() - started)
     for step in range(1, trainer.total_steps + 1):
         turn.wait()
         result = trainer.compute_gradients(step)

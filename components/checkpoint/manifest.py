@@ -40,6 +40,8 @@ class Manifest:
     """Each file's size and CRC-32."""
     commits: dict[str, str] | None = None
     """The commit of each hub id in the `model` section. None from the first release, which kept no source file."""
+    reference_commits: dict[str, str] = field(default_factory=dict)
+    """The same for `method.reference`."""
     source_keys: dict[str, str] = field(default_factory=dict)
     """The keys that an export gives to the tensors which the source stores under another name."""
 

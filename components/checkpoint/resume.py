@@ -18,8 +18,8 @@ from meshtune.components.run.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-_MAKE_IT_ANOTHER_RUN = ("seed", "step_scheduler.global_batch_size", "peft", "optimizer._target_")
-_CHANGE_THE_RESULT = ("optimizer", "lr_scheduler", "clip_grad_norm", "precision")
+_MAKE_IT_ANOTHER_RUN = ("seed", "step_scheduler.global_batch_size", "peft", "optimizer._target_", "method.name")
+_CHANGE_THE_RESULT = ("optimizer", "lr_scheduler", "clip_grad_norm", "precision", "method")
 _WAY_OUT = "Put that back to go on. For a new run, choose another output_dir or add --overwrite."
 
 
@@ -28,17 +28,17 @@ class Checkpoint(NamedTuple):
     manifest: Manifest
 
 
-def commits_so_far(places: list[RunFolder], model: ModelConfig) -> dict[str, str]:
-    """The hub commits of the newest checkpoint in the first run's or checkpoint's folder that has one.
+def commits_so_far(places: list[RunFolder], model: ModelConfig) -> tuple[dict[str, str], dict[str, str]]:
+    """The model's and the reference's hub commits, in the newest checkpoint of the first folder that has one.
 
-    The model is opened before the ranks can agree on a checkpoint, and all of a run's have the same commits.
+    The models are opened before the ranks can agree on a checkpoint, and all of a run's have the same commits.
     """
     for folder in (folder for place in places for folder in (*place.saved_checkpoints(), place.path)):
         with suppress(DamagedCheckpointError):
             manifest = Manifest.read(folder)
             asks_for_another = model.revision not in (manifest.config["model"].get("revision"), None)
-            return {} if asks_for_another else manifest.commits or {}
-    return {}
+            return {} if asks_for_another else manifest.commits or {}, manifest.reference_commits
+    return {}, {}
 
 
 def find_start(run: RunFolder, current: Manifest, overwrite: bool, mesh: Mesh) -> Checkpoint | None:

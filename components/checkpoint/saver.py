@@ -38,11 +38,11 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._failure: RunError | None = None
 
-    def save(self, manifest: Manifest, metrics: bytes) -> None:
-        """Every rank calls this at the same step. Only rank 0's `metrics` count."""
+    def save(self, manifest: Manifest, records: dict[str, bytes]) -> None:
+        """Every rank calls this at the same step. Rank 0's `records` become files of the checkpoint."""
         self.wait()
         tensors, values = state.snapshot(self._sharder, self._optimizer, self._share)
-        arguments = replace(manifest, optimizer_values=values), tensors, metrics
+        arguments = replace(manifest, optimizer_values=values), tensors, records
         self._thread = threading.Thread(target=self._write_or_record_failure, args=arguments, daemon=True)
         self._thread.start()
 
@@ -56,7 +56,9 @@ class Saver:
             self._thread.join()
         self.check()
 
-    def _write_or_record_failure(self, manifest: Manifest, tensors: dict[str, storage.Pieces], metrics: bytes) -> None:
+    def _write_or_record_failure(
+        self, manifest: Manifest, tensors: dict[str, storage.Pieces], records: dict[str, bytes]
+    ) -> None:
         folder = self._run.checkpoint(manifest.step)
         staging = atomic.staging_path(folder)
 
@@ -67,7 +69,7 @@ class Saver:
             storage.save(staging, tensors, self._group)
             tensors.clear()
             files = self._on_every_rank(own_files)
-            self._on_every_rank(lambda: self._publish(folder, replace(manifest, files=files), metrics))
+            self._on_every_rank(lambda: self._publish(folder, replace(manifest, files=files), records))
         except Exception as error:  # Whatever it is, the main thread has to hear of it.
             if not self._run.is_ours:
                 self._failure = self._run.replaced_error()
@@ -77,14 +79,15 @@ class Saver:
             cause = root_cause(error).rstrip(".")
             self._failure = RunError(f"Could not save {folder}: {cause}. No earlier checkpoint was removed.")
 
-    def _publish(self, folder: Path, manifest: Manifest, metrics: bytes) -> None:
+    def _publish(self, folder: Path, manifest: Manifest, records: dict[str, bytes]) -> None:
         if self._rank != 0:
             return
         self._run.check_is_ours()
         staging = atomic.staging_path(folder)
         if not all((staging / name).exists() for name in manifest.files):
             raise OSError("the ranks do not see the same output_dir, which has to be on a shared file system")
-        (staging / "metrics.jsonl").write_bytes(metrics)
+        for name, contents in records.items():
+            (staging / name).write_bytes(contents)
         self._assets.save(staging / "model", self._assets.config)
         others = {str(path.relative_to(staging)) for path in staging.rglob("*") if path.is_file()} - set(manifest.files)
         manifest.files.update({name: size_and_checksum(staging / name) for name in others})

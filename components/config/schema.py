@@ -18,6 +18,7 @@ from pydantic import (
 
 from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig, with_inherited_keys
 from meshtune.components.config.distributed import DistEnvConfig, DistributedConfig
+from meshtune.components.config.method import MethodConfig, SftConfig, method_section
 from meshtune.components.config.section import Section
 from meshtune.components.config.slurm import SlurmConfig
 from meshtune.components.config.trackers import MlflowConfig, TensorBoardConfig, WandbConfig
@@ -65,9 +66,9 @@ def _seconds(duration: Any) -> Any:
 
 class StepSchedulerConfig(Section):
     global_batch_size: PositiveInt = 32
-    """Samples per optimizer step; packs, when packing is on."""
+    """Samples per optimizer step; pairs, for a preference method; packs, when packing is on."""
     local_batch_size: PositiveInt | Literal["auto"] = "auto"
-    """Samples per micro-batch. `auto` fills `token_budget`."""
+    """Samples or pairs per micro-batch. `auto` fills `token_budget`."""
     token_budget: PositiveInt | None = None
     """Tokens that one rank computes per micro-batch under `auto`. Default: 4096 on CUDA; 1024 on CPU, and up to 128
     more of a shared prefix."""
@@ -198,6 +199,7 @@ class Config(Section):
     """`bf16` computes in bf16 and keeps weights, optimizer state and reductions in fp32. `auto`: bf16 on a GPU
     that has it."""
     model: ModelConfig
+    method: Annotated[MethodConfig, BeforeValidator(method_section)] = SftConfig()
     dataset: DatasetConfig | Annotated[tuple[DatasetConfig, ...], Field(min_length=1)]
     """A list of datasets is a mix."""
     validation_dataset: DatasetConfig | tuple[DatasetConfig, ...] | None = None
@@ -251,6 +253,8 @@ class Config(Section):
             raise ValueError("checkpoint.keep_best needs checkpoint.enabled: true")
         if self.peft and self.peft.use_dora and self.distributed.tp_size > 1:
             raise ValueError("peft.use_dora needs each weight's whole rows. Use distributed.tp_size=1, or plain LoRA")
+        if self.method.pairs and self.packed_sequence.packed_sequence_size:
+            raise ValueError("packed_sequence does not take pairs, which run without padding anyway. Remove it")
         if self.lr_scheduler.min_lr > self.optimizer.lr:
             raise ValueError(f"lr_scheduler.min_lr is above optimizer.lr. Use at most {self.optimizer.lr}")
         return self

@@ -17,7 +17,7 @@ from meshtune.components.errors import UserError, suggest
 _WRONG_SHAPE = ("model_type", "tuple_type")
 _PATH_KEYS = (
     *("output_dir", "restore_from", "path", "pretrained_model_name_or_path", "config", "tokenizer"),
-    *("dir", "log_dir", "job_dir", "hf_home"),
+    *("dir", "log_dir", "job_dir", "hf_home", "reference"),
 )
 _LONGEST_NAME, _LONGEST_PATH = 255, 4000
 
@@ -94,7 +94,7 @@ def _locate(location: Sequence[int | str]) -> tuple[list[str], list[Any]]:
     path: list[str] = []
     kinds: list[Any] = [Config]
     for part in location:
-        section = _section_among(kinds)
+        section = next((kind for kind in _sections(kinds) if part in kind.model_fields), _section_among(kinds))
         fields = {field.alias or name: field for name, field in section.model_fields.items()} if section else {}
         if isinstance(part, int):
             kinds = [get_args(kind)[0] for kind in kinds if get_origin(kind) is tuple]
@@ -108,15 +108,19 @@ def _locate(location: Sequence[int | str]) -> tuple[list[str], list[Any]]:
     return path, kinds
 
 
+def _sections(kinds: Sequence[Any]) -> list[type[Section]]:
+    return [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)]
+
+
 def _section_among(kinds: Sequence[Any]) -> type[Section] | None:
-    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+    return next(iter(_sections(kinds)), None)
 
 
 def _all_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         key = prefix + (field.alias or name)
         yield key
-        if inner := _section_among(alternatives(field.annotation)):
+        for inner in _sections(alternatives(field.annotation)):
             yield from _all_keys(inner, f"{key}.")
 
 

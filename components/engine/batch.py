@@ -1,16 +1,32 @@
 """What a method gives the engine, and what it gets back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+from torch import Tensor
 
 from meshtune.components.data.sample import Sample
 
+Loss = Callable[[Sequence[Sample], list[Tensor]], dict[str, Tensor]]
+"""From samples and their scores to `loss` and any metrics. A sample's score is a vector: the log-probability of each of
+its labels, in float64 on the CPU."""
+
 
 class Batch(NamedTuple):
-    """A global batch. Its loss is the labels' summed cross-entropy, over `denominator`."""
+    """A global batch. Its loss and its metrics are sums, which the engine divides by `denominator`."""
 
     samples: Sequence[Sample]
     denominator: int
+    loss: Loss | None = None
+    """Default: the labels' cross-entropy."""
+    group_size: int = 1
+    """So many consecutive samples come from one row of the data."""
+    is_separable: bool = True
+    """Whether the loss is a sum over the groups. It may then be given any few of them, which saves a forward pass."""
+
+    def means(self, scores: list[Tensor]) -> dict[str, float]:
+        assert self.loss is not None
+        return {name: float(total) / self.denominator for name, total in self.loss(self.samples, scores).items()}
 
 
 class StepResult(NamedTuple):

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -13,11 +15,14 @@ from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.config.schema import OptimizerConfig, PeftConfig
 from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.data.batching.split import BatchSplitter
+from meshtune.components.data.sample import Sample
 from meshtune.components.engine.batch import Batch, StepResult
 from meshtune.components.engine.layout_check import check_layout
 from meshtune.components.engine.probe import Probe
+from meshtune.components.engine.scores import Scores, SlopeWeighted
 from meshtune.components.launch.allocator import keep_freed_memory
 from meshtune.components.model.flops import FlopCounter
+from meshtune.components.model.language_model import cross_entropy
 from meshtune.components.model.lora import with_adapter_weights
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import blocks
@@ -40,21 +45,24 @@ class Engine:
         longest: int,
         compile_blocks: bool,
         peft: PeftConfig | None,
-        optimizer: OptimizerConfig,
+        optimizer: OptimizerConfig | None,
     ) -> None:
-        """For samples of up to `longest` tokens. The weights have memory, but no values yet."""
+        """For samples of up to `longest` tokens, and frozen without an optimizer. The weights have no values yet."""
         self._source, self.mesh = source, mesh
         probe = Probe(source, mesh.device, mesh.tp_size, peft)
         path = probe.choose_path(longest, dtype)
         # The compiler fuses more than the shortcuts, and would compile each changed block on its own.
         self.model = model = probe.checked_model(replace(path, shortcuts=False) if compile_blocks else path)
+        if optimizer is None:
+            model.requires_grad_(False)
         self._flops = FlopCounter(model)
         tp_plan, pipeline = check_layout(model, distributed, mesh, probe)
         self.sharder, self.step = parallelize(model, distributed, mesh, dtype, tp_plan, pipeline, compile_blocks)
         self.splitter = replace(splitter, flat=path.flat)
-        # A pipeline stage may have nothing to train, and an optimizer refuses an empty list.
-        weights = list(self.sharder.trainable.values()) or [torch.nn.Parameter(torch.zeros(1, 1, device=mesh.device))]
-        self.optimizer = build_optimizer(optimizer, weights)
+        if optimizer is not None:
+            # A pipeline stage may have nothing to train, and an optimizer refuses an empty list.
+            stand_in = torch.nn.Parameter(torch.zeros(1, 1, device=mesh.device))
+            self.optimizer = build_optimizer(optimizer, list(self.sharder.trainable.values()) or [stand_in])
         if model.balance:
             logger.info("Balance loss with weight %g, over the whole global batch.", model.balance.weight)
 
@@ -64,25 +72,35 @@ class Engine:
         weights = initial_weights(self._source, seed, skipped)
         self.sharder.load(with_adapter_weights(stock, weights, self.model.stock_ties, self.sharder.shapes, seed))
 
+    def score(self, samples: Sequence[Sample], group_size: int = 1) -> list[Tensor]:
+        """The log-probabilities of each sample's labels."""
+        scores = Scores(samples, self.mesh)
+        if any(scores.counts):
+            self.step.evaluate(self._split(samples, group_size)[self.mesh.dp_rank], scores)
+        return scores.gathered()
+
+    def evaluate(self, samples: Sequence[Sample]) -> float:
+        """The labels' summed cross-entropy."""
+        return self.step.evaluate(self._split(samples, 1)[self.mesh.dp_rank]).item()
+
     def forward_backward(self, batch: Batch, seed: Sequence[int]) -> StepResult:
         """Leaves the gradients of the batch's loss. `seed` is for dropout."""
-        if self.mesh.device.type == "cpu":
-            keep_freed_memory()
-        by_rank = self.splitter.split(batch.samples)
-        own, tokens = by_rank[self.mesh.dp_rank], sum(map(len, batch.samples))
+        by_rank = self._split(batch.samples, batch.group_size)
+        own, everyones, tokens = by_rank[self.mesh.dp_rank], list(chain(*by_rank)), sum(map(len, batch.samples))
+        score = partial(self.score, group_size=batch.group_size)
+        weighted = SlopeWeighted(batch, everyones, self.mesh, score) if batch.loss else None
         with self._seeded(seed):
-            metrics = self._count_routing(own, tokens)
+            routing = self._count_routing(own, tokens)
             # The gradient group averages, and multiplying by its size makes that a sum.
-            loss_sum = self.step.forward_backward(own, self.mesh.gradient_group_size / batch.denominator)
-        on_device = torch.stack([loss_sum / batch.denominator, self.sharder.gradient_norm(), *metrics.values()])
-        computed = [micro_batch for of_rank in by_rank for micro_batch in of_rank]
+            scale = self.mesh.gradient_group_size / batch.denominator
+            loss_sum = self.step.forward_backward(own, scale, weighted or cross_entropy)
+        measured = {"loss": loss_sum / batch.denominator, "grad_norm": self.sharder.gradient_norm(), **routing}
         labels = sum(sample.num_label_tokens for sample in batch.samples)
-        counts = tokens, labels, sum(map(len, computed)), sum(map(self._flops, computed))
-        loss, grad_norm, *others = on_device.tolist()  # The first time that the host waits for a GPU.
-        return StepResult(loss, grad_norm, *counts, dict(zip(metrics, others, strict=True)))
-
-    def evaluate(self, batch: Batch) -> float:
-        return self.step.evaluate(self.splitter.split(batch.samples)[self.mesh.dp_rank]).item() / batch.denominator
+        counts = tokens, labels, sum(map(len, everyones)), sum(map(self._flops, everyones))
+        # For cross-entropy, this is the first time that the host waits for a GPU.
+        metrics = dict(zip(measured, torch.stack(list(measured.values())).tolist(), strict=True))
+        metrics |= weighted.means() if weighted else {}
+        return StepResult(metrics.pop("loss"), metrics.pop("grad_norm"), *counts, metrics)
 
     def update(self, learning_rate: float, gradient_scale: float, seed: Sequence[int]) -> None:
         if gradient_scale != 1:
@@ -93,10 +111,15 @@ class Engine:
         self.optimizer.zero_grad()
         self.sharder.after_update()
 
+    def _split(self, samples: Sequence[Sample], group_size: int) -> list[list[MicroBatch]]:
+        if self.mesh.device.type == "cpu":
+            keep_freed_memory()  # Only from the first pass on: what loading has freed should go back to the system.
+        return self.splitter.split(samples, group_size)
+
     def _count_routing(self, micro_batches: list[MicroBatch], tokens: int) -> dict[str, Tensor]:
         if self.model.balance is None:
             return {}
-        unlabelled = [replace(batch, labels=batch.labels[:0]) for batch in micro_batches]  # Spares the head.
+        unlabelled = [replace(batch, requests=batch.requests[:0]) for batch in micro_batches]  # Spares the head.
         scale = self.mesh.gradient_group_size
         return self.model.balance.count(lambda: self.step.evaluate(unlabelled), self.mesh.total, tokens, scale)
 

@@ -1,7 +1,7 @@
 """Next-token cross-entropy, fused with the output head so that the full logits never exist."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -49,24 +49,53 @@ class LazyLogits(NamedTuple):
 def cross_entropy_sum(logits: Tensor | LazyLogits, targets: Tensor, weights: Tensor) -> Tensor:
     """The weighted sum, never the mean, of the losses of one prediction per row."""
     if isinstance(logits, Tensor):
-        # Spelt out, because the CPU kernel of `cross_entropy` loses the many small terms of a large vocabulary's sum.
-        shifted = logits.float() - logits.detach().amax(1, keepdim=True)
-        return ((shifted.exp().sum(1).log() - shifted.gather(1, targets[:, None])[:, 0]) * weights).sum()
-    weight, bias, group = logits.weight, logits.bias, None
-    if isinstance(weight, DTensor):
-        mesh = weight.device_mesh
-        group = mesh.get_group()
-        targets = targets - mesh.get_local_rank() * -(-len(weight) // mesh.size())
-        weight, bias = weight.to_local(), bias.to_local() if isinstance(bias, DTensor) else None
+        return (_losses(logits, targets) * weights).sum()
+    weight, bias, targets, group = _own_rows(logits, targets)
     settings = logits.transform, group, torch.is_grad_enabled(), logits.compiled, logits.add_weight_gradient
     return _HeadCrossEntropy.apply(logits.hidden, weight, bias, targets, weights.float(), *settings)
 
 
-class _HeadCrossEntropy(torch.autograd.Function):
-    """Takes each chunk's gradients in the forward pass, while its logits are at hand, so nothing is recomputed.
+@torch.no_grad()
+def log_probs(logits: Tensor | LazyLogits, targets: Tensor) -> Tensor:
+    """Of each row's target, without a gradient."""
+    if isinstance(logits, Tensor):
+        return -_losses(logits, targets)
+    weight, bias, targets, group = _own_rows(logits, targets)
+    losses = _in_two_kernels if logits.compiled else _in_place
+    chunks = _chunks(logits.hidden, weight, bias, logits.compiled)
+    return -torch.cat([losses(chunk, targets[rows, None], None, logits.transform, group)[0] for rows, chunk in chunks])
 
-    With a `group`, each rank holds some rows of the head, and `targets` count from its first one.
-    """
+
+def _losses(logits: Tensor, targets: Tensor) -> Tensor:
+    # Spelt out, because the CPU kernel of `cross_entropy` loses the many small terms of a large vocabulary's sum.
+    shifted = logits.float() - logits.detach().amax(1, keepdim=True)
+    return shifted.exp().sum(1).log() - shifted.gather(1, targets[:, None])[:, 0]
+
+
+def _own_rows(logits: LazyLogits, targets: Tensor) -> tuple[Tensor, Tensor | None, Tensor, dist.ProcessGroup | None]:
+    """This rank's part of the head, the targets counted from its first row, and the ranks with the other parts."""
+    weight, bias = logits.weight, logits.bias
+    if not isinstance(weight, DTensor):
+        return weight, bias, targets, None
+    mesh = weight.device_mesh
+    targets = targets - mesh.get_local_rank() * -(-len(weight) // mesh.size())
+    return weight.to_local(), bias.to_local() if isinstance(bias, DTensor) else None, targets, mesh.get_group()
+
+
+def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, compiled: bool) -> Iterator[tuple[slice, Tensor]]:
+    """Some rows and their logits, which the next chunk's overwrite."""
+    count = max(1, len(hidden))
+    chunk_rows = math.ceil(count / math.ceil(count / CHUNK_ROWS[hidden.device.type]))
+    scratch = large_empty((chunk_rows, len(weight)), weight.dtype, weight.device)
+    for start in range(0, count, chunk_rows):
+        rows = slice(start, start + chunk_rows)
+        logits = torch.mm(hidden[rows], weight.T, out=scratch[: len(hidden[rows])])
+        logits = logits if compiled else logits.float()
+        yield rows, logits if bias is None else logits.add_(bias)
+
+
+class _HeadCrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradients in the forward pass, while its logits are at hand, so nothing is recomputed."""
 
     @staticmethod
     def forward(
@@ -89,18 +118,11 @@ class _HeadCrossEntropy(torch.autograd.Function):
         if training and ctx.needs_input_grad[2]:
             bias_grad = weights.new_zeros(len(weight))
         loss = weights.new_zeros(())
-        count = max(1, len(hidden))
-        chunk_rows = math.ceil(count / math.ceil(count / CHUNK_ROWS[hidden.device.type]))
-        scratch = large_empty((chunk_rows, len(weight)), weight.dtype, weight.device)
-        loss_and_gradient = _in_two_kernels if compiled else _in_place
-        for start in range(0, count, chunk_rows):
-            rows = slice(start, start + chunk_rows)
-            logits = torch.mm(hidden[rows], weight.T, out=scratch[: len(hidden[rows])])
-            logits = logits if compiled else logits.float()
-            if bias is not None:
-                logits += bias
-            chunk_loss, logits = loss_and_gradient(logits, targets[rows, None], weights[rows, None], transform, group)
-            loss += chunk_loss
+        losses_and_gradient = _in_two_kernels if compiled else _in_place
+        for rows, logits in _chunks(hidden, weight, bias, compiled):
+            wanted = weights[rows, None] if training else None
+            losses, logits = losses_and_gradient(logits, targets[rows, None], wanted, transform, group)
+            loss += (weights[rows] * losses).sum()
             if hidden_grad is None:
                 continue
             logits_grad = logits.to(weight.dtype)
@@ -108,7 +130,7 @@ class _HeadCrossEntropy(torch.autograd.Function):
             if add_weight_gradient is not None:
                 add_weight_gradient(logits_grad.T, hidden[rows])
             elif weight_grad is not None:
-                add_product(weight_grad, logits_grad.T, hidden[rows], overwrite=not start)
+                add_product(weight_grad, logits_grad.T, hidden[rows], overwrite=not rows.start)
             if bias_grad is not None:
                 bias_grad += logits.sum(0, dtype=torch.float32)
         if hidden_grad is not None and group is not None:
@@ -125,9 +147,9 @@ class _HeadCrossEntropy(torch.autograd.Function):
 
 
 def _in_place(
-    logits: Tensor, targets: Tensor, weights: Tensor, transform: LogitTransform, group: dist.ProcessGroup | None
+    logits: Tensor, targets: Tensor, weights: Tensor | None, transform: LogitTransform, group: dist.ProcessGroup | None
 ) -> tuple[Tensor, Tensor]:
-    """The chunk's summed loss, and its gradient, which overwrites `logits`."""
+    """Each row's loss. With `weights`, also the gradient of their weighted sum, which overwrites `logits`."""
     scale, cap = transform
     slope = None
     if cap is not None:
@@ -147,17 +169,18 @@ def _in_place(
         dist.all_reduce(sums, group=group)
     normaliser, target_logits = sums
 
-    logits.mul_(scale * weights / normaliser).scatter_add_(1, targets, -scale * weights * is_here)
-    if slope is not None:
-        logits.mul_(slope)
-    return (weights * (normaliser.log() - target_logits)).sum(), logits
+    if weights is not None:
+        logits.mul_(scale * weights / normaliser).scatter_add_(1, targets, -scale * weights * is_here)
+        if slope is not None:
+            logits.mul_(slope)
+    return (normaliser.log() - target_logits)[:, 0], logits
 
 
 def _in_two_kernels(
-    logits: Tensor, targets: Tensor, weights: Tensor, transform: LogitTransform, group: dist.ProcessGroup | None
+    logits: Tensor, targets: Tensor, weights: Tensor | None, transform: LogitTransform, group: dist.ProcessGroup | None
 ) -> tuple[Tensor, Tensor]:
     """The same, with no fp32 copy of the logits. The ranks' collectives go between the kernels."""
-    targets, weights = targets.clone(), weights.clone()  # A slice's offset would be compiled in.
+    targets = targets.clone()  # A slice's offset would be compiled in.
     log_sums, target_logits = _log_sums((logits, targets), *transform, compiled=True)
     if group is not None:
         largest = log_sums.clone()
@@ -165,8 +188,9 @@ def _in_two_kernels(
         sums = torch.stack([(log_sums - largest).exp(), target_logits])
         dist.all_reduce(sums, group=group)
         log_sums, target_logits = largest + sums[0].log(), sums[1]
-    gradient = _gradient((logits, targets, weights, log_sums), *transform, compiled=True)
-    return (weights * (log_sums - target_logits)).sum(), gradient
+    if weights is not None:
+        logits = _gradient((logits, targets, weights.clone(), log_sums), *transform, compiled=True)
+    return (log_sums - target_logits)[:, 0], logits
 
 
 @row_kernel("cross-entropy")

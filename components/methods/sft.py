@@ -4,7 +4,11 @@ from collections.abc import Sequence
 
 from meshtune.components.data.sample import Sample
 from meshtune.components.engine.batch import Batch
+from meshtune.components.methods import Method
 
 
-def sft(samples: Sequence[Sample]) -> Batch:
-    return Batch(samples, denominator=sum(sample.num_label_tokens for sample in samples))
+class Sft(Method):
+    uses_scores = False
+
+    def __call__(self, samples: Sequence[Sample]) -> Batch:
+        return Batch(samples, denominator=sum(sample.num_label_tokens for sample in samples))

@@ -139,6 +139,17 @@ def test_validation_resuming_and_export(tmp_path, calls):
     assert reference.update_error(exported, job.trace(BF16)) < (2e-2 if ON_GPU else 1e-6)
 
 
+@pytest.mark.parametrize("budget", [LONGEST * 3, LONGEST // 2], ids=["pairs whole", "pairs split"])
+def test_dpo(tmp_path, calls, budget):
+    rows = random_rows(12, longest=LONGEST)
+    pairs = [{"chosen": rows[index], "rejected": rows[index + 6]} for index in range(6)]
+    job = Job.create(tmp_path, rows=pairs, batch_size=3, head_dim=128 if ON_GPU else 16)
+    # A small beta, since a margin sums the rounding of hundreds of tokens.
+    keys = f"precision=bf16 step_scheduler.token_budget={budget} method.name=dpo method.beta=0.01"
+    assert verify(load_config(job.yaml, keys.split()), steps=2)
+    assert_only_these_kernels_ran(calls, set(KERNELS))
+
+
 def test_verify_passes(tmp_path, calls):
     assert verify(load_config(long_job(tmp_path, "llama").yaml, BF16.split()), steps=2)
     assert calls["attention"]

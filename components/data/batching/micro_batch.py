@@ -1,6 +1,7 @@
 """What one forward pass computes: a flat run of tokens, and the predictions asked of it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -25,18 +26,35 @@ class MicroBatch:
     """Each token's position in its own sample."""
     segments: tuple[Segment, ...]
     """They tile the tokens, in depth-first order."""
-    labels: NDArray[np.int64]
-    """One row (token index, target, weight) per prediction, already shifted. An index may occur in several rows."""
+    requests: NDArray[np.int64]
+    """One row (token index, target, number) per label, already shifted. The number is its place in the global batch."""
     occurrences: NDArray[np.int64]
     """How many samples each token stands for: several in a shared prefix, and none in padding."""
 
     def __len__(self) -> int:
         return len(self.input_ids)
 
+    @property
+    def labels(self) -> NDArray[np.int64]:
+        """One row (token index, target, count) per prediction. One that several samples ask for is made once."""
+        return self._merged[0]
+
+    @property
+    def label_rows(self) -> NDArray[np.int64]:
+        """The row of `labels` that answers each request."""
+        return self._merged[1]
+
+    @cached_property
+    def _merged(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        tokens, targets, _ = self.requests.T
+        base = targets.max(initial=0) + 1
+        keys, rows, counts = np.unique(tokens * base + targets, return_inverse=True, return_counts=True)
+        return np.stack([keys // base, keys % base, counts], axis=1), rows
+
     @classmethod
-    def of_sample(cls, sample: Sample) -> Self:
-        count = len(sample)
-        return cls(sample.input_ids, np.arange(count), (Segment(count),), shifted_labels(sample), np.ones(count, int))
+    def of_sample(cls, sample: Sample, first_label: int = 0) -> Self:
+        count, requests = len(sample), label_requests(sample, first_label)
+        return cls(sample.input_ids, np.arange(count), (Segment(count),), requests, np.ones(count, int))
 
     @classmethod
     def label_free(cls) -> Self:
@@ -48,9 +66,9 @@ class MicroBatch:
         """Some of the tokens and their predictions. The segments still describe all."""
         index = np.full(len(self), -1)
         index[tokens] = np.arange(len(tokens))
-        labels = np.column_stack([index[self.labels[:, 0]], self.labels[:, 1:]])
+        requests = np.column_stack([index[self.requests[:, 0]], self.requests[:, 1:]])
         arrays = {name: getattr(self, name)[tokens] for name in ("input_ids", "positions", "occurrences")}
-        return replace(self, labels=labels[labels[:, 0] >= 0], **arrays)
+        return replace(self, requests=requests[requests[:, 0] >= 0], **arrays)
 
     def padded(self, count: int) -> Self:
         """With `count` more tokens at the end, which nothing attends to and nothing is predicted from."""
@@ -66,6 +84,6 @@ class MicroBatch:
         )
 
 
-def shifted_labels(sample: Sample) -> NDArray[np.int64]:
+def label_requests(sample: Sample, first_label: int) -> NDArray[np.int64]:
     (indices,) = np.nonzero(sample.labels[1:] != IGNORE_INDEX)
-    return np.stack([indices, sample.labels[indices + 1], np.ones_like(indices)], axis=1)
+    return np.stack([indices, sample.labels[indices + 1], first_label + np.arange(len(indices))], axis=1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from meshtune.components.data.batching.micro_batch import MicroBatch, Segment, shifted_labels
+from meshtune.components.data.batching.micro_batch import MicroBatch, Segment, label_requests
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
 
 
@@ -23,14 +23,17 @@ def common_prefix(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
     return int(differences[0]) if len(differences) else shorter
 
 
-def flatten(samples: Sequence[Sample], share_prefixes: bool, whole: bool) -> MicroBatch:
-    """A sample shares only with the one before it. In lexicographic order, that finds all there is to share."""
+def flatten(samples: Sequence[tuple[Sample, int]], share_prefixes: bool, whole: bool) -> MicroBatch:
+    """Takes each sample with the number of its first label.
+
+    A sample shares only with the one before it. In lexicographic order, that finds all there is to share.
+    """
     tokens: list[NDArray[np.int64]] = []
-    positions, labels, paths = [], [], []
+    positions, requests, paths = [], [], []
     forks: dict[int, int | None] = {}  # Where a sample's own tokens start, and the token that they follow.
     path = previous = np.empty(0, np.int64)
     total = 0
-    for sample in samples:
+    for sample, first_label in samples:
         needed = needed_tokens(sample, whole)
         shared = common_prefix(previous, needed) if share_prefixes else 0
         own = len(needed) - shared
@@ -39,13 +42,15 @@ def flatten(samples: Sequence[Sample], share_prefixes: bool, whole: bool) -> Mic
         path = np.concatenate([path[:shared], np.arange(total, total + own)])
         tokens.append(needed[shared:])
         positions.append(np.arange(shared, len(needed)))
-        rows = shifted_labels(sample)
+        rows = label_requests(sample, first_label)
         rows[:, 0] = path[rows[:, 0]]
-        labels.append(rows)
+        requests.append(rows)
         paths.append(path)
         previous, total = needed, total + own
     segments, occurrences = _segments(forks, total), np.bincount(np.concatenate(paths))
-    return MicroBatch(np.concatenate(tokens), np.concatenate(positions), segments, _merged(labels), occurrences)
+    return MicroBatch(
+        np.concatenate(tokens), np.concatenate(positions), segments, np.concatenate(requests), occurrences
+    )
 
 
 def _segments(forks: dict[int, int | None], total: int) -> tuple[Segment, ...]:
@@ -57,11 +62,3 @@ def _segments(forks: dict[int, int | None], total: int) -> tuple[Segment, ...]:
         Segment(stop - start, None if token is None else ending_at[token])
         for start, stop, token in zip(starts, stops, follows, strict=True)
     )
-
-
-def _merged(labels: list[NDArray[np.int64]]) -> NDArray[np.int64]:
-    """A prediction that several samples ask for is made once, and weighs as much as all of them."""
-    rows = np.concatenate(labels)
-    base = rows[:, 1].max(initial=0) + 1
-    keys, counts = np.unique(rows[:, 0] * base + rows[:, 1], return_counts=True)
-    return np.stack([keys // base, keys % base, counts], axis=1)

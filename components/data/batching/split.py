@@ -4,8 +4,11 @@ import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, chain, groupby, pairwise, starmap
 from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from meshtune.components.config.distributed import ParallelDims
 from meshtune.components.config.schema import StepSchedulerConfig
@@ -15,6 +18,9 @@ from meshtune.components.data.sample import Sample
 
 # Tokens per micro-batch, and how many more it may have of a shared prefix.
 TOKEN_BUDGET = {"cpu": (1024, 128), "cuda": (4096, 0)}
+# A group that is over the budget stays whole if it is at most this many times its longest sample. Splitting it would
+# compute its prompt again and again, and save next to no memory.
+GROUP_ALLOWANCE = 1.125
 
 
 @dataclass(frozen=True)
@@ -44,41 +50,59 @@ class BatchSplitter:
             return replace(splitter, max_tokens=scheduler.local_batch_size * pack_size)
         return replace(splitter, max_samples=scheduler.local_batch_size)
 
-    def split(self, samples: Sequence[Sample]) -> list[list[MicroBatch]]:
-        """The micro-batches of each data-parallel rank. All ranks get equally many."""
-        needed = [sample for sample in samples if sample.num_label_tokens or self.whole_samples]
+    def split(self, samples: Sequence[Sample], group_size: int = 1) -> list[list[MicroBatch]]:
+        """The micro-batches of each data-parallel rank. All ranks get equally many.
+
+        Each `group_size` consecutive samples, such as a pair, stay in one micro-batch if they fit.
+        """
+        counts = [sample.num_label_tokens for sample in samples]
+        numbered = list(zip(samples, accumulate(counts, initial=0), strict=False))
+        needed = [index for index, count in enumerate(counts) if count or self.whole_samples]
         if self.flat:
-            batches = [flatten(group, self.share_prefixes, self.whole_samples) for group in self._group(needed)]
+            tokens = {index: needed_tokens(samples[index], self.whole_samples) for index in needed}
+            members = [[numbered[index] for index in indices] for indices in self._distribute(tokens, group_size)]
+            batches = [flatten(own, self.share_prefixes, self.whole_samples) for own in members]
         else:
-            batches = [MicroBatch.of_sample(sample) for sample in needed]
+            batches = [MicroBatch.of_sample(*numbered[index]) for index in needed]
         # Ranks wait for each other at every block, so micro-batches that run side by side should be alike.
         batches.sort(key=len, reverse=True)
         batches += [MicroBatch.label_free()] * (-len(batches) % (self.dp_size * self.pp_size))
         return [batches[rank :: self.dp_size] for rank in range(self.dp_size)]
 
-    def _group(self, samples: list[Sample]) -> list[list[Sample]]:
+    def _distribute(self, tokens: dict[int, NDArray[np.int64]], group_size: int) -> list[list[int]]:
         """As few rounds of micro-batches as the limits allow, and the largest micro-batch as small as it can be."""
-        if not samples:
+        if not tokens:
             return []
-        tokens = {sample: needed_tokens(sample, self.whole_samples) for sample in samples}
         # Big-endian bytes sort as the token sequences do, which puts samples with a common prefix side by side.
-        samples = sorted(samples, key=lambda sample: tokens[sample].astype(">u4").tobytes())
-        lengths = [len(tokens[sample]) for sample in samples]
-        shared = [0] + [common_prefix(tokens[a], tokens[b]) if self.share_prefixes else 0 for a, b in pairwise(samples)]
+        key = {index: ids.astype(">u4").tobytes() for index, ids in tokens.items()}.__getitem__
+
+        def common(first: int, second: int) -> int:
+            return common_prefix(tokens[first], tokens[second]) if self.share_prefixes else 0
+
+        def size(unit: list[int]) -> int:
+            return sum(len(tokens[index]) for index in unit) - sum(starmap(common, pairwise(unit)))
+
+        units: list[list[int]] = []
+        for _, indices in groupby(tokens, lambda index: index // group_size):
+            group = sorted(indices, key=key)
+            room = max(self.max_tokens, GROUP_ALLOWANCE * max(len(tokens[index]) for index in group))
+            units += [group] if size(group) <= room and len(group) <= self.max_samples else [[one] for one in group]
+        units.sort(key=lambda unit: key(unit[0]))
+        lengths, shared = list(map(size, units)), [0] + [common(a[-1], b[0]) for a, b in pairwise(units)]
 
         def starts(capacity: int) -> list[int]:
-            found, filled = [0], lengths[0]
-            for index in range(1, len(samples)):
+            found, filled, count = [0], lengths[0], len(units[0])
+            for index in range(1, len(units)):
                 added = lengths[index] - shared[index]
-                filled += added
+                filled, count = filled + added, count + len(units[index])
                 overflows = added and filled - min(shared[index], self.prefix_allowance) > capacity
-                if overflows or index - found[-1] >= self.max_samples:
+                if overflows or count > self.max_samples:
                     found.append(index)
-                    filled = lengths[index]
+                    filled, count = lengths[index], len(units[index])
             return found
 
         limit = int(min(self.max_tokens, sum(lengths)))
         multiple = self.dp_size * self.pp_size
         slots = math.ceil(len(starts(limit)) / multiple) * multiple
-        capacity = bisect.bisect_left(range(limit), True, key=lambda size: len(starts(size)) <= slots)
-        return [samples[start:stop] for start, stop in pairwise([*starts(capacity), len(samples)])]
+        capacity = bisect.bisect_left(range(limit), True, key=lambda room: len(starts(room)) <= slots)
+        return [sorted(chain(*units[start:stop]), key=key) for start, stop in pairwise([*starts(capacity), len(units)])]

@@ -10,6 +10,7 @@ SQUAD = [
     for n in range(8)
 ]
 HELLASWAG = [{"ctx": f"Order {n}: a large", "endings": ["tea.", "coffee."], "label": str(n % 2)} for n in range(8)]
+PAIRS = [{"prompt": f"Order {n}.", "chosen": "Thank you.", "rejected": "No."} for n in range(8)]
 
 
 def save_model(folder, family="llama", tokenizer=None):

@@ -7,7 +7,7 @@ import pytest
 from meshtune import load_config
 from meshtune.components.config.loader import SHIPPED
 from tests.tokenizers import chat_tokenizer
-from tests.unit_tests.config.local import HELLASWAG, SQUAD, save_model, save_splits, train_on
+from tests.unit_tests.config.local import HELLASWAG, PAIRS, SQUAD, save_model, save_splits, train_on
 
 TESTS = Path(__file__).parents[2]
 READY = sorted([*SHIPPED.glob("*.yaml"), *TESTS.parent.glob("examples/llm_finetune/*.yaml")])
@@ -22,6 +22,8 @@ def local_overrides(path, folder):
     model = save_model(folder / "model", family, chat_tokenizer() if "Instruct" in hub_id or "Qwen" in hub_id else None)
     if config.dataset.format == "megatron":
         data = TESTS / "unit_tests/data/megatron_files/uint16"
+    elif config.method.pairs:
+        data = save_splits(folder / "data", PAIRS)
     else:
         data = save_splits(folder / "data", HELLASWAG if config.dataset.format == "hellaswag" else SQUAD)
     overrides = [f"output_dir={folder}/run", f"model.pretrained_model_name_or_path={model}"]
@@ -38,8 +40,9 @@ def test_a_ready_config_trains_for_a_step(path, tmp_path):
 
     step, *validation = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
     assert step["step"] == 1 and step["grad_norm"] > 0
-    assert step["loss"] == pytest.approx(math.log(384), rel=0.3)  # Random weights guess among the 384 tokens.
     config = load_config(tmp_path / "run/config.yaml")
+    # Random weights guess among the 384 tokens, or between a pair's replies.
+    assert step["loss"] == pytest.approx(math.log(2 if config.method.pairs else 384), rel=0.3)
     assert len(validation) == bool(config.validation_dataset or config.dataset.validation_share)
     is_lora = path.stem.endswith(("_lora", "_dialect"))
     assert (tmp_path / "run/final/adapter_config.json").exists() == is_lora

@@ -1,4 +1,5 @@
 from collections import Counter
+from itertools import chain
 
 import numpy as np
 from hypothesis import given, settings
@@ -53,6 +54,34 @@ def test_each_needed_prefix_is_computed_exactly_once(rows):
     samples = [sample(row) for row in rows]
     prefixes = {tuple(s.input_ids[:stop]) for s in samples for stop in range(1, len(s)) if (s.labels[stop:] >= 0).any()}
     assert sum(map(len, BatchSplitter().split(samples)[0])) == len(prefixes)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(rows, st.integers(1, 3), st.sampled_from([2, 4, float("inf")]), limits, st.booleans())
+def test_each_label_keeps_its_number_and_a_pair_that_fits_stays_whole(rows, dp_size, max_samples, max_tokens, share):
+    samples = [sample(row) for row in rows[: len(rows) // 2 * 2]]
+    labels = [(place // 2, index - 1, s.labels[index]) for place, s in enumerate(samples) for index in range(1, len(s))]
+    labels = [label for label in labels if label[2] >= 0]
+    batches = list(chain(*BatchSplitter(dp_size, max_samples, max_tokens, True, share).split(samples, group_size=2)))
+    assert sorted(number for batch in batches for number in batch.requests[:, 2]) == list(range(len(labels)))
+    homes = Counter()
+    for batch in batches:
+        for number, (token, target, _) in zip(batch.requests[:, 2], batch.labels[batch.label_rows], strict=True):
+            assert (batch.positions[token], target) == labels[number][1:]
+        pairs = {labels[number][0] for number in batch.requests[:, 2]}
+        assert len(pairs) == 1 or len(batch) <= max(max_tokens, 8)
+        homes.update(pairs)
+    for pair, count in homes.items():
+        assert count == 1 or len(samples[2 * pair]) + len(samples[2 * pair + 1]) > max_tokens
+
+
+def test_a_pair_over_the_budget_is_split_only_where_that_saves_memory():
+    def lengths(prompt, reply):
+        pair = [Sample(ids, ids) for ids in (np.array([7] * prompt + [side] * (reply + 1)) for side in (0, 1))]
+        return [len(batch) for batch in BatchSplitter(max_tokens=50).split(pair, group_size=2)[0]]
+
+    assert lengths(100, 5) == [110]
+    assert lengths(100, 50) == [150, 150]
 
 
 def distinct_samples(lengths):

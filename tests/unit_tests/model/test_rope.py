@@ -44,7 +44,7 @@ def test_a_long_sample_in_validation_alone_counts_and_leaves_no_trace(tmp_path):
     trainer = job.trainer(f"validation_dataset.path={write_rows(tmp_path / 'held_out.jsonl', held_out)}")
     with torch.no_grad():
         expected = reference.mean_loss(reference.load(job.model).eval(), held_out).item()
-    assert trainer.validation_loss() == pytest.approx(expected, rel=1e-5)
+    assert trainer.validate()["loss"] == pytest.approx(expected, rel=1e-5)
     assert trainer.compute_gradients(1).loss == pytest.approx(job.expected().losses[0], rel=1e-5)
 
 

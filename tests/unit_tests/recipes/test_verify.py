@@ -88,7 +88,7 @@ def drop_the_qk_norm_reduction(patch):
 
 
 def take_a_mean_of_means(patch):
-    def forward_backward(self, micro_batches, scale):
+    def forward_backward(self, micro_batches, scale, objective):
         total = sum(batch.labels[:, 2].sum() for batch in micro_batches)
         losses = [self._sharder.module(batch) for batch in micro_batches]
         sum(

@@ -1,0 +1,72 @@
+"""The `method` section. Its `name` chooses its other keys, and the file in methods/."""
+
+from typing import Any, ClassVar, Literal, Self, get_args
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+
+from meshtune.components.config.section import Section
+from meshtune.components.errors import suggest
+
+
+class SftConfig(Section):
+    """Supervised fine-tuning."""
+
+    name: Literal["sft"] = "sft"
+    pairs: ClassVar[bool] = False
+    reference: ClassVar[None] = None
+
+
+class DpoConfig(Section):
+    """[Direct preference optimization](dpo.md)."""
+
+    name: Literal["dpo"] = "dpo"
+    pairs: ClassVar[bool] = True
+    beta: PositiveFloat = 0.1
+    """The higher it is, the closer the model stays to the reference."""
+    loss: Literal["sigmoid", "ipo", "hinge", "robust"] = "sigmoid"
+    """A pair's loss."""
+    label_smoothing: float = Field(default=0, ge=0, lt=0.5)
+    """The share of the pairs that are taken to be the wrong way round. For `sigmoid` and `robust`."""
+    sft_weight: NonNegativeFloat = 0
+    """Adds this many times the token mean of the chosen replies' cross-entropy."""
+    reference: str | None = Field(default=None, min_length=1)
+    """A hub id or a folder. Default: the model as the run starts."""
+
+    @model_validator(mode="after")
+    def _smoothing_has_an_effect(self) -> Self:
+        if self.label_smoothing and self.loss not in ("sigmoid", "robust"):
+            raise ValueError(f"loss: {self.loss} has no label_smoothing. Remove it, or use loss: sigmoid or robust")
+        return self
+
+
+class CustomConfig(Section):
+    """[A loss of your own](custom-loss.md)."""
+
+    name: Literal["custom"] = "custom"
+    loss: str
+    """The function, as `file.py:name` or `package.module.name`."""
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    """More keyword arguments for it."""
+    pairs: bool = False
+    """Whether the rows are preference pairs."""
+    reference: str | None = Field(default=None, min_length=1)
+    """For a function with the parameter `reference`: a hub id or a folder. Default: the model as the run starts."""
+
+
+MethodConfig = SftConfig | DpoConfig | CustomConfig
+
+
+def method_section(keys: Any) -> Section:
+    """`method: dpo` is short for `method: {name: dpo}`, and the default name is `sft`."""
+    keys = {"name": keys or "sft"} if isinstance(keys, str | None) else keys
+    if isinstance(keys, Section):
+        return keys
+    if not isinstance(keys, dict):
+        raise ValueError(f"should be a section such as {{name: dpo}}, but got {keys!r:.200}")
+    sections = {section.model_fields["name"].default: section for section in get_args(MethodConfig)}
+    if not isinstance(name := keys.get("name", "sft"), str) or name not in sections:
+        raise ValueError(f"method.name cannot be {name!r:.200}. {suggest(str(name), sections).rstrip('.')}")
+    for key in [key for key in keys if key not in sections[name].model_fields]:
+        if owners := " or ".join(other for other, section in sections.items() if key in section.model_fields):
+            raise ValueError(f"{name} has no key method.{key}. Remove it, or set method.name to {owners}")
+    return sections[name].model_validate(keys)

@@ -1,0 +1,74 @@
+"""The reference model's scores. They are computed before the first step, so that no second model stays in memory."""
+
+import hashlib
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.numpy import load, save
+from torch import Tensor
+
+from meshtune.components.data.sample import Sample
+from meshtune.components.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_FILE = "reference_scores.safetensors"
+_SECONDS_BETWEEN_REPORTS = 30
+
+
+class ReferenceScores:
+    """They go by a sample's tokens and labels, and each checkpoint holds them."""
+
+    def __init__(self) -> None:
+        self._scores: dict[bytes, NDArray[np.float32]] = {}
+
+    def __call__(self, samples: Sequence[Sample]) -> list[Tensor]:
+        return [torch.tensor(self._scores[_key(sample)], dtype=torch.float64) for sample in samples]
+
+    def lacks_any(self, samples: Sequence[Sample]) -> bool:
+        return any(_key(sample) not in self._scores for sample in samples)
+
+    def compute(self, batches: Iterable[list[Sample]], score: Callable[[list[Sample]], list[Tensor]]) -> None:
+        """Whole global batches, which round as they do in training. A sample keeps the first scores that it got."""
+        reported = time.monotonic()
+        for done, samples in enumerate(batches, 1):
+            if self.lacks_any(samples):
+                for sample, found in zip(samples, score(samples), strict=True):
+                    self._scores.setdefault(_key(sample), found.float().numpy())
+            if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+                reported = time.monotonic()
+                logger.info("The reference has scored %d batches.", done)
+
+    def files(self, fingerprint: str) -> dict[str, bytes]:
+        """`fingerprint` is the reference model's."""
+        if not self._scores:
+            return {}
+        arrays = {
+            "fingerprint": np.frombuffer(fingerprint.encode(), np.uint8),
+            "keys": np.frombuffer(b"".join(self._scores), np.uint8).reshape(len(self._scores), -1),
+            "ends": np.cumsum([len(scores) for scores in self._scores.values()]),
+            "scores": np.concatenate(list(self._scores.values())),
+        }
+        return {_FILE: save(arrays)}
+
+    def restore(self, checkpoint: Path, fingerprint: str) -> None:
+        if not (checkpoint / _FILE).exists():
+            return
+        arrays = load((checkpoint / _FILE).read_bytes())
+        if arrays["fingerprint"].tobytes() != fingerprint.encode():
+            raise UserError(
+                f"method.reference: {checkpoint} was trained against another reference model. Name that one to go on. "
+                "For a new run, choose another output_dir or add --overwrite."
+            )
+        self._scores = dict(
+            zip(map(bytes, arrays["keys"]), np.split(arrays["scores"], arrays["ends"][:-1]), strict=True)
+        )
+
+
+def _key(sample: Sample) -> bytes:
+    return hashlib.blake2b(sample.input_ids.tobytes() + sample.labels.tobytes(), digest_size=16).digest()
