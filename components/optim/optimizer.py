@@ -34,6 +34,7 @@ def check_optimizer(config: OptimizerConfig, device: torch.device, is_sharded: b
     """Try the optimizer on a toy matrix, so that a bad value is found before the model loads."""
     toy = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0)).to(device)
     try:
+        _after_two_steps(config, [toy], config.lr)  # A huge rate overflows in some kernels.
         whole = _after_two_steps(config, [toy])
     except UserError:
         raise
@@ -46,11 +47,11 @@ def check_optimizer(config: OptimizerConfig, device: torch.device, is_sharded: b
         )
 
 
-def _after_two_steps(config: OptimizerConfig, shards: Iterable[Tensor]) -> Tensor:
+def _after_two_steps(config: OptimizerConfig, shards: Iterable[Tensor], rate: float = 0.1) -> Tensor:
     """Each shard stacks a weight and its gradient."""
     gradients = {nn.Parameter(weight.clone()): gradient for weight, gradient in shards}
     optimizer = build_optimizer(config, gradients)
-    set_learning_rate(optimizer, 0.1)
+    set_learning_rate(optimizer, rate)
     for _ in range(2):
         for parameter, gradient in gradients.items():
             parameter.grad = gradient * parameter.detach()

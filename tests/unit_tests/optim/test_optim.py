@@ -40,6 +40,8 @@ def test_adamw_is_fused_unless_the_user_chose(keys, fused):
 def test_a_bad_value_is_refused_before_anything_loads():
     with pytest.raises(UserError, match="beta"):
         check_optimizer(OptimizerConfig(betas=[2.0, 0.9]), CPU, is_sharded=False)
+    with pytest.raises(UserError, match="overflow"):
+        check_optimizer(OptimizerConfig(_target_="torch.optim.SGD", lr=1e39), CPU, is_sharded=False)
 
 
 def test_an_optimizer_that_sees_whole_matrices_is_refused_only_when_they_are_sharded():
