@@ -4,6 +4,8 @@ import io
 import json
 import os
 import sys
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +18,9 @@ from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.config.schema import Config
 from meshtune.components.data import overview
-from meshtune.components.data.batching.global_batch import GlobalBatches, Mix
+from meshtune.components.data.batching.global_batch import GlobalBatches, Part
 from meshtune.components.data.corpus import Corpus
+from meshtune.components.data.formats.pairs import SIDES
 from meshtune.components.data.sample import Sample
 from meshtune.components.errors import UserError
 from meshtune.components.model.source import ModelSource
@@ -35,7 +38,7 @@ def show_data(config: Config, dump: Path | None) -> None:
     model = ModelSource.open(config.model)
     corpus = corpus_of(config, model)
     if dump is not None:
-        _write_dump(corpus.train, dump)
+        _write_dump(corpus, dump)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
@@ -45,11 +48,11 @@ def show_data(config: Config, dump: Path | None) -> None:
     console.print("Labelled tokens are green." if coloured else "Labelled tokens are between ⟦ and ⟧.")
     shown = [("", part, _SAMPLES_SHOWN) for part in corpus.train]
     for role, part, count in shown + [("Validation: ", part, 1) for part in corpus.validation or ()]:
-        for index in np.sort(part.samples)[:count].tolist():
-            sample = part.store[index]
-            heading = f"{role}{sample.origin}: {len(sample)} tokens, {sample.num_label_tokens} labelled"
-            console.print(f"\n{heading}", style="bold")
-            console.print(_sample_text(sample, model.tokenizer, coloured), soft_wrap=True)
+        for row in islice(_in_file_order(part, corpus.pairs), count):
+            for side, sample in zip((", chosen", ", rejected") if corpus.pairs else ("",), row, strict=True):
+                heading = f"{role}{sample.origin}{side}: {len(sample)} tokens, {sample.num_label_tokens} labelled"
+                console.print(f"\n{heading}", style="bold")
+                console.print(_sample_text(sample, model.tokenizer, coloured), soft_wrap=True)
 
     console.print("\nTokens per training sample", style="bold")
     console.print(_histogram(np.concatenate([part.store.lengths[part.samples] for part in corpus.train])))
@@ -57,7 +60,7 @@ def show_data(config: Config, dump: Path | None) -> None:
     console.print(_counts(corpus))
     batch_size = config.step_scheduler.global_batch_size
     batches = GlobalBatches(corpus.train, batch_size, config.seed)
-    unit = "packs" if config.packed_sequence.packed_sequence_size else "samples"
+    unit = "pairs" if corpus.pairs else "packs" if config.packed_sequence.packed_sequence_size else "samples"
     console.print(f"\nSteps per epoch: {batches.steps_per_epoch:,}, at {batch_size} {unit} per step.")
     console.print(_saving(config, model, batches))
 
@@ -81,16 +84,20 @@ def _saving(config: Config, model: ModelSource, batches: GlobalBatches) -> str:
     )
 
 
-def _write_dump(data: Mix, path: Path) -> None:
-    """Each training sample once, in file order."""
+def _in_file_order(part: Part, pairs: bool) -> Iterator[list[Sample]]:
+    """Each sample, or each pair, once."""
+    for indices in np.sort(part.samples).reshape(-1, 2 if pairs else 1):
+        yield [part.store[index] for index in indices.tolist()]
+
+
+def _write_dump(corpus: Corpus, path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", encoding="utf-8") as file:
-            for part in data:
-                for index in np.sort(part.samples).tolist():
-                    sample = part.store[index]
-                    row = {"input_ids": sample.input_ids.tolist(), "labels": sample.labels.tolist()}
-                    print(json.dumps(row), file=file)
+            for part in corpus.train:
+                for row in _in_file_order(part, corpus.pairs):
+                    sides = [{"input_ids": side.input_ids.tolist(), "labels": side.labels.tolist()} for side in row]
+                    print(json.dumps(dict(zip(SIDES, sides, strict=True)) if corpus.pairs else sides[0]), file=file)
     except OSError as error:
         raise UserError(f"--dump {path} cannot be written: {error.strerror}.") from None
 
@@ -119,8 +126,10 @@ def _histogram(lengths: NDArray[np.int32]) -> Table:
 def _counts(corpus: Corpus) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column("", overflow="fold")
-    for heading in overview.COUNTED:
+    counts = list(overview.counts(corpus))
+    headings = counts[0][1].keys()
+    for heading in headings:
         table.add_column(heading, justify="right", no_wrap=True)
-    for name, numbers in overview.counts(corpus):
-        table.add_row(name, *(f"{numbers[key]:,}" if key in numbers else "" for key in overview.COUNTED))
+    for name, numbers in counts:
+        table.add_row(name, *(f"{numbers[key]:,}" if key in numbers else "" for key in headings))
     return table

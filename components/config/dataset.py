@@ -9,9 +9,10 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 from meshtune.components.config.section import Section
 
 Format = Literal[
-    "auto", "messages", "sharegpt", "alpaca", "prompt_completion", "text", "squad", "hellaswag", "tokenized", "megatron"
-]
-FORMAT_KEYS = ("format", "prompt", "completion", "text", "messages")
+    "auto", "messages", "sharegpt", "alpaca", "prompt_completion", "text", "squad", "hellaswag", "tokenized",
+    "megatron", "explicit", "implicit", "openai", "orca",
+]  # fmt: skip
+FORMAT_KEYS = ("format", "prompt", "completion", "text", "messages", "chosen", "rejected")
 """Together, these say what a row holds."""
 INHERITED_KEYS = (
     *FORMAT_KEYS,
@@ -21,9 +22,13 @@ INHERITED_KEYS = (
 """What validation data takes from the training data. So it does `chat_template`, even where its own is null."""
 _FILE_KEYS = ("revision", "encoding", "quoting")
 _FORMATS_THAT_USE = {
-    **dict.fromkeys(("prompt", "completion"), ("auto", "prompt_completion", "squad")),
+    "prompt": ("auto", "prompt_completion", "squad", "explicit"),
+    "completion": ("auto", "prompt_completion", "squad"),
     "text": ("auto", "text"),
     "messages": ("auto", "messages", "sharegpt"),
+    **dict.fromkeys(
+        ("chosen", "rejected"), ("auto", "tokenized", "messages", "sharegpt", "alpaca", "explicit", "orca", "implicit")
+    ),
 }
 
 
@@ -52,6 +57,10 @@ class DatasetConfig(Section):
     """The user's turn, as a template over the columns, such as "{question}"."""
     completion: str | None = None
     """The reply to train on, as a template over the columns."""
+    chosen: str | None = None
+    """The better reply of a preference pair, as a template over the columns."""
+    rejected: str | None = None
+    """The worse reply of a preference pair, as a template over the columns."""
     text: str | None = None
     """A document to train on in full, as a template over the columns."""
     messages: str | None = None

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig
 from meshtune.components.data.batching.global_batch import Mix, Part, permutation
 from meshtune.components.data.batching.packing import pack
+from meshtune.components.data.formats.converter import check_method
 from meshtune.components.data.reading.own_code import call_target
 from meshtune.components.data.reading.sources import find_source
 from meshtune.components.data.tokenizing.chat_template import find_chat_template
@@ -36,6 +37,8 @@ class Corpus:
     fingerprint: str
     """Changes exactly when the training samples, their order or their packs do."""
     validation_fingerprint: str
+    pairs: bool = False
+    """Whether each unit of a `Part` is a chosen sample and then a rejected one."""
 
 
 def load_corpus(
@@ -46,12 +49,16 @@ def load_corpus(
     tokenizer: PreTrainedTokenizerBase | None,
     vocab_size: int,
     seed: int,
+    pairs: bool = False,
 ) -> Corpus:
     """Every rank calls this by itself and gets the same result. One process per node does the tokenising."""
     _check_roles(train, validation)
     pack_size = packing.packed_sequence_size
+    if pairs and pack_size:
+        raise UserError("packed_sequence.packed_sequence_size does not apply to preference pairs. Remove it.")
 
     def preparation(config: DatasetConfig, section: str, inherited: str | None = None) -> Preparation:
+        check_method(config, section, pairs)
         length_key = f"{section}.max_length"
         if section == "dataset" and 0 < pack_size < config.max_length:
             config = config.model_copy(update={"max_length": pack_size})
@@ -59,8 +66,8 @@ def load_corpus(
         template = find_chat_template(config.chat_template or inherited, tokenizer, f"{section}.chat_template")
         source = call_target(config, section, tokenizer, seed) if config.target else find_source(config, section)
         if section == "validation_dataset":
-            config = fitted(config, source, train)
-        return Preparation(config, section, source, tokenizer, template, vocab_size, length_key)
+            config = fitted(config, source, train, pairs)
+        return Preparation(config, section, source, tokenizer, template, vocab_size, length_key, pairs)
 
     # All paths are checked before the first long preparation starts.
     inherited = next((config.chat_template for config in train if config.chat_template), None)
@@ -71,10 +78,10 @@ def load_corpus(
     for job in train_jobs:
         store, label = _open(job), job.source.label
         kept, held = _hold_out(store, job.config, seed)
-        part = _single_samples(label, store, kept, job.config.shuffle)
+        part = _part(label, store, kept, pairs, job.config.shuffle)
         parts.append(_packed(part, pack_size, seed) if pack_size else part)
         if len(held):
-            held_out.append(_single_samples(f"{label} (held out)", store, held))
+            held_out.append(_part(f"{label} (held out)", store, held, pairs))
         if store.summary.used_chat_template:
             templates.add(
                 job.chat_template.get("default") if isinstance(job.chat_template, dict) else job.chat_template
@@ -83,7 +90,7 @@ def load_corpus(
         raise UserError("The mix uses several chat templates, but a model has one. Give all the same chat_template.")
     for job in validation_jobs:
         store = _open(job)
-        held_out.append(_single_samples(job.source.label, store, np.arange(len(store))))
+        held_out.append(_part(job.source.label, store, np.arange(len(store)), pairs))
 
     mix = _weighted(parts, [config.weight for config in train if config.weight is not None])
     if held_out:
@@ -96,6 +103,7 @@ def load_corpus(
         stop_token_ids=tuple(sorted({token for part in mix for token in part.store.summary.stop_token_ids})),
         fingerprint=_fingerprint(mix, seed),
         validation_fingerprint=_fingerprint(tuple(held_out), seed),
+        pairs=pairs,
     )
 
 
@@ -113,9 +121,8 @@ def _open(job: Preparation) -> TokenStore:
     how = " (detected)" if job.config.format == "auto" else ""
     if summary.format not in ("text", "tokenized", "megatron"):
         how += ", with the chat template" if summary.used_chat_template else ", joined without a chat template"
-    logger.info(
-        "%s: format %s%s; %s rows give %s samples.", label, summary.format, how, f"{summary.rows:,}", f"{len(store):,}"
-    )
+    given = f"{len(store) // 2:,} pairs" if job.pairs else f"{len(store):,} samples"
+    logger.info("%s: format %s%s; %s rows give %s.", label, summary.format, how, f"{summary.rows:,}", given)
     for remark in summary.remarks:
         logger.info("%s", remark)
     for warning in summary.warnings:
@@ -126,7 +133,7 @@ def _open(job: Preparation) -> TokenStore:
 
 
 def _hold_out(store: TokenStore, config: DatasetConfig, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The samples to train on, and those to validate on. The pieces of one document stay together."""
+    """The samples to train on, and those to validate on. The samples of one row stay together."""
     held = np.zeros(len(store), dtype=bool)
     if config.validation_share:
         rows = np.unique(store.rows)
@@ -137,8 +144,9 @@ def _hold_out(store: TokenStore, config: DatasetConfig, seed: int) -> tuple[NDAr
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 
-def _single_samples(label: str, store: TokenStore, samples: NDArray[np.int64], shuffle: bool = False) -> Part:
-    return Part(label, store, samples, np.arange(len(samples) + 1), len(samples), shuffle)
+def _part(label: str, store: TokenStore, samples: NDArray[np.int64], pairs: bool, shuffle: bool = False) -> Part:
+    bounds = np.arange(0, len(samples) + 1, 2 if pairs else 1)
+    return Part(label, store, samples, bounds, len(bounds) - 1, shuffle)
 
 
 def _packed(part: Part, size: int, seed: int) -> Part:

@@ -14,19 +14,20 @@ if TYPE_CHECKING:
 
     from meshtune.components.data.corpus import Corpus
 
-COUNTED = ("rows", "cut", "dropped", "broken", "samples", "tokens", "labels")
 _LONGEST_PASSAGE = 600
 
 
 def counts(corpus: Corpus) -> Iterator[tuple[str, dict[str, int]]]:
-    """Each dataset's role and name, and its numbers of what is `COUNTED`."""
+    """Each dataset's role and name, and its numbers. The first dataset has every heading."""
+    headings = "rows", "cut", "dropped", "broken", "pairs" if corpus.pairs else "samples", "tokens", "labels"
     reported = set()
     for role, data in (("train", corpus.train), ("validation", corpus.validation or ())):
         for part in data:
             store, summary = part.store, part.store.summary
             rows = summary.rows, summary.cut_rows, summary.dropped_rows, summary.skipped_rows
-            samples = len(part.samples), store.lengths[part.samples].sum(), store.label_counts[part.samples].sum()
-            numbers = list(zip(COUNTED, map(int, (*rows, *samples)), strict=True))
+            count = part.num_units if corpus.pairs else len(part.samples)
+            samples = count, store.lengths[part.samples].sum(), store.label_counts[part.samples].sum()
+            numbers = list(zip(headings, map(int, (*rows, *samples)), strict=True))
             # Held-out rows have been counted with the training data that they came from.
             yield f"{role}: {part.label}", dict(numbers[len(rows) :] if store in reported else numbers)
             reported.add(store)

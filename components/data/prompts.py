@@ -39,6 +39,7 @@ class Prompter:
         tokenizer: PreTrainedTokenizerBase,
         chat_template: Templates | None,
         system: str | None,
+        pairs: bool = False,
     ) -> None:
         """`system` replaces the run's system prompt."""
         labelling = dataset.model_copy(update={"train_on": "last_reply"})
@@ -46,7 +47,7 @@ class Prompter:
         self._template = ColumnTemplate(dataset.prompt or "{prompt}", "dataset.prompt")
 
         # The rows show what the config does not: the detected format, and a system prompt that they bring along.
-        examples = _first_examples(dataset, tokenizer)
+        examples = _first_examples(dataset, tokenizer, pairs)
         chats = [example for example in examples if isinstance(example, Chat)]
         is_text = dataset.format in ("text", "megatron") or dataset.text is not None
         self._continues_text = is_text or any(isinstance(example, Document) for example in examples)
@@ -132,8 +133,8 @@ def before_last_reply(sample: Sample) -> list[int]:
     return sample.input_ids[: starts[-1] if len(starts) else 0].tolist()
 
 
-def _first_examples(dataset: DatasetConfig, tokenizer: PreTrainedTokenizerBase) -> list[Example]:
-    converter = Converter(dataset, "dataset")
+def _first_examples(dataset: DatasetConfig, tokenizer: PreTrainedTokenizerBase, pairs: bool) -> list[Example]:
+    converter = Converter(dataset, "dataset", pairs)
     try:
         first = dataset.model_copy(update={"limit": _ROWS_TO_LEARN_FROM})
         source = call_target(first, "dataset", tokenizer, seed=0) if dataset.target else find_source(first, "dataset")

@@ -16,7 +16,7 @@ def permutation(size: int, seed: int, purpose: str) -> NDArray[np.int64]:
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """One dataset's samples, grouped into the units that a batch counts: single samples, or packs."""
+    """One dataset's samples, grouped into the units that a batch counts: single samples, pairs or packs."""
 
     label: str
     store: TokenStore

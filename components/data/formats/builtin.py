@@ -7,16 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshtune.components.data.formats.columns import Record, Templates, as_text
-from meshtune.components.data.formats.examples import Chat, Document, Example
+from meshtune.components.data.formats.examples import Chat, Document, Example, Pair
 from meshtune.components.data.formats.messages import parse_chat
 from meshtune.components.data.reading.rows import BrokenRow, Row, excerpt
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
 
+TextOrTurns = str | list[Any]
 # Where one of these is 0, the token is no label.
 _LABEL_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 
 
-def _exchange(prompt: str, reply: str, separator: str) -> Chat:
+def exchange(prompt: str, reply: str, separator: str) -> Chat:
     return Chat([{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}], separator=separator)
 
 
@@ -25,40 +26,55 @@ def _cell(key: str, record: Record, templates: Templates, column: str = "") -> s
     return templates[key].fill_required(record) if key in templates else record.filled(column or key)
 
 
+def text_or_turns(key: str, record: Record, templates: Templates) -> TextOrTurns:
+    """Like `_cell`, for one side of an exchange."""
+    if key in templates:
+        return templates[key].turns(record) or templates[key].fill_required(record)
+    match record.require(key):
+        case [{"role": _, "content": _}, *_] as turns:  # Even with a role that is unknown, and will be refused.
+            return turns
+    return record.turns(key) or record.filled(key)
+
+
+def as_turns(side: TextOrTurns, role: str) -> list[Any]:
+    return [{"role": role, "content": side}] if isinstance(side, str) else side
+
+
+def chat_column(record: Record, templates: Templates) -> list[Any]:
+    return record.items(templates["messages"].columns[0] if "messages" in templates else "messages")
+
+
 def from_messages(record: Record, templates: Templates) -> Example:
-    return parse_chat(record.items(templates["messages"].columns[0] if "messages" in templates else "messages"))
+    return parse_chat(chat_column(record, templates))
 
 
 def from_sharegpt(record: Record, templates: Templates) -> Example:
     return parse_chat(record.items("conversations"))
 
 
-def from_alpaca(record: Record, templates: Templates) -> Example:
+def alpaca_prompt(record: Record, templates: Templates) -> TextOrTurns:
     prompt = "\n\n".join(part for part in (record.text("instruction"), record.text("input")) if part.strip())
-    last = _exchange(prompt or record.filled("instruction"), record.filled("output"), separator="\n\n")
-    history = record.nested("history")
+    prompt, history = prompt or record.filled("instruction"), record.nested("history")
     if not history:
-        return last
+        return prompt
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BrokenRow(f"the column 'history' must be a list of [prompt, reply] pairs, but is {excerpt(history)}")
-    earlier = [turn for asked, reply in history for turn in _exchange(as_text(asked), as_text(reply), "").messages]
-    return parse_chat(earlier + last.messages)
+    earlier = [turn for asked, reply in history for turn in exchange(as_text(asked), as_text(reply), "").messages]
+    return earlier + as_turns(prompt, "user")
+
+
+def from_alpaca(record: Record, templates: Templates) -> Example:
+    prompt, reply = alpaca_prompt(record, templates), record.filled("output")
+    if isinstance(prompt, str):
+        return exchange(prompt, reply, separator="\n\n")
+    return parse_chat(prompt + as_turns(reply, "assistant"))
 
 
 def from_prompt_completion(record: Record, templates: Templates) -> Example:
-    def side(key: str) -> Any:
-        if key in templates:
-            return templates[key].turns(record) or templates[key].fill_required(record)
-        match record.require(key):
-            case [{"role": _, "content": _}, *_] as turns:  # Even with a role that is unknown, and will be refused.
-                return turns
-        return record.turns(key) or record.filled(key)
-
-    prompt, completion = side("prompt"), side("completion")
+    prompt, completion = (text_or_turns(key, record, templates) for key in ("prompt", "completion"))
     if isinstance(prompt, str) and isinstance(completion, str):
-        return _exchange(prompt, completion, separator="")
-    context = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    replies = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+        return exchange(prompt, completion, separator="")
+    context, replies = as_turns(prompt, "user"), as_turns(completion, "assistant")
     if replies[: len(context)] == context and len(replies) > len(context):  # The completion repeats the prompt.
         replies = replies[len(context) :]
     return parse_chat(context + replies, context=len(context))
@@ -81,8 +97,8 @@ def from_squad(record: Record, templates: Templates) -> Example:
             raise BrokenRow(f"the column 'answers' must hold a list of answer texts, but is {excerpt(other)}")
     reply = _cell("completion", record, templates, column="answer")
     if "prompt" in templates:
-        return _exchange(_cell("prompt", record, templates), reply, separator="")
-    return _exchange(f"Context: {record.filled('context')}\nQuestion: {record.filled('question')}\nAnswer:", reply, " ")
+        return exchange(_cell("prompt", record, templates), reply, separator="")
+    return exchange(f"Context: {record.filled('context')}\nQuestion: {record.filled('question')}\nAnswer:", reply, " ")
 
 
 def from_hellaswag(record: Record, templates: Templates) -> Example:
@@ -90,7 +106,7 @@ def from_hellaswag(record: Record, templates: Templates) -> Example:
     label = record.filled("label").strip()
     if not endings.get(label, "").strip():
         raise BrokenRow(f"the label {excerpt(label)} does not pick one of the {len(endings)} endings, counted from 0")
-    return _exchange(record.filled("ctx"), endings[label], separator=" ")
+    return exchange(record.filled("ctx"), endings[label], separator=" ")
 
 
 def from_tokenized(record: Record, templates: Templates) -> Example:
@@ -131,7 +147,7 @@ def _integers(record: Record, column: str) -> NDArray[np.int64]:
 
 
 class Format(NamedTuple):
-    convert: Callable[[Record, Templates], Example]
+    convert: Callable[[Record, Templates], Example | Pair]
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
     has_turns: bool = True

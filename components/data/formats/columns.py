@@ -151,11 +151,12 @@ class ColumnTemplate:
         if any(part[0] in ("{", "}") for part in parts):
             raise UserError(f"{key}: a brace in {excerpt(source)} has no partner. Write {{{{ and }}}} for braces.")
         self.columns = [part[1] for part in parts if part[1]]
+        is_one_column = len(self.columns) == 1 and source.strip() == f"{{{self.columns[0]}}}"
+        self.only_column = self.columns[0] if is_one_column else None
 
     def turns(self, record: Record) -> list[Any] | None:
         """The turns of the column that is the whole template."""
-        is_one_column = len(self.columns) == 1 and self.source.strip() == f"{{{self.columns[0]}}}"
-        return record.turns(self.columns[0]) if is_one_column else None
+        return record.turns(self.only_column) if self.only_column else None
 
     def fill(self, record: Record) -> str:
         return _TEMPLATE_PART.sub(lambda part: _field(record, part[1]) if part[1] else part[0][0], self.source)

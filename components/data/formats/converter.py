@@ -11,8 +11,9 @@ from meshtune.components.data import dialects
 from meshtune.components.data.formats import misfit
 from meshtune.components.data.formats.builtin import FORMATS, flatten_squad, with_aligned_labels
 from meshtune.components.data.formats.columns import ColumnTemplate, Record, is_empty
-from meshtune.components.data.formats.examples import Chat, Example
+from meshtune.components.data.formats.examples import Chat, Example, Pair
 from meshtune.components.data.formats.messages import parse_chat
+from meshtune.components.data.formats.pairs import PAIR_FORMATS, SIDES, holds_plain_text, holds_tokens
 from meshtune.components.data.formats.tool_calls import parse_tools
 from meshtune.components.data.formats.unused_columns import UnusedColumns
 from meshtune.components.data.reading.rows import BrokenRow, Reading, Row, column_key, excerpt
@@ -26,42 +27,39 @@ _OPTIONS = "chat_template_kwargs"
 class Converter:
     """The first row decides the format."""
 
-    def __init__(self, config: DatasetConfig, section: str) -> None:
-        self._config, self._section = config, section
-        sources = {key: getattr(config, key) for key in ("system", "prompt", "completion", "text")}
+    def __init__(self, config: DatasetConfig, section: str, pairs: bool) -> None:
+        self._config, self._section, self._pairs = config, section, pairs
+        self._formats = PAIR_FORMATS if pairs else FORMATS
+        sources = {key: getattr(config, key) for key in ("system", "prompt", "completion", "text", *SIDES)}
         self._templates = {
             key: ColumnTemplate(source, f"{section}.{key}") for key, source in sources.items() if source is not None
         }
         self._is_worded = bool(self._templates.keys() - {"system"})
         if config.messages is not None:
-            self._candidates: list[str] = ["messages"]
             self._set_chat_column(config.messages)
-        elif config.format != "auto":
-            self._candidates = [config.format]
-        elif "prompt" in self._templates or "completion" in self._templates:
-            self._candidates = ["squad", "prompt_completion"]
-        else:
-            self._candidates = ["text"] if "text" in self._templates else list(FORMATS)
+        self._candidates = self._candidate_formats()
         self._ignored = set(map(column_key, config.ignore_columns))
         self.format: str | None = None
         self.unused_columns: list[str] = []
-        detects = len(self._candidates) == len(FORMATS)
+        self.hint = ""
+        """What to add to a refusal of the rows, since it may be the cause."""
+        detects = config.format == "auto" and self._templates.keys() <= {"system"}
         self.reading = Reading(self.fits, config.name, config.encoding, config.quoting, detects, section)
 
     def rows(self, source: Source, limit: int | None) -> Iterator[Row]:
         return islice(flatten_squad(source.rows(self.reading)), limit)
 
     def examples(self, source: Source, limit: int) -> Iterator[Example]:
-        """Those of the first rows that are not broken."""
+        """Those of the first rows that are not broken. Of a pair, the chosen one."""
         for row in self.rows(source, limit):
             with suppress(BrokenRow):
-                yield self.convert(row)[0]
+                yield self.convert(row)[0][0]
 
     def fits(self, columns: Iterable[str]) -> bool:
         return self._first_fit(columns) is not None
 
-    def convert(self, row: Row) -> tuple[Example, set[str]]:
-        """The example, and what the user should know about the row."""
+    def convert(self, row: Row) -> tuple[list[Example], set[str]]:
+        """The example, or the two of a pair, and what the user should know about the row."""
         origin, cells = row
         if isinstance(cells, BrokenRow):
             raise cells
@@ -69,15 +67,19 @@ class Converter:
             cells = {column: cell for column, cell in cells.items() if column_key(column) not in self._ignored}
         record = Record(cells)
         name = self.format or self._choose(origin, record)
-        self._unused.check(origin, record, FORMATS[name].has_turns)
-        example = FORMATS[name].convert(record, self._templates)
-        if isinstance(example, Chat):
-            return self._completed(example, record, FORMATS[name].has_tools), record.notes | example.notes
-        if "system" in self._templates:
-            raise UserError(f"{self._section}.system is set, but {origin} is {name} data, with no turns. Remove it.")
-        if isinstance(example, Sample) and self._config.shifted_labels:
-            example = with_aligned_labels(example, record.notes)
-        return example, record.notes
+        self._unused.check(origin, record, self._formats[name].has_turns)
+        found = self._formats[name].convert(record, self._templates)
+        examples = list(found) if isinstance(found, Pair) else [found]
+        for index, example in enumerate(examples):
+            if isinstance(example, Chat):
+                examples[index] = self._completed(example, record, self._formats[name].has_tools)
+                record.notes |= example.notes
+            elif "system" in self._templates:
+                key = f"{self._section}.system"
+                raise UserError(f"{key} is set, but {origin} is {name} data, with no turns. Remove it.")
+            elif isinstance(example, Sample) and self._config.shifted_labels:
+                examples[index] = with_aligned_labels(example, record.notes)
+        return examples, record.notes
 
     def conclude(self) -> None:
         if self.format:
@@ -105,6 +107,19 @@ class Converter:
         texts = (_system_text(record, column) for column in self._system_columns if column_key(column) in present)
         return next(filter(str.strip, texts), "")
 
+    def _candidate_formats(self) -> list[str]:
+        if "messages" in self._templates:
+            return ["messages"]
+        if self._config.format != "auto":
+            return [self._config.format]
+        if self._pairs and "prompt" in self._templates:
+            return ["explicit"]
+        if self._pairs:
+            return [name for name in PAIR_FORMATS if name != "tokenized" and not (name == "openai" and self._is_worded)]
+        if "prompt" in self._templates or "completion" in self._templates:
+            return ["squad", "prompt_completion"]
+        return ["text"] if "text" in self._templates else list(FORMATS)
+
     def _set_chat_column(self, column: str) -> None:
         self._templates["messages"] = template = ColumnTemplate("", f"{self._section}.messages")
         template.columns = [column]
@@ -112,7 +127,7 @@ class Converter:
     def _needed(self, name: str) -> list[str]:
         """The format's own columns, except where a template stands in, and those that the templates name."""
         named = [column for template in self._templates.values() for column in template.columns]
-        own = [column for column in FORMATS[name].required if column not in self._templates]
+        own = [column for column in self._formats[name].required if column not in self._templates]
         return own + [column for column in named if (name, column) != ("squad", "answer")]
 
     def _first_fit(self, columns: Iterable[str]) -> str | None:
@@ -123,9 +138,11 @@ class Converter:
         for key, template in self._templates.items():
             if key not in ("system", "messages") and template.source in record.cells:
                 raise UserError(f'{self._section}.{key} is a template. For the column, write "{{{template.source}}}".')
+        if self._pairs and self._config.format == "auto" and holds_tokens(record, self._templates):
+            self._candidates = ["tokenized"]
         name = self._first_fit(record.cells)
         chats = [column for column in record.cells if _is_whole_chat(record.structure(column))]
-        may_search = "messages" in self._candidates and "messages" not in self._templates
+        may_search = not self._pairs and "messages" in self._candidates and "messages" not in self._templates
         is_clear = len(chats) == 1 and not misfit.has_reply(record) and not column_key(chats[0]).startswith("rejected")
         if name is None and may_search and is_clear:
             self._set_chat_column(chats[0])
@@ -134,23 +151,53 @@ class Converter:
             last = self._candidates[-1]
             needs = f"format {last} needs the columns {', '.join(map(repr, self._needed(last)))}"
             problem = "no format fits" if self.reading.detects else needs
-            raise UserError(f"{origin}: {misfit.explain(record, self._section, self._templates, problem, chats)}")
-        used = [*self._needed(name), *FORMATS[name].optional]
+            cause = misfit.explain(record, self._section, self._templates, problem, chats, self._pairs)
+            raise UserError(f"{origin}: {cause}")
+        used = [*self._needed(name), *self._formats[name].optional]
         self._system_columns = [
             column for column in dialects.SYSTEM_COLUMNS if column == "system" or column not in used
         ]
-        if FORMATS[name].has_turns:
+        if self._formats[name].has_turns:
             used += [*dialects.SYSTEM_COLUMNS, _OPTIONS]
-        if FORMATS[name].has_tools and not self._is_worded:
+        if self._formats[name].has_tools and not self._is_worded:
             used += dialects.TOOL_COLUMNS
         self._unused = UnusedColumns(self._section, used, self._is_worded)
-        self.format, self.unused_columns = name, self._unused.among(record.cells)
+        self.unused_columns = self._unused.among(record.cells)
+        self._check_pairing(origin, record, name)
+        self.format = name
         if may_search and chats and name not in ("messages", "sharegpt", "tokenized") and chats[0] not in used:
             self.reading.warn(
                 f"{origin}: the column {excerpt(chats[0])} holds a chat, but the rows are read as {name}. "
                 f"To train on the chat, name the column with {self._section}.messages."
             )
         return name
+
+    def _check_pairing(self, origin: str, record: Record, name: str) -> None:
+        if not self._pairs and misfit.is_pair(Record(dict.fromkeys(self.unused_columns))):
+            self.hint = f" {misfit.USE_DPO}"
+            self.reading.warn(f"{origin} has a chosen and a rejected reply, which are not used.{self.hint}")
+        # Replies that happen to start alike would pass for texts that start with their prompt.
+        is_guess = name == "implicit" and self._config.format == "auto" and holds_plain_text(record, self._templates)
+        if is_guess and (column := misfit.likely_prompt(record, self.unused_columns)):
+            raise UserError(
+                f'{origin}: no column is known as the prompt. Name it, as in {self._section}.prompt: "{{{column}}}". '
+                f"If chosen and rejected each start with their prompt, set {self._section}.format: implicit."
+            )
+
+
+def check_method(config: DatasetConfig, section: str, pairs: bool) -> None:
+    """Refuses keys that are for pairs if the method takes none, and the other way round."""
+    keys = ("completion", "text") if pairs else SIDES
+    wrong = [f"{key} is set" for key in keys if getattr(config, key) is not None]
+    if config.format != "auto" and config.format not in (PAIR_FORMATS if pairs else (*FORMATS, "megatron")):
+        wrong.append(f"format is {config.format}")
+    if wrong and pairs:
+        raise UserError(f"{section}.{wrong[0]}, which is not for pairs. {misfit.needs_pairs(section)}")
+    if wrong:
+        fix = f"Or remove that key, and name one reply with {section}.completion."
+        raise UserError(f"{section}.{wrong[0]}, but the method takes no pairs. {misfit.USE_DPO} {fix}")
+    if pairs and config.train_on == "all":
+        raise UserError(f"{section}.train_on is all, but of a pair only the replies are compared. Remove it.")
 
 
 def _system_text(record: Record, column: str) -> str:

@@ -1,7 +1,7 @@
-"""The three things that a row can mean. Every format is converted to one of them."""
+"""The things that a row can mean. Every format is converted to one of them."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshtune.components.data.sample import Sample
 
@@ -26,6 +26,15 @@ class Chat:
 @dataclass(frozen=True)
 class Document:
     text: str
+    reply_start: int | None = None
+    """Where the reply starts in a text that holds its prompt too. None if all of it is trained."""
 
 
 Example = Chat | Document | Sample
+
+
+class Pair(NamedTuple):
+    """Two examples of one kind, each whole, with the same prompt."""
+
+    chosen: Example
+    rejected: Example

@@ -2,18 +2,22 @@
 
 from meshtune.components.data.dialects import MEDIA_KEYS, is_turn
 from meshtune.components.data.formats.columns import Record, Templates, is_empty
+from meshtune.components.data.formats.pairs import OPENAI_SIDES, SIDES
 from meshtune.components.data.reading.rows import column_key, excerpt
 from meshtune.components.errors import suggest
 
 _PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input", "text")
 _REPLIES = ("completion", "answer", "response", "output", "chosen", "solution", "target", "ideal")
-_NEVER = ("id", "idx", "index", "uuid", "rejected", "system", *MEDIA_KEYS)
+_NEVER = ("id", "idx", "index", "uuid", "non_preferred_output", "system", *MEDIA_KEYS)
+USE_DPO = "To train on preference pairs, set method.name: dpo."
 
 
-def explain(record: Record, section: str, templates: Templates, problem: str, whole_chats: list[str]) -> str:
+def explain(
+    record: Record, section: str, templates: Templates, problem: str, whole_chats: list[str], pairs: bool
+) -> str:
     """`whole_chats` are the columns that hold both a prompt and a reply."""
     found = f"The columns are: {', '.join(map(excerpt, list(record.cells)[:30])) or 'none'}."
-    showable = [column for column in record.cells if column.isprintable() and len(column) < 60]
+    showable = _showable(record)
     present = set(map(column_key, record.cells))
     for key, template in templates.items():
         if missing := [column for column in template.columns if column_key(column) not in present]:
@@ -22,7 +26,28 @@ def explain(record: Record, section: str, templates: Templates, problem: str, wh
                 hint = "Write {{ and }} for braces that are text."
             return f"{section}.{key} names the column {missing[0]!r}, which is not there. {found} {hint}"
     columns = [column for column in showable if not _is_bookkeeping(column)]
-    return f"{problem}. {found} {_advice(record, section, columns, whole_chats)}"
+    if pairs:
+        return f"{problem}. {found} {needs_pairs(section)}"
+    advice = _advice(record, section, columns, whole_chats)
+    return f"{problem}. {found} {f'{USE_DPO} Or train on one reply. ' if is_pair(record) else ''}{advice}"
+
+
+def needs_pairs(section: str) -> str:
+    return (
+        f"The method needs preference pairs. Name their replies with {section}.chosen and {section}.rejected, "
+        'as in "{column}", or set method.name: sft for rows with one reply.'
+    )
+
+
+def is_pair(record: Record) -> bool:
+    return any(set(map(column_key, record.cells)) >= set(sides) for sides in (SIDES, OPENAI_SIDES))
+
+
+def likely_prompt(record: Record, unused: list[str]) -> str | None:
+    """Of the `unused` columns, one that may hold the prompt."""
+    columns = [column for column in _showable(record) if column in unused and not _is_bookkeeping(column)]
+    texts = [column for column in columns if record.turns(column) or _is_wordy(record.cells[column])]
+    return _named(columns, _PROMPTS) or next(iter(texts), None)
 
 
 def _advice(record: Record, section: str, columns: list[str], whole_chats: list[str]) -> str:
@@ -50,6 +75,14 @@ def _advice(record: Record, section: str, columns: list[str], whole_chats: list[
 def has_reply(record: Record) -> bool:
     """Whether a column is named like a reply, and is text. A chat beside it may be only what came before."""
     return any(column_key(name) in _REPLIES and _is_plain(record.structure(name)) for name in record.cells)
+
+
+def _showable(record: Record) -> list[str]:
+    return [column for column in record.cells if column.isprintable() and len(column) < 60]
+
+
+def _is_wordy(cell: object) -> bool:
+    return isinstance(cell, str) and " " in cell.strip()
 
 
 def _is_bookkeeping(column: str) -> bool:

@@ -56,7 +56,8 @@ def _table_rows(frame: dict[str, Any], reading: Reading) -> list[dict[str, Any]]
         return [dict(zip(frame, row, strict=True)) for row in zip(*columns, strict=True)]
     if not columns or not all(isinstance(cells, dict) and cells.keys() == columns[0].keys() for cells in columns):
         return None
-    if is_turn(columns[0]) or is_text_part(columns[0], typed=True):
+    is_tokenized_pair = "input_ids" in columns[0] and ("chosen" in frame or reading.fits(frame))
+    if is_tokenized_pair or is_turn(columns[0]) or is_text_part(columns[0], typed=True):
         return None
     if _are_numbers(frame) or (reading.fits(columns[0]) and not reading.fits(frame)):
         return columns

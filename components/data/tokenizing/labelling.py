@@ -52,7 +52,9 @@ class Labeller:
         """Does all that can fail for one row, so that `finish` can work on many."""
         if isinstance(example, Document):
             parse = self._config.parse_special_tokens is not False
-            draft = Draft(self._plain(example.text, parse), plain=True, label_all=True, is_document=True)
+            rendering, is_whole = self._plain(example.text, parse), example.reply_start is None
+            rendering.spans += [] if example.reply_start is None else [(example.reply_start, len(example.text))]
+            draft = Draft(rendering, plain=True, label_all=is_whole, is_document=is_whole)
         elif self._chat_template is None:
             draft = self._join(example)
         else:
@@ -62,7 +64,18 @@ class Labeller:
             self._check(draft.reply)
         return draft
 
-    def shortened(self, draft: Draft, max_length: int) -> Draft:
+    def drafts(self, examples: list[Chat | Document]) -> list[Draft]:
+        """Of a row's example, or of the two in its pair, and no longer than `max_length` needs."""
+        drafts = list(map(self.draft, examples))
+        start = min((start for draft in drafts for start, _ in draft.rendering.spans[:1]), default=0)
+        if len({draft.rendering.text[:start] for draft in drafts}) > 1:
+            raise BrokenRow(
+                "chosen and rejected differ before their first labelled token, as the chat template writes them. "
+                f"Set {self._section}.chat_template to one that suits this data, and leave {self._section}.train_on out"
+            )
+        return [self._shortened(draft, self._config.max_length) for draft in drafts]
+
+    def _shortened(self, draft: Draft, max_length: int) -> Draft:
         """Without the text that lies far beyond `max_length` tokens. A document is split instead, and stays whole."""
         if draft.is_document:
             return draft
@@ -174,3 +187,15 @@ class Labeller:
         for start, end in spans:
             labels[start:end] = input_ids[start:end]
         return Sample(input_ids, labels)
+
+
+def align_replies(pair: list[Sample]) -> None:
+    """Labels both replies from the same place on, so that all before it is the same tokens.
+
+    A reply's first token may merge with the prompt's last, or a template may put more before one reply than the other.
+    """
+    starts = [int(np.argmax(sample.labels != IGNORE_INDEX)) for sample in pair]
+    differs = np.not_equal(*(sample.input_ids[: min(starts)] for sample in pair))
+    shared = int(np.argmax(np.append(differs, True)))
+    for sample, start in zip(pair, starts, strict=True):
+        sample.labels[shared:start] = sample.input_ids[shared:start]

@@ -7,10 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.data.formats.converter import Converter
+from meshtune.components.data.formats.misfit import needs_pairs
 from meshtune.components.data.progress import progress
 from meshtune.components.data.reading.rows import BrokenRow, Row, excerpt
 from meshtune.components.data.reading.sources import Source
@@ -19,7 +21,7 @@ from meshtune.components.data.tokenizing.cache import cached, file_digest
 from meshtune.components.data.tokenizing.chat_template import Templates
 from meshtune.components.data.tokenizing.encoder import tokenizer_digest
 from meshtune.components.data.tokenizing.fitting import check_vocabulary, split_document
-from meshtune.components.data.tokenizing.labelling import Draft, Labeller
+from meshtune.components.data.tokenizing.labelling import Draft, Labeller, align_replies
 from meshtune.components.data.tokenizing.megatron import open_megatron
 from meshtune.components.data.tokenizing.store import StoreWriter, TokenStore, write_store
 from meshtune.components.errors import UserError
@@ -44,12 +46,16 @@ class Preparation:
     vocab_size: int
     length_key: str
     """The key that `config.max_length` came from, to name it in messages."""
+    pairs: bool
+    """Whether each row gives two samples: the chosen one, then the rejected one."""
 
     def open(self) -> TokenStore:
         wanted, found = self.config.format, self.source.is_megatron
         if wanted != "auto" and (wanted == "megatron") != found:
             kind = "is" if found else "is not"
             raise UserError(f"{self.section}.format is {wanted}, but {self.config.path} {kind} a .bin and .idx pair.")
+        if found and self.pairs:
+            raise UserError(f"{self.config.path} is Megatron data, which holds documents. {needs_pairs(self.section)}")
         if found:
             if templates := [key for key in _NEED_COLUMNS if getattr(self.config, key)]:
                 raise UserError(f"{self.section}.{templates[0]} is set, but Megatron data has no columns. Remove it.")
@@ -63,7 +69,7 @@ class Preparation:
             if self._contents() != contents:
                 raise UserError(f"{self.config.path} changed while it was being read. Run again when it is complete.")
 
-        options = self.config.model_dump(exclude=_NOT_IN_KEY)
+        options = self.config.model_dump(exclude=_NOT_IN_KEY) | {"pairs": self.pairs}
         tokenizer = None if self.tokenizer is None else tokenizer_digest(self.tokenizer)
         wording = [self.section, self.length_key, self.source.label]  # Stored origins and notes hold these.
         return cached([contents, options, tokenizer, self.chat_template, self.vocab_size, wording], build, TokenStore)
@@ -85,7 +91,7 @@ class _Build:
     def __init__(self, job: Preparation, writer: StoreWriter) -> None:
         self._job, self._config = job, job.config
         self._writer, self._summary = writer, writer.summary
-        self._converter = Converter(job.config, job.section)
+        self._converter = Converter(job.config, job.section, job.pairs)
         self._first_fault: _Fault | None = None
 
     def run(self) -> None:
@@ -101,24 +107,24 @@ class _Build:
         self._conclude()
 
     def _process(self, rows: Iterable[Row]) -> None:
-        batch: list[tuple[int, str, Draft]] = []
+        batch: list[tuple[int, str, list[Draft]]] = []
         characters = 0
         for row, (origin, cells) in enumerate(rows):
             if self._has_seen_enough():
                 break
             self._summary.rows += 1
             try:
-                example, notes = self._converter.convert(Row(origin, cells))
-                if isinstance(example, Sample):
-                    self._store(row, origin, example, notes)
+                examples, notes = self._converter.convert(Row(origin, cells))
+                if samples := [example for example in examples if isinstance(example, Sample)]:
+                    self._store(row, origin, samples, notes)
                     continue
-                draft = self._labeller.shortened(self._labeller.draft(example), self._config.max_length)
-                draft.rendering.notes |= notes
+                drafts = self._labeller.drafts([example for example in examples if not isinstance(example, Sample)])
+                drafts[0].rendering.notes |= notes
             except BrokenRow as fault:
                 self._count_broken(origin, fault)
                 continue
-            batch.append((row, origin, draft))
-            characters += len(draft.rendering.text) + 100
+            batch.append((row, origin, drafts))
+            characters += sum(len(draft.rendering.text) + 100 for draft in drafts)
             if characters >= _CHARACTERS_PER_BATCH:
                 self._tokenise(batch)
                 batch, characters = [], 0
@@ -126,8 +132,9 @@ class _Build:
             self._tokenise(batch)
 
     def _count(self) -> int | None:
+        converter = Converter(self._config, self._job.section, self._job.pairs)
         try:
-            return sum(1 for _ in Converter(self._config, self._job.section).rows(self._job.source, self._config.limit))
+            return sum(1 for _ in converter.rows(self._job.source, self._config.limit))
         except UserError:
             return None  # The real pass reports it, unless an earlier row is at fault.
 
@@ -138,40 +145,54 @@ class _Build:
             raise UserError(f"{job.config.origin} holds text, but the model has no tokenizer. Set model.tokenizer.")
         return Labeller(job.config, job.section, job.tokenizer, job.chat_template)
 
-    def _tokenise(self, batch: list[tuple[int, str, Draft]]) -> None:
-        finished = self._labeller.finish([draft for _, _, draft in batch])
-        for (row, origin, draft), tokens in zip(batch, finished, strict=True):
+    def _tokenise(self, batch: list[tuple[int, str, list[Draft]]]) -> None:
+        finished = iter(self._labeller.finish([draft for _, _, drafts in batch for draft in drafts]))
+        for row, origin, drafts in batch:
+            samples = [next(finished) for _ in drafts]
+            if self._job.pairs and all(sample.num_label_tokens for sample in samples):
+                align_replies(samples)
+            notes = {note for draft in drafts for note in draft.rendering.notes}
             try:
-                self._store(row, origin, tokens, draft.rendering.notes, has_reply=bool(draft.rendering.spans))
+                self._store(row, origin, samples, notes, has_reply=bool(drafts[0].rendering.spans))
             except BrokenRow as fault:
                 self._count_broken(origin, fault)
         self._summary.stop_token_ids = sorted(self._labeller.stop_token_ids)
         self._summary.used_chat_template = self._labeller.used_chat_template
 
-    def _store(self, row: int, origin: str, tokens: Sample, notes: set[str], has_reply: bool = False) -> None:
-        check_vocabulary(tokens, self._job.vocab_size)
+    def _store(self, row: int, origin: str, whole: list[Sample], notes: set[str], has_reply: bool = False) -> None:
+        """`whole` is the row's sample, or the two of its pair. They are kept or dropped together."""
+        summary, max_length = self._summary, self._config.max_length
+        for sample in whole:
+            check_vocabulary(sample, self._job.vocab_size)
         for note in sorted(notes):
-            self._summary.note(note, origin)
-        whole, summary = Sample(tokens.input_ids, tokens.labels, origin), self._summary
-        max_length = self._config.max_length
-        limit = f"{self._job.length_key} ({max_length})"
+            summary.note(note, origin)
         if self._converter.format == "text":
-            for low, high in split_document(len(whole), max_length):
-                self._writer.add(Sample(whole.input_ids[low:high], whole.labels[low:high], origin), row)
+            for low, high in split_document(len(whole[0]), max_length):
+                self._writer.add(Sample(whole[0].input_ids[low:high], whole[0].labels[low:high], origin), row)
             return
-        kept = Sample(whole.input_ids[:max_length], whole.labels[:max_length], origin)
-        if not kept.num_label_tokens:
-            if whole.num_label_tokens or self._converter.format != "tokenized":
-                summary.dropped_rows += 1
-                is_cut_off = has_reply or whole.num_label_tokens
+        kept = [Sample(sample.input_ids[:max_length], sample.labels[:max_length], origin) for sample in whole]
+        limit = f"{self._job.length_key} ({max_length})"
+        if not all(sample.num_label_tokens for sample in kept):
+            is_cut_off = has_reply or all(sample.num_label_tokens for sample in whole)
+            if self._job.pairs:
+                cause = "chosen or rejected has no labelled reply" + (f" within {limit}" if is_cut_off else "")
+            else:
                 cause = f"no label is left within {limit}" if is_cut_off else "every reply has weight 0"
+            if is_cut_off or self._job.pairs or self._converter.format != "tokenized":
+                summary.dropped_rows += 1
                 summary.note(f"are dropped, as {cause}", origin)
                 return
             summary.note("have no label", origin)
-        if len(kept) < len(whole):
+        if max(map(len, whole)) > max_length:
             summary.cut_rows += 1
             summary.note(f"are cut to {limit}, and lose their end", origin)
-        self._writer.add(kept, row)
+        if self._job.pairs and _are_identical(*kept):
+            when = "" if _are_identical(*whole) else f" within {limit}"
+            summary.note(
+                f"have identical chosen and rejected replies{when}. They are kept, but show no preference", origin
+            )
+        for sample in kept:
+            self._writer.add(sample, row)
 
     def _count_broken(self, origin: str, fault: BrokenRow) -> None:
         message = f"{origin}: {str(fault).rstrip('.')}"
@@ -185,26 +206,30 @@ class _Build:
             return False
         return self._summary.rows - fault.rows_read >= _SURVEY_ROWS or time.monotonic() - fault.time > _SURVEY_SECONDS
 
-    def _refusal(self, fault: _Fault) -> UserError:
+    def _refusal(self, fault: _Fault) -> str:
         broken, read = self._summary.skipped_rows, self._summary.rows
         if 2 * broken < read or (broken == 1 and read > 1):
-            return UserError(
-                f"{fault.message}. To leave such rows out, set {self._job.section}.skip_broken_rows: true."
-            )
-        return UserError(f"{fault.message}." + (f" {broken:,} of the first {read:,} rows fail." if read > 1 else ""))
+            return f"{fault.message}. To leave such rows out, set {self._job.section}.skip_broken_rows: true."
+        return f"{fault.message}." + (f" {broken:,} of the first {read:,} rows fail." if read > 1 else "")
 
     def _conclude(self) -> None:
         if self._first_fault is not None:
-            raise self._refusal(self._first_fault)
+            raise UserError(self._refusal(self._first_fault) + self._converter.hint)
         self._converter.conclude()
         summary, label = self._summary, self._job.source.label
         summary.format = self._converter.format or ""
         if not summary.rows:
             raise UserError(f"{label} holds no rows.")
         if not self._writer.label_count:
-            raise UserError(" ".join([f"{label} has no token to train on.", *summary.sentences()]))
+            raise UserError(
+                " ".join([f"{label} has no token to train on.", *summary.sentences()]) + self._converter.hint
+            )
         if unused := ", ".join(map(excerpt, self._converter.unused_columns[:20])):
             remark = f"{label}: columns that are not used: {unused}."
             if summary.format == "text" and self._config.format == "auto" and self._config.text is None:
                 remark += f" To train on replies, set {self._job.section}.prompt and {self._job.section}.completion."
             summary.remarks.append(remark)
+
+
+def _are_identical(first: Sample, second: Sample) -> bool:
+    return np.array_equal(first.input_ids, second.input_ids) and np.array_equal(first.labels, second.labels)

@@ -37,19 +37,19 @@ def write_jsonl(path, rows):
     return path
 
 
-def load_mix(train, validation=(), *, tokenizer=TOKENIZER, vocab_size=1000, pack=0, seed=0):
+def load_mix(train, validation=(), *, tokenizer=TOKENIZER, vocab_size=1000, pack=0, seed=0, pairs=False):
     def configs(entries):
         return [DatasetConfig(**{**entry, "path": str(entry["path"])}) for entry in entries]
 
     packing = PackedSequenceConfig(packed_sequence_size=pack)
     return load_corpus(
-        configs(train), configs(validation), packing, tokenizer=tokenizer, vocab_size=vocab_size, seed=seed
+        configs(train), configs(validation), packing, tokenizer=tokenizer, vocab_size=vocab_size, seed=seed, pairs=pairs
     )
 
 
 def load(path, **keys):
     """`keys` are the dataset's, and those of `load_mix`."""
-    options = {key: keys.pop(key) for key in ("tokenizer", "vocab_size", "pack", "seed") if key in keys}
+    options = {key: keys.pop(key) for key in ("tokenizer", "vocab_size", "pack", "seed", "pairs") if key in keys}
     return load_mix([{"path": path, **keys}], **options)
 
 

@@ -71,6 +71,11 @@ def test_an_edit_is_seen_though_size_and_time_are_the_same(path, edited, old, ne
     assert tokens_of(load(path, chat_template=str(template))) != before
 
 
+def test_pairs_and_single_replies_of_one_file_are_cached_apart(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"instruction": "Hi", "output": "a", "chosen": "b", "rejected": "c"}])
+    assert [len(tokens_of(load(path, pairs=pairs))) for pairs in (False, True, False)] == [1, 2, 1]
+
+
 def test_the_key_covers_the_code_of_every_subfolder(tmp_path, monkeypatch):
     code = shutil.copytree(Path(cache.__file__).parents[1], tmp_path / "data", ignore=shutil.ignore_patterns("*.pyc"))
     monkeypatch.setattr(cache, "__file__", str(code / "tokenizing" / "cache.py"))
