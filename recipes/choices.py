@@ -27,7 +27,7 @@ def corpus_of(config: Config, source: ModelSource) -> Corpus:
         tokenizer=source.tokenizer,
         vocab_size=source.vocab_size,
         seed=config.seed,
-        **({"pairs": True} if config.method.pairs else {}),
+        pairs=config.method.pairs,
     )
 
 

@@ -24,7 +24,7 @@ from meshtune.components.data.formats.pairs import SIDES
 from meshtune.components.data.sample import Sample
 from meshtune.components.errors import UserError
 from meshtune.components.model.source import ModelSource
-from meshtune.recipes.choices import corpus_of, dropouts, splitter_of
+from meshtune.recipes.choices import corpus_of, dropouts, group_size, splitter_of
 
 _SAMPLES_SHOWN = 3
 _STEPS_SAMPLED = 50
@@ -77,7 +77,8 @@ def _saving(config: Config, model: ModelSource, batches: GlobalBatches) -> str:
     splitter = splitter_of(config, model, config.distributed.dp_size or 1, device_type, flat=True)
     steps = [batches[step] for step in range(1, min(batches.steps_per_epoch, _STEPS_SAMPLED) + 1)]
     tokens = sum(len(sample) for samples in steps for sample in samples)
-    computed = sum(len(batch) for samples in steps for of_rank in splitter.split(samples) for batch in of_rank)
+    ranks = [of_rank for samples in steps for of_rank in splitter.split(samples, group_size(config))]
+    computed = sum(len(batch) for of_rank in ranks for batch in of_rank)
     return (
         f"With shared prefixes, the first {len(steps)} step(s) compute {computed:,} of their {tokens:,} tokens: "
         f"{1 - computed / tokens:.0%} fewer, if the model takes the fast path."

@@ -111,12 +111,15 @@ class TrainedRun:
                 print(json.dumps(dict(zip(columns, row, strict=True)), ensure_ascii=False), file=file)
 
     def _samples(self, path: str | None, limit: int | None) -> list[Sample]:
-        """Of the file at `path`, read as the training data was, or else of the run's validation data."""
+        """Of the file at `path`, read as the training data was, or of the validation data. Of pairs, the chosen."""
         config, same = self._config, {"chat_template": self._template_setting}
         if self._options.system is not None:
             same["system"] = self._options.system.replace("{", "{{").replace("}", "}}")
-        scored = same | {"train_on": "last_reply", "weight": None, "validation_share": 0}
-        load = partial(load_corpus, tokenizer=self._tokenizer, vocab_size=self._source.vocab_size, seed=config.seed)
+        pairs = config.method.pairs
+        scored = same | {"train_on": "replies" if pairs else "last_reply", "weight": None, "validation_share": 0}
+        load = partial(
+            load_corpus, tokenizer=self._tokenizer, vocab_size=self._source.vocab_size, seed=config.seed, pairs=pairs
+        )
         if path:
             file = {"path": path, "arguments": {}} | dict.fromkeys(("target", "name", "split", "revision", "limit"))
             parts = load([config.datasets[0].model_copy(update=scored | file)], [], PackedSequenceConfig()).train
@@ -126,7 +129,7 @@ class TrainedRun:
             parts = load(train, validation, config.packed_sequence).validation or ()
         else:
             raise UserError("--evaluate: this run has no validation data. Name a file, as in --evaluate test.csv.")
-        rows = [(part.store, index) for part in parts for index in part.samples.tolist()]
+        rows = [(part.store, index) for part in parts for index in part.samples[:: 2 if pairs else 1].tolist()]
         count = min(len(rows), limit or len(rows))
         # Evenly spread, because files are often sorted by their answer.
         return [store[index] for store, index in (rows[place * len(rows) // count] for place in range(count))]
@@ -143,7 +146,8 @@ class TrainedRun:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip()
 
     def _prompter(self) -> Prompter:
-        return Prompter(self._config.datasets[0], self._tokenizer, self._template, self._options.system)
+        dataset, pairs = self._config.datasets[0], self._config.method.pairs
+        return Prompter(dataset, self._tokenizer, self._template, self._options.system, pairs)
 
     def _tuned(self) -> Generator:
         return self._generator(self._source, self._folder.final if self._config.peft else None)

@@ -9,12 +9,14 @@ from pathlib import Path
 import pytest
 import yaml
 
+from meshtune.cli import main
 from meshtune.components.config.dataset import DatasetConfig, with_inherited_keys
 from meshtune.components.data import overview
 from meshtune.components.data.batching.global_batch import GlobalBatches
 from meshtune.components.data.formats.pairs import PAIR_FORMATS
 from meshtune.components.data.prompts import Prompter, before_last_reply
 from meshtune.components.errors import UserError
+from tests.harness import Job
 from tests.tokenizers import CHAT_TEMPLATE, plain_tokenizer, tokenizer_for
 from tests.unit_tests.data.helpers import (
     TOKENIZER,
@@ -347,3 +349,12 @@ def test_a_typed_prompt_gets_the_tokens_of_training(rows, tmp_path, row, typed, 
     dataset = DatasetConfig(path=str(tmp_path / "rows.jsonl"), **keys)
     prompter = Prompter(dataset, tokenizer, tokenizer.chat_template, None, pairs=True)
     assert prompter.ids([prompter.user_turn(typed)]) == before_last_reply(chosen) != []
+
+
+def test_a_dpo_run_is_evaluated_on_its_chosen_replies(tmp_path):
+    job = Job.create(tmp_path, rows=[PAIR, {**PAIR, "chosen": "Late."}], vocab_size=len(TOKENIZER))
+    TOKENIZER.save_pretrained(job.model)
+    job.run("method.name=dpo step_scheduler.max_steps=1")
+    path, output = write_jsonl(tmp_path / "test.jsonl", [PAIR, {**PAIR, "chosen": "Soon."}]), tmp_path / "scored.jsonl"
+    assert main(["generate", str(job.output), "--evaluate", str(path), "--output", str(output)]) == 0
+    assert [json.loads(line)["reference"] for line in output.read_text().splitlines()] == ["Noon.", "Soon."]

@@ -61,3 +61,18 @@ def test_the_dump_does_not_replace_the_dataset(command, tmp_path, capsys):
     assert stopped.value.code == 2
     assert "would overwrite the dataset" in capsys.readouterr().err
     assert (tmp_path / "a.jsonl").read_text() == before
+
+
+def test_pairs_are_shown_counted_and_dumped(command, tmp_path, capsys):
+    pairs = [{"prompt": f"Is it {number}?", "chosen": "Yes", "rejected": "No"} for number in range(5)]
+    path, dump = write_jsonl(tmp_path / "b.jsonl", pairs), tmp_path / "dump.jsonl"
+    keys = ["method.name=dpo", f"dataset.path={path}", "dataset.validation_share=0.2", "seed=0"]
+    assert main([*command, *keys, "--dump", str(dump)]) == 0
+    shown = capsys.readouterr().out
+
+    for role in ("\n", "Validation: "):
+        halves = rf"{role}(b.jsonl:\d), chosen: [^⟦]*⟦Yes<.im_end.>⟧\s+{role}\1, rejected: [^⟦]*⟦No<.im_end.>⟧"
+        assert re.search(halves, shown)
+    assert re.search(r"broken +pairs .*\ntrain: b.jsonl +5 +0 +0 +0 +4 ", shown)
+    assert "Steps per epoch: 2, at 2 pairs per step." in shown
+    assert tokens_of(load(dump, pairs=True)) == tokens_of(load(path, pairs=True, validation_share=0.2))
