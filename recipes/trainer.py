@@ -12,6 +12,7 @@ from torch import Tensor
 from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.config.schema import Config, OptimizerConfig, PeftConfig
 from meshtune.components.data.batching.global_batch import GlobalBatches
+from meshtune.components.data.progress import progress
 from meshtune.components.data.sample import Sample
 from meshtune.components.device.backends import own_backends
 from meshtune.components.engine.batch import StepResult
@@ -92,20 +93,23 @@ class Trainer:
         return self.method.uses_reference and any(map(self.reference.lacks_any, self._distinct_batches()))
 
     @own_backends()
-    def score_with_reference(self, batches: Iterable[list[Sample]] | None = None) -> None:
+    def score_with_reference(self, batches: Sequence[list[Sample]] | None = None) -> None:
         """By default, all that the run will need. The engine has to hold its initial weights."""
         if not self.lacks_reference_scores:
             return
-        logger.info(
-            "Scoring the data with the reference, %s.", self.config.method.reference or "the model as it starts"
-        )
+        count = len(batches) if batches else sum(1 for _ in self._distinct_batches())
+        name = self.config.method.reference or "the model as it starts"
+        logger.info("Scoring %d batches with the reference, %s.", count, name)
         engine = self.engine
         if self.reference_source:
             # Megatron-FSDP needs weights to train, and the user's TP plan may be for another family.
             plain = {"strategy": "fsdp2", "tp_plan": None, "use_hf_tp_plan": False}
             engine = self._engine(self.reference_source, self.config.distributed.model_copy(update=plain), None, None)
             engine.load_initial_weights(self.config.seed)
-        self.reference.compute(batches or self._distinct_batches(), partial(self._score, engine))
+        pending: Iterable[list[Sample]] = batches or self._distinct_batches()
+        if self.mesh.rank == 0:
+            pending = progress(pending, "the reference's scores", lambda: count)
+        self.reference.compute(pending, partial(self._score, engine))
         del engine
         gc.collect()  # A model's hooks make cycles.
 

@@ -1,8 +1,6 @@
 """The reference model's scores. They are computed before the first step, so that no second model stays in memory."""
 
 import hashlib
-import logging
-import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -15,10 +13,7 @@ from torch import Tensor
 from meshtune.components.data.sample import Sample
 from meshtune.components.errors import UserError
 
-logger = logging.getLogger(__name__)
-
 _FILE = "reference_scores.safetensors"
-_SECONDS_BETWEEN_REPORTS = 30
 
 
 class ReferenceScores:
@@ -35,14 +30,10 @@ class ReferenceScores:
 
     def compute(self, batches: Iterable[list[Sample]], score: Callable[[list[Sample]], list[Tensor]]) -> None:
         """Whole global batches, which round as they do in training. A sample keeps the first scores that it got."""
-        reported = time.monotonic()
-        for done, samples in enumerate(batches, 1):
+        for samples in batches:
             if self.lacks_any(samples):
                 for sample, found in zip(samples, score(samples), strict=True):
                     self._scores.setdefault(_key(sample), found.float().numpy())
-            if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
-                reported = time.monotonic()
-                logger.info("The reference has scored %d batches.", done)
 
     def files(self, fingerprint: str) -> dict[str, bytes]:
         """`fingerprint` is the reference model's."""
