@@ -57,7 +57,8 @@ class RunReport:
 
 def _facts_of(trainer: Trainer) -> Facts:
     part = trainer.corpus.train[0]
-    sample = part.store[int(part.samples.min())]
+    first, tokenizer = int(part.samples.min()), trainer.source.tokenizer
+    sample = part.store[first]
     return Facts(
         outcome="running",
         total_steps=trainer.total_steps,
@@ -65,7 +66,8 @@ def _facts_of(trainer: Trainer) -> Facts:
         trained_parameters=trainer.trained_parameters,
         data=list(overview.counts(trainer.corpus)),
         sample_origin=sample.origin,
-        sample=list(overview.passages(sample, trainer.source.tokenizer)),
+        sample=list(overview.passages(sample, tokenizer)),
+        rejected=list(overview.passages(part.store[first + 1], tokenizer)) if trainer.corpus.pairs else [],
     )
 
 

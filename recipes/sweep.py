@@ -19,7 +19,7 @@ from meshtune.components.launch.out_of_memory import after_sigkill
 from meshtune.components.launch.process import StopRequest
 from meshtune.components.launch.sweep_syntax import Point, expand
 from meshtune.components.run.folder import RunFolder
-from meshtune.components.run.metrics import latest
+from meshtune.components.run.metrics import ACCURACY, headline, latest
 
 logger = logging.getLogger(__name__)
 
@@ -93,20 +93,34 @@ def _exit_code(words: list[str], stop: StopRequest) -> int:
 
 
 def _show(runs: Sequence[Run]) -> None:
-    table = Table(*runs[0].point.swept, "status", "step", "loss", "val_loss", "", box=None, pad_edge=False)
     results = [_last_metrics(run.config) if run.config else {} for run in runs]
-    finished = [result for run, result in zip(runs, results, strict=True) if run.status == "finished"]
-    validated = [result for result in finished if math.isfinite(result.get("val_loss", math.nan))]
-    lowest = min(validated, key=lambda result: result["val_loss"], default=None)
-    for run, result in zip(runs, results, strict=True):
-        losses = [f"{result[key]:.4f}" if key in result else "-" for key in ("loss", "val_loss")]
-        mark = "<- lowest" if result is lowest else ""
-        table.add_row(*run.point.swept.values(), run.status, str(result.get("step", "-")), *losses, mark)
+    figures = [_figures(result) for result in results]
+    names = list(dict.fromkeys(["loss", "val_loss", *(name for row in figures for name in row)]))
+    table = Table(*runs[0].point.swept, "status", "step", *names, "", box=None, pad_edge=False)
+    for run, result, row, mark in zip(runs, results, figures, _marks(runs, results), strict=True):
+        cells = [f"{row[name]:.4f}" if name in row else "-" for name in names]
+        table.add_row(*run.point.swept.values(), run.status, str(result.get("step", "-")), *cells, mark)
     console = Console(markup=False, emoji=False, highlight=False, width=400)
     console.print("", table)
     folders = [run.config.output_dir for run, result in zip(runs, results, strict=True) if run.config and result]
     if len(folders) > 1:
         logger.info("To overlay their curves: meshtune report %s", shlex.join(folders))
+
+
+def _figures(result: dict[str, float]) -> dict[str, float]:
+    losses = {key: result[key] for key in ("loss", "val_loss") if key in result}
+    return losses | (headline(result, validation=True) or headline(result, validation=False))
+
+
+def _marks(runs: Sequence[Run], results: Sequence[dict[str, float]]) -> list[str]:
+    """For the best finished run. Losses are comparable only within one method and its settings, such as DPO's beta."""
+    methods = [run.config.method for run in runs if run.config]
+    by_loss = all(method == methods[0] for method in methods)
+    key, choose, mark = ("val_loss", min, "<- lowest") if by_loss else (f"val_{ACCURACY}", max, "<- most accurate")
+    finished = [result for run, result in zip(runs, results, strict=True) if run.status == "finished"]
+    validated = [result for result in finished if math.isfinite(result.get(key, math.nan))]
+    best = choose(validated, key=lambda result: result[key], default=None)
+    return [mark if result is best else "" for result in results]
 
 
 def _last_metrics(config: Config) -> dict[str, float]:

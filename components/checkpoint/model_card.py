@@ -8,28 +8,38 @@ from typing import Any
 import yaml
 
 from meshtune.components.checkpoint.manifest import Manifest
-from meshtune.components.run.metrics import latest, parse_metrics
+from meshtune.components.run.metrics import latest, method_metrics, parse_metrics
 
 _SETTINGS = ("seed", "precision", "step_scheduler", "optimizer", "lr_scheduler", "clip_grad_norm", "peft")
+_METHODS = {
+    "sft": "supervised fine-tuning (SFT)",
+    "dpo": "direct preference optimization (DPO)",
+    "custom": "a loss of its author's own",
+}
 
 
 def write_model_card(folder: Path, manifest: Manifest, metric_lines: bytes, is_adapter: bool) -> None:
     metrics = latest(parse_metrics(metric_lines))
+    progress = {key: metrics[key] for key in ("step", "epoch", "loss", "val_loss") if key in metrics}
+    method = manifest.config.get("method") or {"name": "sft"}  # Runs from before there were others have no such key.
     facts = {
+        "Method": method,
         "Base model": manifest.config["model"] | {"revision": manifest.base_commit},
         "Data": {key: manifest.config[key] for key in ("dataset", "validation_dataset", "packed_sequence")},
         "Settings": {key: manifest.config[key] for key in _SETTINGS},
-        "Final metrics": {key: metrics[key] for key in ("step", "epoch", "loss", "val_loss") if key in metrics},
+        "Final metrics": progress | {key: metrics[key] for key in method_metrics(metrics)},
     }
-    header = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
+    library = "peft" if is_adapter else "transformers"
+    header = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["meshtune", method["name"]]}
     if manifest.base_model and not Path(manifest.base_model).is_absolute():
         header["base_model"] = manifest.base_model
     title = f"# {'A LoRA adapter' if is_adapter else 'A model'} fine-tuned with meshtune"
+    how = f"It was trained with {_METHODS.get(method['name'], method['name'].upper())}."
     sections = [f"## {heading}\n\n{_fenced(contents)}" for heading, contents in facts.items()]
-    card = "\n\n".join([f"---\n{yaml.safe_dump(header)}---", title, *sections])
+    card = "\n\n".join([f"---\n{yaml.safe_dump(header)}---", title, how, *sections])
     (folder / "README.md").write_text(card + "\n", encoding="utf-8")
     identity = {"step": manifest.step, "attempt": manifest.attempt, "revision": manifest.base_commit}
-    (folder / "training.json").write_text(json.dumps(facts["Final metrics"] | _without_unset(identity)))
+    (folder / "training.json").write_text(json.dumps(progress | _without_unset(identity)))
 
 
 def _fenced(contents: dict[str, Any]) -> str:

@@ -4,9 +4,9 @@ import logging
 import sys
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from meshtune.components.run.metrics import Metrics
+from meshtune.components.run.metrics import Metrics, headline
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +17,8 @@ class ConsoleLogger:
     def __init__(self, steps_done: int, total_steps: int) -> None:
         self._total_steps, self._time_left = total_steps, TimeRemainingColumn()
         self._bar = Progress(
-            *("step", MofNCompleteColumn(), BarColumn(), "{task.description}", self._time_left, "left"),
+            *("step", MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False)),
+            *(self._time_left, "left"),
             console=Console(stderr=True),
             speed_estimate_period=_SECONDS_TO_ESTIMATE_FROM,
             auto_refresh=False,
@@ -29,10 +30,11 @@ class ConsoleLogger:
 
     def log(self, metrics: Metrics) -> None:
         step = int(metrics["step"])
+        own = "".join(f"  {name} {value:.3f}" for name, value in headline(metrics, "val_loss" in metrics).items())
         if "val_loss" in metrics:
-            logger.info("step %d/%d  val_loss %.4f", step, self._total_steps, metrics["val_loss"])
+            logger.info("step %d/%d  val_loss %.4f%s", step, self._total_steps, metrics["val_loss"], own)
             return
-        loss, speed = f"loss {metrics['loss']:.4f}", f"{metrics['tokens_per_second']:,.0f} tokens/s"
+        loss, speed = f"loss {metrics['loss']:.4f}{own}", f"{metrics['tokens_per_second']:,.0f} tokens/s"
         self._bar.update(self._task, completed=step, description=f"{loss}  {speed} ", refresh=True)
         if self._bar.disable:
             details = f"grad_norm {metrics['grad_norm']:.3f}  lr {metrics['lr']:.2e}"

@@ -26,10 +26,12 @@ class MlflowTracker:
         self._config, self._run = config, run
         self._mlflow = import_extra("mlflow", extra="mlflow", needed_for="mlflow")
         self._uri = config.tracking_uri or self._mlflow.get_tracking_uri()
+        self._is_folder = urlsplit(self._uri).scheme in ("", "file")
         self._id = ""
+        self._metric_keys: dict[str, str] = {}
 
     def start(self) -> None:
-        if urlsplit(self._uri).scheme in ("", "file"):
+        if self._is_folder:
             # MLflow has retired its folder store, and keeps it for those who ask. Naming a folder is asking.
             os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
         self._client = client = self._mlflow.MlflowClient(self._uri)
@@ -50,7 +52,7 @@ class MlflowTracker:
 
     def send(self, lines: Sequence[Line]) -> None:
         metrics = [
-            self._mlflow.entities.Metric(_key(key), value, int(1000 * line.time), line.step)
+            self._mlflow.entities.Metric(self._metric_key(key), value, int(1000 * line.time), line.step)
             for line in lines
             for key, value in line.values.items()
         ]
@@ -58,6 +60,17 @@ class MlflowTracker:
 
     def finish(self, outcome: Outcome) -> None:
         self._client.set_terminated(self._id, _STATUS[outcome])
+
+    def _metric_key(self, name: str) -> str:
+        """A slash groups charts. In a folder store it also makes a folder, where `loss` and `loss/kl` would collide."""
+        if name not in self._metric_keys:
+            key, taken = "/".join(_key(part) or "_" for part in name.split("/")), self._metric_keys.values()
+            if len(key) > _LONGEST_KEY or (self._is_folder and any(key.startswith(f"{other}/") for other in taken)):
+                key = _key(name)
+            while key in taken or (self._is_folder and any(other.startswith(f"{key}/") for other in taken)):
+                key += "_"
+            self._metric_keys[name] = key
+        return self._metric_keys[name]
 
     def _find_or_create_run(self) -> Any:
         client, config, run = self._client, self._config, self._run

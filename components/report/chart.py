@@ -19,6 +19,7 @@ _RANGE_FOR_A_LOG_SCALE = 30
 
 class Curve(NamedTuple):
     run: int
+    is_validation: bool
     line: str
     """An SVG path through each value, or through each stretch's mean."""
     band: str
@@ -50,17 +51,26 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else _short(value, 4)
 
 
-def draw(key: str, title: str, by_run: Mapping[int, Series], last_step: int, from_zero: bool) -> Chart:
-    finite = {run: series.finite() for run, series in by_run.items()}
+def draw(
+    key: str,
+    title: str,
+    by_run: Mapping[int, Series],
+    last_step: int,
+    from_zero: bool,
+    validation: Mapping[int, Series] | None = None,
+) -> Chart:
+    given = {(run, False): series for run, series in by_run.items()}
+    given |= {(run, True): series for run, series in (validation or {}).items()}
+    finite = {whose: series.finite() for whose, series in given.items()}
     values = np.concatenate([series.values for series in finite.values()])
     axis = _ValueAxis(values if len(values) else np.zeros(1), from_zero)
     stretch = -(-last_step // _MOST_POINTS)
-    curves = [_curve(run, series, stretch, last_step, axis) for run, series in finite.items() if len(series.steps)]
+    curves = [_curve(whose, series, stretch, last_step, axis) for whose, series in finite.items() if len(series.steps)]
 
     notes = ["log scale"] if axis.is_log else []
     if any(curve.band for curve in curves):
         notes.append(f"mean and range per {stretch:,} steps")
-    if missing := sum(len(series.values) for series in by_run.values()) - len(values):
+    if missing := sum(len(series.values) for series in given.values()) - len(values):
         notes.append(f"{missing:,} not finite")
     spacing = max(1, round(_spacing(last_step)))
     x_ticks = [Tick(step / last_step, _label(step)) for step in range(0, last_step + 1, spacing)]
@@ -90,7 +100,7 @@ class _ValueAxis:
         return HEIGHT * (1 - ((np.log10(values) if self.is_log else values) - self._low) / self._span)
 
 
-def _curve(run: int, series: Series, stretch: int, last_step: int, axis: _ValueAxis) -> Curve:
+def _curve(whose: tuple[int, bool], series: Series, stretch: int, last_step: int, axis: _ValueAxis) -> Curve:
     steps, values = series
     is_thinned = len(steps) > _MOST_POINTS
     starts = np.unique((steps - 1) // stretch if is_thinned else steps, return_index=True)[1]
@@ -108,10 +118,10 @@ def _curve(run: int, series: Series, stretch: int, last_step: int, axis: _ValueA
         for mean, low, high in zip(means, lows, highs, strict=True)
     ]
     return Curve(
-        run,
+        *whose,
         line="M" + " ".join(points(means)),
         band="M" + " ".join(points(highs) + points(lows)[::-1]) + "z" if is_thinned else "",
-        dots="".join(f"M{point}h0" for point in points(means)) if len(steps) <= _MOST_DOTS else "",
+        dots="".join(f"M{point}h0" for point in points(means)) if len(steps) <= _MOST_DOTS or whose[1] else "",
         readings=list(zip(firsts.tolist(), lasts.tolist(), words, strict=True)),
     )
 

@@ -7,13 +7,22 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from meshtune.components.errors import UserError
 from meshtune.components.report import chart, summary
-from meshtune.components.report.run import Run
+from meshtune.components.report.run import Run, Series
 from meshtune.components.run import atomic
 from meshtune.components.run.folder import REPORT_HEADER, is_report
+from meshtune.components.run.metrics import ACCURACY, MARGIN, method_metrics
 
-_TITLES = {
-    "loss": "Loss",
-    "val_loss": "Validation loss",
+_LOSSES = {"loss": "Loss", "val_loss": "Validation loss"}
+_OF_METHODS = {
+    ACCURACY: "Pair accuracy",
+    MARGIN: "Reward margin",
+    "rewards/chosen": "Chosen reward",
+    "rewards/rejected": "Rejected reward",
+    "logps/chosen": "Chosen log-probability",
+    "logps/rejected": "Rejected log-probability",
+}
+"""Any other metric of a method comes after these, under its key."""
+_OF_THE_ENGINE = {
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
     "tokens_per_second": "Tokens per second",
@@ -24,9 +33,7 @@ _TITLES = {
     "balance_loss": "Router balance loss",
     "max_expert_load": "Largest expert load",
 }
-"""In the page's order. Any other metric comes after them, under its key."""
-_FROM_ZERO = ("lr", "tokens_per_second", "peak_memory_gib", "peak_reserved_gib", "tflops", "mfu")
-_NOT_DRAWN = ("epoch", "num_tokens", "num_label_tokens", "num_computed_tokens", "step_seconds")
+_FROM_ZERO = (ACCURACY, "lr", "tokens_per_second", "peak_memory_gib", "peak_reserved_gib", "tflops", "mfu")
 
 
 def write_report(runs: Sequence[Run], path: Path) -> None:
@@ -58,6 +65,7 @@ def render(runs: Sequence[Run]) -> str:
         figures=summary.side_by_side([summary.figures(run) for run in runs]),
         setup=summary.side_by_side([summary.setup(run) for run in runs]),
         agreement=summary.side_by_side([{}, *(summary.agreement(run, runs[0]) for run in runs[1:])]),
+        methods_differ=len({run.method for run in runs}) > 1,
         differing=summary.differing_keys(runs),
         charts=list(_charts(runs, names[0])),
         view_box=f"0 0 {chart.WIDTH} {chart.HEIGHT}",
@@ -66,9 +74,17 @@ def render(runs: Sequence[Run]) -> str:
 
 def _charts(runs: Sequence[Run], first_name: str) -> Iterator[chart.Chart]:
     last_step = max(1, *(run.last_step for run in runs))
-    for key in dict.fromkeys([*_TITLES, *(key for run in runs for key in run.metrics if key not in _NOT_DRAWN)]):
-        if by_run := {index: run.metrics[key] for index, run in enumerate(runs) if key in run.metrics}:
-            yield chart.draw(key, _TITLES.get(key, key), by_run, last_step, from_zero=key in _FROM_ZERO)
+    own = method_metrics(key for run in runs for key in run.metrics)
+    # A method's validation values go into the chart of the metric that they measure.
+    paired = {key: f"val_{key}" for key in own if f"val_{key}" in own}
+    titles = _LOSSES | _OF_METHODS | {key: _OF_METHODS.get(key, key) for key in own} | _OF_THE_ENGINE
+
+    def by_run(key: str | None) -> dict[int, Series]:
+        return {index: run.metrics[key] for index, run in enumerate(runs) if key in run.metrics}
+
+    for key, title in titles.items():
+        if by_run(key) and (key in paired or key not in paired.values()):
+            yield chart.draw(key, title, by_run(key), last_step, key in _FROM_ZERO, by_run(paired.get(key)))
         if key == "loss":
             # Curves that lie on each other hide how near they are.
             gaps = {index: gap for index, run in enumerate(runs) if index and (gap := run.difference(runs[0], key))}

@@ -35,6 +35,8 @@ class Facts:
     sample_origin: str = ""
     sample: list[tuple[str, bool]] = field(default_factory=list)
     """Stretches of text, each with whether it is labelled."""
+    rejected: list[tuple[str, bool]] = field(default_factory=list)
+    """The other side, if `sample` is the chosen side of a pair."""
 
     def write(self, path: Path) -> None:
         atomic.write_text(path, json.dumps(asdict(self), indent=1))
@@ -76,9 +78,14 @@ class Run:
     def last_step(self) -> int:
         return max((int(series.steps[-1]) for series in self.metrics.values()), default=0)
 
+    @property
+    def method(self) -> str:
+        """A run from before there were others has no such key."""
+        return self.config.get("method.name", "sft")
+
     def difference(self, other: Self, key: str) -> Series | None:
-        """|own - other's| / |other's| at the steps that both have, if there are any."""
-        if key not in self.metrics or key not in other.metrics:
+        """|own - other's| / |other's| at the steps that both have, if there are any and they mean the same."""
+        if key not in self.metrics or key not in other.metrics or self.method != other.method:
             return None
         own, others = self.metrics[key], other.metrics[key]
         steps, here, there = np.intersect1d(own.steps, others.steps, assume_unique=True, return_indices=True)

@@ -1,5 +1,6 @@
 """What a report says in words and tables. Everything here is plain text, which the page escapes."""
 
+import re
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -7,9 +8,11 @@ import numpy as np
 
 from meshtune.components.report.chart import number
 from meshtune.components.report.run import Run
+from meshtune.components.run.metrics import headline
 
 Rows = dict[str, list[str]]
 """For each heading, one cell per run."""
+_NOT_IN_USE = ("null", "0", "0.0", "false", "{}", "[]")
 
 
 def names(runs: Sequence[Run]) -> list[str]:
@@ -44,9 +47,12 @@ def figures(run: Run) -> dict[str, str]:
     values = {key: series.values for key, series in run.metrics.items()}
     seconds = float(np.nansum(values["step_seconds"])) if "step_seconds" in values else 0
     tokens = float(values["num_tokens"].sum()) if "num_tokens" in values else 0
+    last = {key: float(series[-1]) for key, series in values.items()}
+    own = headline(last, validation=True) or headline(last, validation=False)
     return {
         "Last loss": number(values["loss"][-1]) if "loss" in values else "",
         "Last validation loss": number(values["val_loss"][-1]) if "val_loss" in values else "",
+        **{f"Last {re.sub('^val_', 'validation ', name)}": number(value) for name, value in own.items()},
         "Tokens": number(tokens) if tokens else "",
         "Time in steps": _duration(seconds) if seconds else "",
         "Tokens per second": number(tokens / seconds) if tokens and seconds else "",
@@ -56,7 +62,7 @@ def figures(run: Run) -> dict[str, str]:
 
 def setup(run: Run) -> dict[str, str]:
     config = {key: value for key, value in run.config.items() if value != "null"}
-    method = f"LoRA of rank {config['peft.dim']}" if "peft.dim" in config else "All weights"
+    weights = f"LoRA of rank {config['peft.dim']}" if "peft.dim" in config else "All weights"
     count = run.facts.trained_parameters
     random_model = config.get("model.config") or config.get("model.config.model_type")
     sizes = {axis: config.get(f"distributed.{axis}_size", "1") for axis in ("pp", "dp", "cp", "tp")}
@@ -65,7 +71,8 @@ def setup(run: Run) -> dict[str, str]:
         "Model": f"{random_model}, from random weights"
         if random_model
         else config.get("model.pretrained_model_name_or_path", ""),
-        "Trained": (f"{method}: {count:,} parameters" if count else method) if config else "",
+        "Method": _method(run) if config else "",
+        "Trained": (f"{weights}: {count:,} parameters" if count else weights) if config else "",
         "Layout": run.facts.layout or configured_layout,
         "Sharding": config.get("distributed.strategy", ""),
         "Global batch": config.get("step_scheduler.global_batch_size", ""),
@@ -82,6 +89,14 @@ def agreement(run: Run, first: Run) -> dict[str, str]:
             cells[heading] = f"{_share(gap)} at step {step:,}" if gap else "identical"
             cells.setdefault("Shared steps", f"{len(gaps.steps):,}")
     return dict(sorted(cells.items(), key=lambda cell: cell[0] == "Shared steps"))
+
+
+def _method(run: Run) -> str:
+    """Its name, and those of its settings that are in use."""
+    settings = {key.removeprefix("method."): value for key, value in run.config.items() if key.startswith("method.")}
+    used = [f"{key} {value}" for key, value in settings.items() if key != "name" and value not in _NOT_IN_USE]
+    name = "Own loss" if run.method == "custom" else run.method.upper()
+    return f"{name}: {', '.join(used)}" if used else name
 
 
 def _share(gap: float) -> str:

@@ -6,12 +6,21 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from meshtune.components.data.reading.rows import printable
 from meshtune.components.errors import RunError
 
 logger = logging.getLogger(__name__)
 
 Metrics = Mapping[str, float]
 """One line: a training step's, or a validation's."""
+
+ACCURACY, MARGIN = "rewards/accuracies", "rewards/margins"
+_OF_EVERY_METHOD = (
+    *("step", "epoch", "loss", "grad_norm", "lr", "num_tokens", "num_label_tokens", "num_computed_tokens"),
+    *("step_seconds", "tokens_per_second", "tflops", "mfu", "peak_memory_gib", "peak_reserved_gib"),
+    *("balance_loss", "max_expert_load"),
+)
+_MOST_IN_A_HEADLINE = 3
 
 
 class JsonlLogger:
@@ -57,3 +66,19 @@ def parse_metrics(contents: bytes, name: object = "metrics.jsonl") -> list[dict[
 def latest(lines: Iterable[Metrics]) -> dict[str, float]:
     """Each metric's last value."""
     return {key: value for line in lines for key, value in line.items()}
+
+
+def method_metrics(keys: Iterable[str]) -> list[str]:
+    """The keys that only the run's method logs, in training or in validation."""
+    return [key for key in keys if key.removeprefix("val_") not in _OF_EVERY_METHOD]
+
+
+def headline(metrics: Metrics, validation: bool) -> dict[str, float]:
+    """The few of a method's metrics that are shown beside its loss, under short names."""
+    prefix = "val_" if validation else ""
+    if prefix + ACCURACY in metrics:
+        names = {prefix + ACCURACY: f"{prefix}accuracy", prefix + MARGIN: f"{prefix}margin"}
+    else:
+        own = [key for key in method_metrics(metrics) if key.startswith("val_") == validation]
+        names = {key: printable(key) for key in own[:_MOST_IN_A_HEADLINE]}
+    return {name: metrics[key] for key, name in names.items() if isinstance(metrics.get(key), int | float)}

@@ -12,7 +12,10 @@ from logging.handlers import BufferingHandler
 import pytest
 
 from meshtune import UserError, load_config
+from meshtune.components.config.trackers import MlflowConfig, TensorBoardConfig, WandbConfig
 from meshtune.components.loggers import trackers, wandb
+from meshtune.components.loggers.mlflow import MlflowTracker
+from meshtune.components.loggers.tensorboard import TensorBoardTracker
 from tests.ranks import run_on_ranks
 
 BLOCK, HEADER = 32768, 7
@@ -138,6 +141,34 @@ def test_each_tracker_holds_the_runs_metrics_once_and_a_resume_continues_its_run
 
     lines, [_, (_, _, history)], tensorboard, [_, mlflow] = replaced
     assert (history, tensorboard, mlflow["curves"]) == (lines, in_float32(curves(lines)), curves(lines))
+
+
+NAMES_IN_MLFLOW = {
+    **{name: name for name in ("loss", "rewards/chosen", "val_rewards/accuracies")},
+    "loss/kl": "loss_kl",
+    "rewards": "rewards_",
+    "a*": "a_",
+    "a?": "a__",
+    "/../b/": "_/_./b/_",
+}
+
+
+def send_names(folder):
+    run = trackers.TrackedRun("id", folder, {"seed": 1}, 1)
+    config = MlflowConfig(tracking_uri=f"{folder}/mlruns", experiment_name="tests")
+    offline = wandb.WandbTracker(WandbConfig(mode="offline"), run)
+    feeds = trackers.Trackers([MlflowTracker(config, run), TensorBoardTracker(TensorBoardConfig(), run), offline])
+    feeds.log({"step": 1} | {name: index for index, name in enumerate(NAMES_IN_MLFLOW)})
+    trackers._SECONDS_TO_FINISH = 200
+    feeds.close("finished")
+    return wandb_runs(folder), tensorboard_curves(folder / "tensorboard"), mlflow_runs(f"{folder}/mlruns")
+
+
+def test_a_methods_names_keep_their_slashes_and_no_name_costs_a_tracker_its_metrics(tmp_path):
+    [([(_, _, history)], tensorboard, [mlflow])] = run_on_ranks(1, send_names, tmp_path)
+    expected = {name: [(1, index)] for index, name in enumerate(NAMES_IN_MLFLOW)}
+    assert curves(history) == tensorboard == expected
+    assert mlflow["curves"] == {NAMES_IN_MLFLOW[name]: points for name, points in expected.items()}
 
 
 def run_in_an_outage(job, address):
