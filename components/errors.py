@@ -31,7 +31,7 @@ class Stopped(BaseException):
     """A signal has ended the run in good order. Like `KeyboardInterrupt`, it is no error for `except Exception`."""
 
     def __init__(self, signal_number: int) -> None:
-        self.exit_code = 128 + signal_number
+        self.signal_number, self.exit_code = signal_number, 128 + signal_number
 
 
 @contextmanager

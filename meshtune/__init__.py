@@ -1,5 +1,6 @@
 """Fine-tune stock Hugging Face language models from one YAML file. The names here are the whole public API."""
 
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from meshtune.cli import command_line
@@ -7,15 +8,20 @@ from meshtune.components.config.loader import load_config
 from meshtune.components.errors import UserError
 
 if TYPE_CHECKING:
+    from meshtune.api import train
     from meshtune.recipes.train import FinetuneRecipe
 
-__all__ = ["FinetuneRecipe", "UserError", "command_line", "load_config"]
+__all__ = ["FinetuneRecipe", "UserError", "command_line", "load_config", "train"]
+
+# These import torch, which `--help` and a config error should not have to wait for.
+_ON_FIRST_USE = {"FinetuneRecipe": "meshtune.recipes.train", "train": "meshtune.api"}
 
 
 def __getattr__(name: str) -> Any:
-    # The recipe imports torch, which `--help` and a config error should not have to wait for.
-    if name == "FinetuneRecipe":
-        from meshtune.recipes.train import FinetuneRecipe
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'meshtune' has no attribute '{name}'")
+    return pkgutil.resolve_name(f"{_ON_FIRST_USE[name]}:{name}")
 
-        return FinetuneRecipe
-    raise AttributeError(f"module 'meshtune' has no attribute '{name}'")
+
+def __dir__() -> list[str]:
+    return __all__

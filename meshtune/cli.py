@@ -10,7 +10,7 @@ from functools import partial
 from meshtune.arguments import command_parser, script_parser
 from meshtune.components.config.loader import load_config, to_yaml
 from meshtune.components.config.schema import Config
-from meshtune.components.config.targets import blaming_model_settings
+from meshtune.components.config.targets import blaming_model_settings, importing_from_working_directory
 from meshtune.components.errors import RunError, UserError, explaining_os_errors
 from meshtune.components.launch import process
 from meshtune.components.launch.out_of_memory import explaining_out_of_memory
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments.words, arguments.overrides = words, overrides
     if "config" not in arguments:
         command_parser().parse_args(words)  # These take no overrides.
-    with process.reporting_errors(), explaining_os_errors():
+    with process.reporting_errors(), explaining_os_errors(), importing_from_working_directory():
         return _COMMANDS[arguments.command](arguments) or 0
 
 
@@ -37,7 +37,7 @@ def command_line() -> Iterator[Config]:
     """
     arguments, overrides = script_parser().parse_known_args()
     arguments.overrides = overrides
-    with process.reporting_errors(), explaining_os_errors():
+    with process.reporting_errors(), explaining_os_errors(), importing_from_working_directory():
         if arguments.multirun:
             interpreter_and_script = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
             _sweep(arguments, [sys.executable, *interpreter_and_script])

@@ -1,4 +1,4 @@
-"""`meshtune generate`: a run's model answers a prompt, a file of prompts or a chat, or is scored against its base."""
+"""Loading a run's model, and `meshtune generate`: it answers prompts or a chat, or is scored against its base."""
 
 import json
 import logging
@@ -9,9 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from transformers import AutoModelForCausalLM
+
 from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.config.dataset import PackedSequenceConfig
-from meshtune.components.config.schema import ModelConfig
+from meshtune.components.config.schema import Config, ModelConfig
 from meshtune.components.config.validation import validate
 from meshtune.components.data.corpus import load_corpus
 from meshtune.components.data.formats.examples import Message
@@ -20,7 +22,8 @@ from meshtune.components.data.prompts import Prompter, before_last_reply
 from meshtune.components.data.reading.rows import printable
 from meshtune.components.data.sample import Sample
 from meshtune.components.data.tokenizing.chat_template import find_chat_template
-from meshtune.components.errors import UserError
+from meshtune.components.errors import UserError, import_extra
+from meshtune.components.model.balance import for_inference
 from meshtune.components.model.generation import Generator, until_stop
 from meshtune.components.model.source import ModelSource
 from meshtune.components.run.folder import RunFolder
@@ -156,20 +159,37 @@ class TrainedRun:
         return Generator(source, adapter, self._stop_ids, self._options.temperature)
 
     def _base(self) -> ModelSource:
-        # A checkpoint knows the base model's absolute path. The config's may be relative to where training ran.
-        recorded = [Manifest.read(checkpoint).base_model for checkpoint in self._folder.saved_checkpoints()[:1]]
-        names = self._options.base_model, *recorded, self._config.model.pretrained_model_name_or_path
-        if not any(names):
-            raise UserError("This adapter's base had random weights. `meshtune export --merge` makes a model of both.")
-        update = _weights_at(next(filter(None, names))) | {"tokenizer": str(self._folder.final)}
-        update["revision"] = None if self._options.base_model else self._folder.final_facts().get("revision")
+        section = _base_section(self._folder, self._config, self._options.base_model)
         try:
-            return self._open(self._config.model.model_copy(update=update))
+            return self._open(section.model_copy(update={"tokenizer": str(self._folder.final)}))
         except UserError as error:
             raise UserError(f"{error} If the base model has moved, name it with --base-model.") from None
 
     def _open(self, section: ModelConfig) -> ModelSource:
         return ModelSource.open(section.model_copy(update={"trust_remote_code": self._options.trust_remote_code}))
+
+
+def load_trained_model(folder: RunFolder, config: Config, options: dict[str, Any]) -> Any:
+    """`options` go to transformers' `from_pretrained`."""
+    options = {"trust_remote_code": config.model.trust_remote_code} | options
+    if not folder.final.is_dir():
+        raise UserError(f"{folder.path} has no final/. Train again to write it.")
+    if not config.peft:
+        return AutoModelForCausalLM.from_pretrained(folder.final, **options)
+    base = ModelSource.open(_base_section(folder, config, None))
+    base.weight_files()
+    model = AutoModelForCausalLM.from_pretrained(base.weights, **{"config": for_inference(base.config)} | options)
+    return import_extra("peft", extra="lora", needed_for="A LoRA run").PeftModel.from_pretrained(model, folder.final)
+
+
+def _base_section(folder: RunFolder, config: Config, moved_to: str | None) -> ModelConfig:
+    # A checkpoint knows the base model's absolute path. The config's may be relative to where training ran.
+    recorded = [Manifest.read(checkpoint).base_model for checkpoint in folder.saved_checkpoints()[:1]]
+    names = moved_to, *recorded, config.model.pretrained_model_name_or_path
+    if not any(names):
+        raise UserError("This adapter's base had random weights. `meshtune export --merge` makes a model of both.")
+    revision = None if moved_to else folder.final_facts().get("revision")
+    return config.model.model_copy(update=_weights_at(next(filter(None, names))) | {"revision": revision})
 
 
 def _weights_at(name: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -25,14 +25,13 @@ from meshtune.components.loggers.trackers import Outcome, TrackedRun, Tracker, T
 from meshtune.components.loggers.wandb import WandbTracker
 from meshtune.components.model.lora import is_adapter_weight
 from meshtune.components.model.weights import fingerprint, source_keys
+from meshtune.components.run.callbacks import Callback, call_back
 from meshtune.components.run.folder import RunFolder
 from meshtune.components.run.metrics import JsonlLogger
 from meshtune.recipes.report import RunReport
 from meshtune.recipes.trainer import Trainer
 
 logger = logging.getLogger(__name__)
-
-Callback = Callable[[dict[str, float]], object]
 
 
 class RunRecord:
@@ -127,8 +126,7 @@ class RunRecord:
         for metric_logger in self._loggers:
             metric_logger.log(metrics)
         self._trackers.log(metrics)
-        for callback in self._callbacks:
-            callback(dict(metrics))
+        call_back(self._callbacks, metrics, self._trainer.mesh)
 
     def end_step(self, step: int, val_loss: float | None, save: bool) -> None:
         self._saver.check()

@@ -11,11 +11,13 @@ from meshtune.components.config.schema import Config
 from meshtune.components.errors import Stopped, explaining_os_errors
 from meshtune.components.launch import process
 from meshtune.components.launch.allocator import memory_metrics
+from meshtune.components.launch.host_process import HostProcess
 from meshtune.components.launch.process import StopRequest
 from meshtune.components.model.flops import throughput
 from meshtune.components.model.source import ModelSource
+from meshtune.components.run.callbacks import Callback
 from meshtune.components.run.folder import RunFolder
-from meshtune.recipes.run_record import Callback, RunRecord
+from meshtune.recipes.run_record import RunRecord
 from meshtune.recipes.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -24,15 +26,14 @@ logger = logging.getLogger(__name__)
 class FinetuneRecipe:
     def __init__(self, config: Config, callbacks: Sequence[Callback] = ()) -> None:
         """On rank 0, each callback gets each line of metrics.jsonl as a dict."""
-        self._config, self._callbacks = config, callbacks
+        self._config, self._callbacks, self._host = config, callbacks, HostProcess()
 
     def setup(self) -> None:
         """Load the data, build and shard the model, and load its weights or a checkpoint. Changes no result on disk."""
-        process.log_to_console()
         self._started = time.monotonic()
         config, folder = self._config, RunFolder(self._config.output_dir)
         config.distributed.resolve_dp_size(process.world_size())
-        with ExitStack() as on_failure:
+        with self._host.borrowed(goes_on=True), ExitStack() as on_failure:
             if process.rank() == 0:
                 on_failure.enter_context(folder.locked())
             self._trainer = _trainer_of(config, folder)
@@ -45,7 +46,7 @@ class FinetuneRecipe:
     def run_train_validation_loop(self) -> None:
         """Train to the last step, and write the model to `final/`."""
         trainer, record, scheduler = self._trainer, self._record, self._config.step_scheduler
-        with self._lock, StopRequest() as stop, closing(record):
+        with self._host.borrowed(), self._lock, StopRequest() as stop, closing(record):
             if record.is_finished:
                 logger.info("This run is finished at step %d. Raise max_steps or num_epochs to go on.", record.step)
                 return

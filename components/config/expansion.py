@@ -1,16 +1,22 @@
 """What OmegaConf and Hydra add to a config, `${..}` and `defaults:`, with each addition counted against the limits."""
 
+import copy
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from hydra import initialize
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
+from omegaconf.basecontainer import BaseContainer
 
 from meshtune.components.config.limits import LONGEST_CHAIN, Budget
 from meshtune.components.config.parsing import read, resolve_scalars
@@ -69,20 +75,37 @@ class Expansion:
 
 
 _current: ContextVar[Expansion] = ContextVar("expansion")
+_REGISTRIES_ARE_GLOBAL = threading.RLock()
 
 
 @contextmanager
 def expanding(name: str) -> Iterator[Expansion]:
-    token = _current.set(expansion := Expansion(name))
-    # Each time, because a program's tests may have cleared these registries.
-    OmegaConf.register_new_resolver(SCHEME, expansion.resolve, replace=True)
-    Plugins.instance().register(_Source)
+    """Our resolver, and those that Hydra adds, go into a copy of OmegaConf's registry."""
+    with _REGISTRIES_ARE_GLOBAL:
+        found, BaseContainer._resolvers = BaseContainer._resolvers, dict(BaseContainer._resolvers)
+        token = _current.set(expansion := Expansion(name))
+        try:
+            OmegaConf.register_new_resolver(SCHEME, expansion.resolve, replace=True)
+            yield expansion
+        finally:
+            _current.reset(token)
+            BaseContainer._resolvers = found
+            if expansion.refusal:  # OmegaConf has wrapped it in an error of its own, or dropped it.
+                raise expansion.refusal from None
+
+
+@contextmanager
+def own_hydra() -> Iterator[None]:
+    """Inside `expanding`, a Hydra on a copy of the global state. The calling program may be a Hydra app itself."""
+    Plugins.instance()  # Plugins fill the store when they are imported, which happens only once.
+    found = Singleton._instances
+    Singleton._instances = copy.deepcopy({kind: it for kind, it in found.items() if kind is not GlobalHydra})
     try:
-        yield expansion
+        Plugins.instance().register(_Source)
+        with initialize(config_path=None, version_base="1.3"):
+            yield
     finally:
-        _current.reset(token)
-        if expansion.refusal:  # OmegaConf has wrapped it in an error of its own, or dropped it.
-            raise expansion.refusal from None
+        Singleton._instances = found
 
 
 class _Source(FileConfigSource):

@@ -1,29 +1,30 @@
 """A YAML file and overrides to a `Config`, and back."""
 
 import glob
+import hashlib
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from hydra import compose, initialize
+from hydra import compose
 from hydra.core.config_store import ConfigStore
 from hydra.errors import MissingConfigException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
 from meshtune.components.config.automodel import dialect
 from meshtune.components.config.automodel.translate import translate
-from meshtune.components.config.expansion import SCHEME, expanding
+from meshtune.components.config.expansion import SCHEME, expanding, own_hydra
 from meshtune.components.config.limits import Budget
 from meshtune.components.config.overrides import parse_value, set_key, split_overrides
 from meshtune.components.config.parsing import RepeatedKeyError, read, resolve_scalars
 from meshtune.components.config.schema import Config
 from meshtune.components.config.targets import check_library_keys
-from meshtune.components.config.tree import replaced
+from meshtune.components.config.tree import leaves, replaced
 from meshtune.components.config.validation import check_values, keeps_spelling, validate
 from meshtune.components.errors import UserError, explaining_os_errors, first_line, suggest
 
@@ -31,16 +32,21 @@ logger = logging.getLogger(__name__)
 
 SHIPPED = Path(str(resources.files("meshtune.configs")))
 _PRIMARY = "_meshtune_primary_"
+_DICT = Path("The config")
+"""A dict is read as a file of this name in the working directory would be."""
 
 
 @explaining_os_errors()
-def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Read a YAML file, or a config shipped under that name, and apply command-line overrides to it."""
-    path = _find(Path(os.path.expanduser(name)))  # noqa: PTH111 (pathlib's raises for an unknown user)
-    written = _read(path)
+def load_config(name: str | Path | Mapping[str, Any] | Config, overrides: Sequence[str] = ()) -> Config:
+    """Read a YAML file, a config shipped under that name, or a dict of the same keys, and apply overrides to it."""
+    if isinstance(name, str | os.PathLike):
+        path = _find(Path(os.path.expanduser(name)))  # noqa: PTH111 (pathlib's raises for an unknown user)
+        written = _read(path)
+    else:
+        path, written = _DICT, _keys_of(name)
     is_automodel = dialect.is_automodel(written)
     pairs = split_overrides(overrides, allow_flags=is_automodel)
-    defaults = {"output_dir": f"runs/{path.stem}"}
+    defaults = {"output_dir": f"runs/{_name_after(written, pairs) if path is _DICT else path.stem}"}
     if is_automodel:
         keys = _expand(path, dialect.respell(written), pairs, {}, dialect.keeps_spelling)
         keys = defaults | translate(keys, written, [key for key, _ in pairs], path.name)
@@ -81,6 +87,39 @@ def _read(path: Path) -> dict[Any, Any]:
     if not isinstance(keys, dict):
         raise UserError(f"{path} should hold keys such as `model:` and `dataset:`, not a list.")
     return keys
+
+
+def _keys_of(config: Any) -> dict[str, Any]:
+    if isinstance(config, Config):
+        return _escape_interpolations(config.model_dump(mode="json")) | {"overwrite": config.overwrite}
+    if not isinstance(config, Mapping):
+        raise UserError(f"The config should be a path, a shipped name or a dict, but got {config!r:.200}.")
+    return _as_in_yaml(config, "", Budget(str(_DICT)), 0)
+
+
+def _as_in_yaml(value: Any, key: str, budget: Budget, depth: int) -> Any:
+    """A copy, with only the types that a file can hold."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif hasattr(value, "tolist") and not isinstance(value, type):  # NumPy's numbers and arrays.
+        value = value.tolist()
+    budget.count(value if isinstance(value, str) else "", depth)
+    if isinstance(value, Mapping):
+        return {name: _as_in_yaml(item, f"{key}.{name}".lstrip("."), budget, depth + 1) for name, item in value.items()}
+    if isinstance(value, list | tuple | ListConfig):
+        return [_as_in_yaml(item, f"{key}.{index}", budget, depth + 1) for index, item in enumerate(value)]
+    if not isinstance(value, str | int | float | None):
+        raise UserError(
+            f"{key}: should be text, a number, a list or a dict, so that the config can be saved, but got "
+            f"{value!r:.200}. Name code as in 'torch.optim.SGD' or 'file.py:function'."
+        )
+    return value
+
+
+def _name_after(keys: dict[str, Any], pairs: list[tuple[str, str]]) -> str:
+    """The same call finds its earlier run, and a changed one starts another."""
+    settings = [pair for pair in (*sorted(leaves(keys), key=str), *pairs) if pair[0] != "overwrite"]
+    return f"python-{hashlib.sha256(repr(settings).encode()).hexdigest()[:8]}"
 
 
 def _expand(
@@ -134,11 +173,11 @@ def _compose(path: Path, keys: dict[str, Any], groups: dict[str, str]) -> dict[s
     keys["defaults"] = defaults if "_self_" in defaults else [*defaults, "_self_"]
     folders = path.parent.resolve(), SHIPPED
     keys["hydra"] = {"searchpath": _escape_interpolations([f"{SCHEME}://{root}" for root in folders])}
-    # Through the store, the file may have any name; from a folder Hydra reads only *.yaml.
-    ConfigStore.instance().store(_PRIMARY, keys)
     choices = [f"{'' if group in listed else '+'}{group}='{option}'" for group, option in groups.items()]
     try:
-        with initialize(config_path=None, version_base="1.3"):
+        with own_hydra():
+            # Through the store, the file may have any name; from a folder Hydra reads only *.yaml.
+            ConfigStore.instance().store(_PRIMARY, keys)
             composed: DictConfig = compose(_PRIMARY, choices)
     except MissingConfigException as error:
         missing = error.missing_cfg_file or ""

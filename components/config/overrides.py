@@ -13,6 +13,8 @@ _KEY = re.compile(r"[A-Za-z_][\w.*?\[\]-]*")
 
 def split_overrides(words: Sequence[str], allow_flags: bool = False) -> list[tuple[str, str]]:
     """Command-line words as (dotted key, unparsed value) pairs. With `allow_flags`, a lone `--key` means true."""
+    if isinstance(words, str) or not isinstance(words, Sequence) or not all(isinstance(word, str) for word in words):
+        raise UserError(f"overrides should be a list of words, such as ['optimizer.lr=1e-5'], but got {words!r:.200}.")
     pairs = []
     remaining = list(words)
     while remaining:

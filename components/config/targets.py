@@ -39,16 +39,27 @@ def check_library_keys(config: Config) -> None:
         check_model_keys(CONFIG_MAPPING[model_type], config.model.config, "model.config")
 
 
+@contextmanager
+def importing_from_working_directory() -> Iterator[None]:
+    """As `python -m meshtune` does. A user's function may import its neighbours when it is called, long after."""
+    folder = str(Path.cwd())
+    if is_added := folder not in sys.path:
+        sys.path.append(folder)
+    try:
+        yield
+    finally:
+        if is_added and folder in sys.path:
+            sys.path.remove(folder)
+
+
 def import_target(name: str, key: str) -> Any:
     """What `package.module.name` or `path/to/file.py:name` stands for. Importing it runs the user's code."""
     file, _, attribute = name.rpartition(":")
-    # `python -m meshtune` finds modules in the working directory, and so should the `meshtune` script.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
     try:
-        if file.endswith(".py"):
-            return getattr(_import_file(Path(file).expanduser().resolve()), attribute)
-        return pkgutil.resolve_name(name)
+        with importing_from_working_directory():
+            if file.endswith(".py"):
+                return getattr(_import_file(Path(file).expanduser().resolve()), attribute)
+            return pkgutil.resolve_name(name)
     except Exception as error:  # A module can raise anything while it is imported.
         raise UserError(f"{key}: cannot import '{name}': {first_line(error)}") from None
 

@@ -75,7 +75,7 @@ def log_to_console() -> None:
     logger = logging.getLogger("meshtune")
     if not logger.handlers:
         logger.addHandler(_Console())
-        logger.setLevel(logging.INFO)
+        logger.setLevel(logger.level or logging.INFO)
 
 
 @contextmanager

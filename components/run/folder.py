@@ -33,6 +33,7 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
+        self.rows = self.path / "rows"
         self.final = self.path / "final"
         self.facts = self.path / "run_facts.json"
         self.report = self.path / "report.html"
