@@ -5,6 +5,7 @@ import sys
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column
 
 from meshtune.components.run.metrics import Metrics, headline
 
@@ -15,10 +16,14 @@ _SECONDS_TO_ESTIMATE_FROM = 3600
 
 class ConsoleLogger:
     def __init__(self, steps_done: int, total_steps: int) -> None:
-        self._total_steps, self._time_left = total_steps, TimeRemainingColumn()
+        self._total_steps, self._time_left = total_steps, TimeRemainingColumn(table_column=Column(no_wrap=True))
         self._bar = Progress(
-            *("step", MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False)),
-            *(self._time_left, "left"),
+            "step",
+            MofNCompleteColumn(table_column=Column(no_wrap=True)),
+            BarColumn(),
+            TextColumn("{task.description} ", markup=False),
+            self._time_left,
+            "left",
             console=Console(stderr=True),
             speed_estimate_period=_SECONDS_TO_ESTIMATE_FROM,
             auto_refresh=False,
@@ -35,7 +40,8 @@ class ConsoleLogger:
             logger.info("step %d/%d  val_loss %.4f%s", step, self._total_steps, metrics["val_loss"], own)
             return
         loss, speed = f"loss {metrics['loss']:.4f}{own}", f"{metrics['tokens_per_second']:,.0f} tokens/s"
-        self._bar.update(self._task, completed=step, description=f"{loss}  {speed} ", refresh=True)
+        # A line of 80 columns has no room for both a method's metrics and the speed.
+        self._bar.update(self._task, completed=step, description=loss if own else f"{loss}  {speed}", refresh=True)
         if self._bar.disable:
             details = f"grad_norm {metrics['grad_norm']:.3f}  lr {metrics['lr']:.2e}"
             left = self._time_left.render(self._bar.tasks[0])
