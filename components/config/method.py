@@ -39,6 +39,28 @@ class DpoConfig(Section):
         return self
 
 
+class SimpoConfig(Section):
+    """[Simple preference optimization](simpo-orpo.md)."""
+
+    name: Literal["simpo"] = "simpo"
+    pairs: ClassVar[bool] = True
+    reference: ClassVar[None] = None
+    beta: PositiveFloat = 2.0
+    """A reply's reward is this many times its mean log-probability."""
+    gamma: NonNegativeFloat = 0.5
+    """The margin that the chosen reply's reward should lead by."""
+
+
+class OrpoConfig(Section):
+    """[Odds ratio preference optimization](simpo-orpo.md)."""
+
+    name: Literal["orpo"] = "orpo"
+    pairs: ClassVar[bool] = True
+    reference: ClassVar[None] = None
+    beta: PositiveFloat = 0.1
+    """The weight of the odds ratio's loss, beside the chosen reply's cross-entropy."""
+
+
 class CustomConfig(Section):
     """[A loss of your own](custom-loss.md)."""
 
@@ -53,7 +75,7 @@ class CustomConfig(Section):
     """For a function with the parameter `reference`: a hub id or a folder. Default: the model as the run starts."""
 
 
-MethodConfig = SftConfig | DpoConfig | CustomConfig
+MethodConfig = SftConfig | DpoConfig | SimpoConfig | OrpoConfig | CustomConfig
 
 
 def method_section(keys: Any) -> Section:

@@ -1,4 +1,4 @@
-"""Direct preference optimization (Rafailov et al., 2023). The samples are chosen, rejected, chosen, and so on."""
+"""Direct preference optimization (Rafailov et al., 2023)."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,6 +11,7 @@ from meshtune.components.config.method import DpoConfig
 from meshtune.components.data.sample import Sample
 from meshtune.components.engine.batch import Batch
 from meshtune.components.methods import Method
+from meshtune.components.methods.pairs import by_pair, summed
 
 
 class Dpo(Method):
@@ -23,20 +24,11 @@ class Dpo(Method):
         return Batch(samples, pairs, partial(self._loss, self.config.sft_weight * pairs / chosen_labels), group_size=2)
 
     def _loss(self, sft_weight: float, samples: Sequence[Sample], scores: list[Tensor]) -> dict[str, Tensor]:
-        log_probs = _sums(scores)
-        ratios = log_probs - _sums(self.reference(samples))
+        log_probs = by_pair(score.sum() for score in scores)
+        ratios = log_probs - by_pair(score.sum() for score in self.reference(samples))
         lengths = torch.tensor([len(score) for score in scores]).view(-1, 2)
-        chosen, rejected = (self.config.beta * ratios).unbind(1)
-        by_pair = {
-            "loss": self._preference(ratios, lengths) - sft_weight * log_probs[:, 0],
-            "rewards/chosen": chosen,
-            "rewards/rejected": rejected,
-            "rewards/margins": chosen - rejected,
-            "rewards/accuracies": chosen > rejected,
-            "logps/chosen": log_probs[:, 0],
-            "logps/rejected": log_probs[:, 1],
-        }
-        return {name: values.sum() for name, values in by_pair.items()}
+        losses = self._preference(ratios, lengths) - sft_weight * log_probs[:, 0]
+        return summed(losses, self.config.beta * ratios, log_probs)
 
     def _preference(self, ratios: Tensor, lengths: Tensor) -> Tensor:
         beta, smoothing = self.config.beta, self.config.label_smoothing
@@ -50,8 +42,3 @@ class Dpo(Method):
         if self.config.loss == "robust":
             return (as_given - if_swapped) / (1 - 2 * smoothing)
         return as_given + if_swapped
-
-
-def _sums(scores: list[Tensor]) -> Tensor:
-    """[pairs, 2]: each reply's log-probability."""
-    return torch.stack([score.sum() for score in scores]).view(-1, 2)

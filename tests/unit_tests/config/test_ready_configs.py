@@ -42,7 +42,8 @@ def test_a_ready_config_trains_for_a_step(path, tmp_path):
     assert step["step"] == 1 and step["grad_norm"] > 0
     config = load_config(tmp_path / "run/config.yaml")
     # Random weights guess among the 384 tokens, or between a pair's replies.
-    assert step["loss"] == pytest.approx(math.log(2 if config.method.pairs else 384), rel=0.3)
+    guess = {"dpo": 2, "simpo": 1 + math.exp(0.5)}.get(config.method.name, 384)
+    assert step["loss"] == pytest.approx(math.log(guess), rel=0.3)
     assert len(validation) == bool(config.validation_dataset or config.dataset.validation_share)
     is_lora = path.stem.endswith(("_lora", "_dialect"))
     assert (tmp_path / "run/final/adapter_config.json").exists() == is_lora
