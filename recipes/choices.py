@@ -66,20 +66,22 @@ def as_trained(config: Config, source: ModelSource) -> tuple[ModelSource, PeftCo
     return source, config.peft
 
 
+def as_the_references(error: UserError) -> UserError:
+    return UserError(f"method.reference: {str(error).removeprefix('model.pretrained_model_name_or_path: ')}")
+
+
 def named_reference(
     config: Config, source: ModelSource, longest: int, commits: Mapping[str, str] | None = None
 ) -> ModelSource | None:
     """None where the reference is the model itself."""
-    if config.method.reference is None:
+    if not config.method.reference:
         return None
     keys = {"pretrained_model_name_or_path": config.method.reference, "trust_remote_code": source.trust_remote_code}
     try:
         reference = ModelSource.open(ModelConfig.model_validate(keys), commits)
         check_positions_fit(reference.config, longest)
     except UserError as error:
-        raise UserError(
-            f"method.reference: {str(error).removeprefix('model.pretrained_model_name_or_path: ')}"
-        ) from None
+        raise as_the_references(error) from None
     ours: dict[str, int] = source.tokenizer.get_vocab() if source.tokenizer else {}
     theirs: dict[str, int] = reference.tokenizer.get_vocab() if reference.tokenizer else {}
     if theirs and (token := next((token for token in sorted(ours) if ours[token] != theirs.get(token)), None)):

@@ -15,6 +15,8 @@ from meshtune.components.engine.probe import Probe
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.launch.allocator import peak_memory_gib
 from meshtune.components.launch.process import silenced
+from meshtune.components.methods import method_class
+from meshtune.components.methods.trial import try_loss
 from meshtune.components.model.attention import tiles
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.patching.activations import measure_activations
@@ -59,6 +61,8 @@ class Estimator:
         steps = min(self.total_steps, max(1, _SAMPLES_TO_SPLIT // max(1, len(self.batches[1]))))
         self.first_batches = [self.batches[step] for step in range(1, steps + 1)]
 
+        if method_class(config.method).uses_scores:
+            try_loss(config.method, self.first_batches[:1])
         reference = named_reference(config, source, self.corpus.longest)
         self.reference_size = build_empty(reference).num_parameters() if reference else 0
         trained, peft = as_trained(config, source)

@@ -7,14 +7,22 @@ import copy
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 
-class Reference:
+class Expected(NamedTuple):
+    loss: float
+    loss_terms: float
+    """The summed size of the labels' parts in the loss. Where they cancel, rounding still grows with it."""
+    balance: float | None
+    gradients: dict[str, Tensor]
+
+
+class PlainModel:
     def __init__(
         self, config: PreTrainedConfig, weights: str | None, trust_remote_code: bool, device: torch.device
     ) -> None:
@@ -68,35 +76,32 @@ class Reference:
         names: Iterable[str],
         formula: Callable[[list[Tensor]], Tensor] | None,
         dtype: torch.dtype = torch.float32,
-    ) -> tuple[float, float | None, dict[str, Tensor]]:
-        """The `formula` of all samples' log-probabilities, any balance loss, and the gradients.
-
-        Without a formula, the loss is the mean cross-entropy of all label tokens.
-        """
+    ) -> Expected:
+        """`formula` takes all samples' log-probabilities. Without one, the loss is the mean cross-entropy."""
         weights = self._weights(dtype)
         trained = {name: weights[self._paths.get(name, name)].requires_grad_() for name in names}
         gradients = {name: torch.zeros_like(self.tensor(name)) for name in trained}
-        label_count = sum(int((labels[1:] != -100).sum()) for _, labels in samples)
-        constants = self.log_probs(samples, dtype) if formula else []
+        if formula:
+            # By the chain rule, so that only one sample's activations are held at a time.
+            leaves = [scores.requires_grad_() for scores in self.log_probs(samples, dtype)]
+            value = formula(leaves)
+            factors: Sequence[Any] = torch.autograd.grad(value + 0 * leaves[0].sum(), leaves, materialize_grads=True)
+        else:
+            label_count = sum(int((labels[1:] != -100).sum()) for _, labels in samples)
+            factors = torch.full([len(samples)], -1 / label_count, dtype=torch.float64).unbind()
 
         balance, slopes = self._balance(self._forward(weights, sample)[1] for sample in samples)
-        total = 0.0
+        size = 0.0
         for index, sample in enumerate(samples):
             log_probs, output = self._forward(weights, sample)
-            if formula:
-                # The gradient is the sum of those through each sample, so only one's activations are held at a time.
-                loss = formula([*constants[:index], log_probs.cpu(), *constants[index + 1 :]]).to(self._device)
-                total = loss.item()
-                loss = loss + 0 * log_probs.sum()  # The formula may leave this sample out.
-            else:
-                loss = -log_probs.sum() / label_count
-                total += loss.item()
+            terms = factors[index].to(self._device) * log_probs
+            loss, size = terms.sum(), size + terms.abs().sum().item()
             if slopes:
                 loss = loss + (torch.stack(output.router_logits) * slopes[index]).sum()
             found = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
             for name, gradient in zip(trained, found, strict=True):
                 gradients[name] += gradient
-        return total, balance, gradients
+        return Expected(value.item() if formula else size, size, balance, gradients)
 
     def _weights(self, dtype: torch.dtype) -> dict[str, Tensor]:
         # Buffers stay in fp32, as they do when transformers loads a model in bf16.

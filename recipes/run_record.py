@@ -207,11 +207,12 @@ class RunRecord:
         return trackers
 
     def _check_settings(self) -> None:
-        config, folder, base_model = self._config, self._folder, self._trainer.source.base_model
+        config, folder = self._config, self._folder
         if config.checkpoint.keep_best and self._trainer.corpus.validation is None:
             raise UserError("checkpoint.keep_best needs a validation_dataset, or dataset.validation_share.")
-        if base_model and Path(base_model).is_relative_to(folder.final.resolve()):
-            raise UserError(f"output_dir: this run would replace {base_model}, which it starts from. Choose another.")
+        for source in filter(None, (self._trainer.source, self._trainer.reference_source)):
+            if (model := source.base_model) and Path(model).is_relative_to(folder.final.resolve()):
+                raise UserError(f"output_dir: this run would replace {model}, which it starts from. Choose another.")
         self._trainer.mesh.barrier()  # Rank 0 has made the folder by now.
         if config.checkpoint.enabled and not all(self._trainer.mesh.share(folder.path.is_dir())):
             raise UserError(f"output_dir: checkpoints need {folder.path} on a file system that all nodes share.")

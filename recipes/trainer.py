@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -22,11 +23,13 @@ from meshtune.components.errors import RunError, UserError
 from meshtune.components.launch import process
 from meshtune.components.launch.allocator import expand_segments, limit_kernel_caches
 from meshtune.components.methods import method_class
+from meshtune.components.methods.trial import try_loss
 from meshtune.components.model.settings import check_positions_fit
 from meshtune.components.model.source import ModelSource
 from meshtune.components.optim.optimizer import check_optimizer, learning_rate
 from meshtune.components.parallel.mesh import build_mesh, local_device
 from meshtune.recipes.choices import (
+    as_the_references,
     as_trained,
     compute_dtype,
     corpus_of,
@@ -61,7 +64,11 @@ class Trainer:
             model.weight_files()
         self.reference = ReferenceScores()
         self.method = method_class(config.method)(config.method, self.reference)
-        _try_method(config, self.batches[1])
+        if self.method.uses_scores:  # On each size of batch that the run will have.
+            held_out = list(chain(*self._validation_batches()))
+            try_loss(
+                config.method, filter(None, [self.batches[1], self.batches[self.batches.steps_per_epoch], held_out])
+            )
 
         self.mesh = build_mesh(config.distributed, config.dist_env, device)
         trained, peft = as_trained(config, source)
@@ -104,8 +111,13 @@ class Trainer:
         if self.reference_source:
             # Megatron-FSDP needs weights to train, and the user's TP plan may be for another family.
             plain = {"strategy": "fsdp2", "tp_plan": None, "use_hf_tp_plan": False}
-            engine = self._engine(self.reference_source, self.config.distributed.model_copy(update=plain), None, None)
-            engine.load_initial_weights(self.config.seed)
+            try:
+                engine = self._engine(
+                    self.reference_source, self.config.distributed.model_copy(update=plain), None, None
+                )
+                engine.load_initial_weights(self.config.seed)
+            except UserError as error:
+                raise as_the_references(error) from None
         pending: Iterable[list[Sample]] = batches or self._distinct_batches()
         if self.mesh.rank == 0:
             pending = progress(pending, "the reference's scores", lambda: count)
@@ -121,9 +133,12 @@ class Trainer:
             return StepResult(0.0, 0.0, sum(map(len, samples)), 0, 0, 0, {})
         result = self.engine.forward_backward(self.method(samples), seed=(self.config.seed, step))
         if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
+            own = "Check method.loss for an empty sample or a division by zero. " * (
+                self.config.method.name == "custom"
+            )
             raise RunError(
                 f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, so the run stops without "
-                f"applying it. Try a lower optimizer.lr, or look at its rows: {_rows(samples)}"
+                f"applying it. {own}Try a lower optimizer.lr, or look at its rows: {_rows(samples)}"
             )
         return result
 
@@ -169,17 +184,6 @@ class Trainer:
         return Engine(source, self.mesh, layout, splitter, *settings)
 
 
-def _try_method(config: Config, samples: list[Sample]) -> None:
-    """On made-up scores, so that a fault in the user's own loss shows before any weight is loaded."""
-
-    def made_up(samples: Sequence[Sample]) -> list[Tensor]:
-        return [torch.linspace(-2, -1, sample.num_label_tokens, dtype=torch.float64) for sample in samples]
-
-    batch = method_class(config.method)(config.method, made_up)(samples)
-    if batch.loss and not batch.loss(samples, [score.requires_grad_() for score in made_up(samples)])["loss"].grad_fn:
-        raise UserError("method.loss: its result has no gradient. Compute it from the log-probabilities, in torch.")
-
-
 def _rows(samples: Sequence[Sample], most: int = 64) -> str:
-    more = f" and {len(samples) - most} more" if len(samples) > most else ""
-    return ", ".join(sample.origin for sample in samples[:most]) + more
+    origins = list(dict.fromkeys(sample.origin for sample in samples))
+    return ", ".join(origins[:most]) + (f" and {len(origins) - most} more" if len(origins) > most else "")

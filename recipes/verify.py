@@ -25,7 +25,7 @@ from meshtune.components.model.lora import is_adapter_weight
 from meshtune.components.model.settings import dropout_settings, setting, with_depth, without_dropout
 from meshtune.components.model.source import ModelSource
 from meshtune.components.parallel.mesh import local_device
-from meshtune.recipes.reference import Reference
+from meshtune.recipes.reference import Expected, PlainModel
 from meshtune.recipes.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -63,6 +63,8 @@ def verify(config: Config, steps: int = 3, layers: int | None = None, tolerance:
         logger.info("Dropout is off for this check (peft.dropout): its masks depend on the layout.")
         config = config.model_copy(update={"peft": config.peft.model_copy(update={"dropout": 0})})
     trainer = Trainer(config, _comparable(ModelSource.open(config.model), layers))
+    if trainer.reference_source:
+        trainer.reference_source = _comparable(trainer.reference_source, layers)
     trainer.load_initial_weights()
     batches = [trainer.batches[step] for step in range(1, min(steps, trainer.total_steps) + 1)]
     trainer.score_with_reference(batches)
@@ -97,13 +99,13 @@ class _Judge:
         self._trainer, self._tolerance = trainer, tolerance
         source, settings = trainer.source, trainer.config.optimizer
         transformers.logging.set_verbosity_error()  # It would list the layers that a cut model leaves out.
-        self._reference = Reference(source.config, source.weights, source.trust_remote_code, trainer.mesh.device)
+        self._plain = PlainModel(source.config, source.weights, source.trust_remote_code, trainer.mesh.device)
         if peft := trainer.config.peft:
-            self._reference.add_adapters(**peft.model_dump(mode="json"))
-        self._names = self._reference.trainable_names()
+            self._plain.add_adapters(**peft.model_dump(mode="json"))
+        self._names = self._plain.trainable_names()
         # A weight that the run has wrongly untied is not among these. Its partner shows the fault.
         self._updated = [name for name in self._names if name in trainer.engine.sharder.trained_names]
-        trained = [self._reference.tensor(name) for name in self._updated]
+        trained = [self._plain.tensor(name) for name in self._updated]
         self._optimizer = optimizer_class(settings)(trained, **settings.arguments)
         self._failures: list[Finding] = []
         self._steps_checked = 0
@@ -112,7 +114,7 @@ class _Judge:
         if self._trainer.source.weights is not None:
             # Adapters are drawn at random, and under bf16 the frozen weights are stored rounded.
             loaded = {name: weight for name, weight in weights.items() if not is_adapter_weight(name)}
-            errors = _errors(loaded, {name: self._reference.tensor(name).to(loaded[name].dtype) for name in loaded})
+            errors = _errors(loaded, {name: self._plain.tensor(name).to(loaded[name].dtype) for name in loaded})
             self._report(
                 "Loading", [Finding(f"initial value of {name}", errors[name], 0) for name in _worst(errors, 0, 1)]
             )
@@ -120,9 +122,9 @@ class _Judge:
 
     def score_with_reference(self, batches: list[list[Sample]]) -> None:
         """The plain side has the reference model's scores from a plain model too."""
-        trainer, model = self._trainer, self._reference
+        trainer, model = self._trainer, self._plain
         if named := trainer.reference_source:
-            model = Reference(named.config, named.weights, named.trust_remote_code, trainer.mesh.device)
+            model = PlainModel(named.config, named.weights, named.trust_remote_code, trainer.mesh.device)
         self._methods: dict[torch.dtype, Method] = {}
         for dtype in {torch.float32, trainer.dtype}:
             scores, score = ReferenceScores(), partial(_plain_scores, model, dtype)
@@ -132,15 +134,15 @@ class _Judge:
     def check_step(
         self, step: int, result: StepResult, gradients: dict[str, Tensor], weights: dict[str, Tensor]
     ) -> None:
-        reference, trainer, names = self._reference, self._trainer, self._names
-        loss, balance, expected = self._expected(step, torch.float32)
-        norm = reference.norm(expected.values())
+        plain, trainer, names = self._plain, self._trainer, self._names
+        loss, terms, balance, expected = self._expected(step, torch.float32)
+        norm = plain.norm(expected.values())
 
         loss_limit = norm_limit = limit = self._tolerance or FP32_TOLERANCE
         if self._tolerance is None and trainer.dtype == torch.bfloat16:
-            rounded_loss, _, rounded = self._expected(step, trainer.dtype)
-            loss_limit = BF16_MARGIN * max(_relative(rounded_loss, loss), _BF16_STEP)
-            norm_limit = BF16_MARGIN * max(_relative(reference.norm(rounded.values()), norm), _BF16_STEP)
+            rounded_loss, _, _, rounded = self._expected(step, trainer.dtype)
+            loss_limit = BF16_MARGIN * max(_relative(rounded_loss, loss, terms), _BF16_STEP)
+            norm_limit = BF16_MARGIN * max(_relative(plain.norm(rounded.values()), norm), _BF16_STEP)
             limit = BF16_MARGIN * max(_errors(rounded, expected).values())
             if limit > _TOO_LOOSE:
                 logger.warning("bf16 rounds this model too much to judge single gradients. Also check precision=fp32.")
@@ -148,7 +150,7 @@ class _Judge:
         errors = _errors({name: gradients.get(name, expected[name].new_zeros(())) for name in names}, expected)
         norms = f"gradient norm {result.grad_norm:.6f}, reference {norm:.6f}"
         findings = [
-            Finding(f"loss {result.loss:.6f}, reference {loss:.6f}", _relative(result.loss, loss), loss_limit),
+            Finding(f"loss {result.loss:.6f}, reference {loss:.6f}", _relative(result.loss, loss, terms), loss_limit),
             *self._check_balance(result, balance, loss_limit),
             Finding(norms, _relative(result.grad_norm, norm), norm_limit),
             *(Finding(f"gradient of {name}", errors[name], limit) for name in _worst(errors, limit, 3)),
@@ -167,11 +169,11 @@ class _Judge:
             print(f"PASS: {self._trainer.mesh} trains as the plain reference does.")
         return not self._failures
 
-    def _expected(self, step: int, dtype: torch.dtype) -> tuple[float, float | None, dict[str, Tensor]]:
+    def _expected(self, step: int, dtype: torch.dtype) -> Expected:
         batch = self._methods[dtype](self._trainer.batches[step])
         loss = batch.loss
         formula = (lambda scores: loss(batch.samples, scores)["loss"] / batch.denominator) if loss else None
-        return self._reference.loss_and_gradients(_arrays(batch.samples), self._names, formula, dtype)
+        return self._plain.loss_and_gradients(_arrays(batch.samples), self._names, formula, dtype)
 
     @staticmethod
     def _check_balance(result: StepResult, expected: float | None, limit: float) -> list[Finding]:
@@ -183,21 +185,19 @@ class _Judge:
     @torch.no_grad()
     def _check_update(self, step: int, gradients: dict[str, Tensor], weights: dict[str, Tensor]) -> Finding:
         """Both optimizers get the run's gradients: Adam would blow rounding in tiny ones up to full-sized updates."""
-        reference, trainer = self._reference, self._trainer
-        before = {name: reference.tensor(name).clone() for name in gradients}
-        reference.update(
-            self._optimizer, gradients, trainer.config.clip_grad_norm.max_norm, trainer.learning_rate(step)
-        )
-        update = reference.norm(reference.tensor(name) - before[name] for name in before)
-        distance = reference.norm(reference.tensor(name) - weights[name] for name in before)
+        plain, trainer = self._plain, self._trainer
+        before = {name: plain.tensor(name).clone() for name in gradients}
+        plain.update(self._optimizer, gradients, trainer.config.clip_grad_norm.max_norm, trainer.learning_rate(step))
+        update = plain.norm(plain.tensor(name) - before[name] for name in before)
+        distance = plain.norm(plain.tensor(name) - weights[name] for name in before)
         # An update can be so small that storing the new weights in fp32 changes it.
-        rounding = torch.finfo(torch.float32).eps * reference.norm(before.values())
+        rounding = torch.finfo(torch.float32).eps * plain.norm(before.values())
         return Finding("weight update", distance / (update + rounding / UPDATE_TOLERANCE), UPDATE_TOLERANCE)
 
     @torch.no_grad()
     def _adopt(self, weights: dict[str, Tensor]) -> None:
         for name, weight in weights.items():
-            self._reference.tensor(name).copy_(weight)
+            self._plain.tensor(name).copy_(weight)
 
     def _report(self, title: str, findings: list[Finding]) -> None:
         print(title, *findings, sep="\n", flush=True)
@@ -208,12 +208,12 @@ def _arrays(samples: Sequence[Sample]) -> list[tuple[Any, Any]]:
     return [(sample.input_ids, sample.labels) for sample in samples]
 
 
-def _plain_scores(model: Reference, dtype: torch.dtype, samples: Sequence[Sample]) -> list[Tensor]:
+def _plain_scores(model: PlainModel, dtype: torch.dtype, samples: Sequence[Sample]) -> list[Tensor]:
     return model.log_probs(_arrays(samples), dtype)
 
 
-def _relative(found: float, expected: float) -> float:
-    return abs(found - expected) / (abs(expected) or 1)
+def _relative(found: float, expected: float, floor: float = 0) -> float:
+    return abs(found - expected) / (max(abs(expected), floor) or 1)
 
 
 @torch.no_grad()

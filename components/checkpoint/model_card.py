@@ -14,6 +14,8 @@ _SETTINGS = ("seed", "precision", "step_scheduler", "optimizer", "lr_scheduler",
 _METHODS = {
     "sft": "supervised fine-tuning (SFT)",
     "dpo": "direct preference optimization (DPO)",
+    "simpo": "simple preference optimization (SimPO)",
+    "orpo": "odds ratio preference optimization (ORPO)",
     "custom": "a loss of its author's own",
 }
 

@@ -120,7 +120,9 @@ def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) 
             )
         differences += _changes(before, now, keys) or ["dataset: its rows or their tokens have changed"]
     if differences:
-        raise UserError(f"{start.folder} belongs to a different run: {'; '.join(differences)}. {_WAY_OUT}")
+        next_stage = " To go on from its weights with another method, name its final/ as the new run's model."
+        way_out = _WAY_OUT + next_stage * bool(_changes(before, now, ("method.name",)))
+        raise UserError(f"{start.folder} belongs to a different run: {'; '.join(differences)}. {way_out}")
 
     compares_losses = before["checkpoint"]["keep_best"] and now["checkpoint"]["keep_best"]
     if start.manifest.validation_fingerprint != current.validation_fingerprint and _is_from_an_earlier_version(before):
@@ -136,6 +138,9 @@ def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) 
         logger.warning("%s", change)
     if compares_losses and start.manifest.validation_fingerprint != current.validation_fingerprint:
         raise UserError(f"validation_dataset has changed, so checkpoint.keep_best cannot compare losses. {_WAY_OUT}")
+    of_the_loss = [change for change in _changes(before, now, ("method",)) if not change.startswith("method.reference")]
+    if compares_losses and of_the_loss:
+        raise UserError(f"{'; '.join(of_the_loss)}, so checkpoint.keep_best cannot compare losses. {_WAY_OUT}")
 
     if start.manifest.step > current.total_steps:
         raise UserError(

@@ -135,6 +135,8 @@ def _expand(
         with expanding(str(path)) as expansion:
             keys = _compose(path, expansion.counted_file(written), groups)
             for key, text in pairs:
+                if key.startswith("method.") and isinstance(keys.get("method"), str):
+                    keys["method"] = {"name": keys["method"]}
                 if key not in groups:
                     set_key(keys, key, expansion.counted(parse_value(key, text)))
             Budget(f"{path}, with its overrides,").count_all(keys)

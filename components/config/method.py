@@ -29,7 +29,7 @@ class DpoConfig(Section):
     """The share of the pairs that are taken to be the wrong way round. For `sigmoid` and `robust`."""
     sft_weight: NonNegativeFloat = 0
     """Adds this many times the token mean of the chosen replies' cross-entropy."""
-    reference: str | None = Field(default=None, min_length=1)
+    reference: str | None = None
     """A hub id or a folder. Default: the model as the run starts."""
 
     @model_validator(mode="after")
@@ -71,7 +71,7 @@ class CustomConfig(Section):
     """More keyword arguments for it."""
     pairs: bool = False
     """Whether the rows are preference pairs."""
-    reference: str | None = Field(default=None, min_length=1)
+    reference: str | None = None
     """For a function with the parameter `reference`: a hub id or a folder. Default: the model as the run starts."""
 
 

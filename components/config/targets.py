@@ -3,7 +3,7 @@
 Checking them takes a slow import, so it happens last, and only for a config that has such keys.
 """
 
-import importlib.util
+import hashlib
 import inspect
 import pkgutil
 import re
@@ -65,13 +65,14 @@ def import_target(name: str, key: str) -> Any:
 
 
 def _import_file(path: Path) -> ModuleType:
-    name = str(path)
+    """Once for each version of the file, which may be edited between two runs of a notebook."""
+    source = path.read_bytes()
+    name = f"{path}@{hashlib.sha256(source).hexdigest()[:12]}"
     if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
         try:
-            spec.loader.exec_module(module)
+            exec(compile(source, path, "exec", dont_inherit=True), vars(module))
         except BaseException:
             del sys.modules[name]
             raise

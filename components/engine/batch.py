@@ -21,7 +21,7 @@ class Batch(NamedTuple):
     """Default: the labels' cross-entropy."""
     group_size: int = 1
     """So many consecutive samples come from one row of the data."""
-    is_separable: bool = True
+    is_separable: bool = False
     """Whether the loss is a sum over the groups. It may then be given any few of them, which saves a forward pass."""
 
     def means(self, scores: list[Tensor]) -> dict[str, float]:

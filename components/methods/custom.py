@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -32,7 +33,7 @@ class Custom(Method):
             raise self._error("has no parameter `reference`, so method.reference would do nothing. Remove the key")
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
-        return Batch(samples, 1, self._loss, group_size=2 if self.config.pairs else 1, is_separable=False)
+        return Batch(samples, 1, self._loss, group_size=2 if self.config.pairs else 1)
 
     def _loss(self, samples: Sequence[Sample], scores: list[Tensor]) -> dict[str, Tensor]:
         # Copies, which the function is free to change in place.
@@ -49,9 +50,12 @@ class Custom(Method):
         for name, value in found.items():
             if not isinstance(name, str) or name in _RESERVED or name.startswith(_RESERVED_STARTS):
                 raise self._error(f"returns the metric {name!r}, a name that meshtune keeps for its own. Rename it")
-            if not isinstance(value, Tensor | int | float) or torch.as_tensor(value).numel() != 1:
+            if not isinstance(value, Tensor | Real) or torch.as_tensor(value).numel() != 1:
                 raise self._error(f"should return one number as '{name}'. Take a mean or a sum")
-        return {name: torch.as_tensor(value, dtype=torch.float64).sum() for name, value in found.items()}
+        numbers = {name: torch.as_tensor(value, dtype=torch.float64).sum() for name, value in found.items()}
+        return {
+            name: value for name, value in numbers.items() if name == "loss" or value.isfinite()
+        }  # JSON has no NaN.
 
     def _error(self, problem: str) -> UserError:
         return UserError(f"method.loss: {self.config.loss} {problem}.")

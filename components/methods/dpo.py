@@ -21,7 +21,8 @@ class Dpo(Method):
     def __call__(self, samples: Sequence[Sample]) -> Batch:
         pairs, chosen_labels = len(samples) // 2, sum(sample.num_label_tokens for sample in samples[::2])
         # The engine divides by the pairs, but the cross-entropy is to be a mean over tokens.
-        return Batch(samples, pairs, partial(self._loss, self.config.sft_weight * pairs / chosen_labels), group_size=2)
+        loss = partial(self._loss, self.config.sft_weight * pairs / chosen_labels)
+        return Batch(samples, pairs, loss, group_size=2, is_separable=True)
 
     def _loss(self, sft_weight: float, samples: Sequence[Sample], scores: list[Tensor]) -> dict[str, Tensor]:
         log_probs = by_pair(score.sum() for score in scores)

@@ -16,7 +16,7 @@ class Simpo(Method):
     config: SimpoConfig
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
-        return Batch(samples, len(samples) // 2, self._loss, group_size=2)
+        return Batch(samples, len(samples) // 2, self._loss, group_size=2, is_separable=True)
 
     def _loss(self, samples: Sequence[Sample], scores: list[Tensor]) -> dict[str, Tensor]:
         log_probs = by_pair(score.mean() for score in scores)

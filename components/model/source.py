@@ -55,6 +55,7 @@ class ModelSource:
             home = None
             if name is not None:
                 home = Home.fetch(name, commits.get(name, section.revision), section.subfolder or "")
+                _check_is_a_model(key, home.folder)
             written = _written_settings(section, home)
             config = _load_config(section, home, written)
         if section.revision and not (home and home.commit):
@@ -111,6 +112,16 @@ class ModelSource:
 
     def _implied_generation_config(self) -> GenerationConfig:
         return GenerationConfig.from_model_config(self.config)
+
+
+def _check_is_a_model(key: str, folder: Path) -> None:
+    """A run's results are what a next stage starts from, so these mistakes are common."""
+    if (folder / "config.json").exists():
+        return
+    if (folder / "adapter_config.json").exists():
+        raise UserError(f"{key}: {folder} is a LoRA adapter. Make a model of its run with `meshtune export --merge`.")
+    if (folder / "final").is_dir():
+        raise UserError(f"{key}: {folder} is a run's folder. Name the model in it, {folder / 'final'}.")
 
 
 def _expand(name: object) -> str | None:

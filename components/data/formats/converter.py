@@ -196,8 +196,8 @@ def check_method(config: DatasetConfig, section: str, pairs: bool) -> None:
     if wrong:
         fix = f"Or remove that key, and name one reply with {section}.completion."
         raise UserError(f"{section}.{wrong[0]}, but the method takes no pairs. {misfit.USE_DPO} {fix}")
-    if pairs and config.train_on == "all":
-        raise UserError(f"{section}.train_on is all, but of a pair only the replies are compared. Remove it.")
+    if pairs and config.train_on != "replies":
+        raise UserError(f"{section}.train_on is {config.train_on}, but a pair compares its whole replies. Remove it.")
 
 
 def _system_text(record: Record, column: str) -> str:

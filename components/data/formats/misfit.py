@@ -9,7 +9,7 @@ from meshtune.components.errors import suggest
 _PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input", "text")
 _REPLIES = ("completion", "answer", "response", "output", "chosen", "solution", "target", "ideal")
 _NEVER = ("id", "idx", "index", "uuid", "non_preferred_output", "system", *MEDIA_KEYS)
-USE_DPO = "To train on preference pairs, set method.name: dpo."
+USE_DPO = "To train on preference pairs, set method.name: dpo, or method.pairs: true for a loss of your own."
 
 
 def explain(

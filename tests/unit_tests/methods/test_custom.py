@@ -22,6 +22,10 @@ def dpo(log_probs, reference):
 def vector(log_probs): return torch.stack([scores.sum() for scores in log_probs])
 def number(log_probs): return 1.0
 def detached(log_probs): return log_probs[0].sum().detach()
+def noisy(log_probs): return log_probs[0].sum() * torch.rand(())
+def in_place(log_probs): return torch.cat(log_probs).exp().sub_(1).square().mean()
+def of_eight(log_probs): return vector(log_probs) @ torch.ones(8).double()
+def lead(log_probs, reference): return {"loss": (vector(reference) - vector(log_probs)).mean(), "odd": float("nan")}
 def failing(log_probs): return 1 / 0
 def taken(log_probs): return {"loss": log_probs[0].sum(), "step": 1}
 """
@@ -60,7 +64,10 @@ def test_dpo_can_be_written_as_one(tmp_path):
     [
         ("vector", "one number as 'loss'"),
         ("number", "should return a tensor"),
-        ("detached", "has no gradient"),
+        ("noisy", "two calls gave two results"),
+        ("in_place", "cannot be differentiated"),
+        ("of_eight", "RuntimeError"),
+        ("of_eight dataset.limit=11 dataset.validation_share=0.27", "RuntimeError"),
         ("failing", "ZeroDivisionError"),
         ("taken", "the metric 'step'"),
         ("absent", "cannot import"),
@@ -72,3 +79,22 @@ def test_a_faulty_function_is_refused_before_the_run_starts(job, function, messa
     with pytest.raises(UserError, match=f"method.loss: .*{message}"):
         job.run(naming(job, function.replace("MODEL", str(job.model))))
     assert not (job.output / "metrics.jsonl").exists()
+
+
+def test_a_loss_without_a_gradient_is_a_warning_and_changes_nothing(job, caplog):
+    assert job.trainer(naming(job, "detached")).compute_gradients(1).grad_norm == 0
+    assert "may train nothing" in caplog.text
+
+
+def test_a_loss_that_starts_at_zero_is_verified_and_a_nan_is_not_logged(job):
+    keys = naming(job, "lead")
+    assert verify(load_config(job.yaml, keys.split()), steps=2)
+    assert job.trainer(keys).compute_gradients(1).metrics == {}
+
+
+def test_an_edited_file_is_read_again(job):
+    keys, losses = naming(job, "f"), []
+    for factor in (1, 2):
+        (job.folder / "losses.py").write_text(f"def f(log_probs): return -{factor} * log_probs[0].sum()")
+        losses.append(job.trainer(keys).compute_gradients(1).loss)
+    assert losses[1] == 2 * losses[0]

@@ -189,6 +189,29 @@ def test_a_resumed_run_has_the_same_reference(tmp_path, caplog, case):
             job.run(f"{case} step_scheduler.num_epochs=3 {change}")
 
 
+def test_what_would_spoil_a_run_is_refused_with_the_way_out(tmp_path):
+    job = dpo_job(tmp_path)
+    best = "checkpoint.keep_best=true dataset.validation_share=0.2"
+    job.run(f"{best} step_scheduler.max_steps=1")
+    (tmp_path / "adapter").mkdir()
+    (tmp_path / "adapter/adapter_config.json").write_text("{}")
+    for keys, message in {
+        f"{best} method.beta=0.5": "keep_best cannot compare",
+        f"method.reference={job.output}/final overwrite=true": "this run would replace",
+        f"method.reference={job.output} output_dir={tmp_path}/other": "method.reference: .* is a run's folder",
+        f"method.reference={tmp_path}/adapter": "method.reference: .* export --merge",
+        f"{best} method.name=simpo": "name its final/",
+        "dataset.train_on=last_reply": "train_on is last_reply",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            job.run(keys)
+
+
+def test_the_short_form_takes_overrides(tmp_path):
+    config = load_config(dpo_job(tmp_path).yaml, ["method=simpo", "method.beta=3"])
+    assert (config.method.name, config.method.beta) == ("simpo", 3)
+
+
 def test_validation_is_that_of_all_its_pairs_at_once(tmp_path):
     job, held = dpo_job(tmp_path), random_pairs(7, seed=1)
     job.run(f"validation_dataset.path={write_rows(tmp_path / 'held.jsonl', held)} method.sft_weight=0.5")
