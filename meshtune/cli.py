@@ -1,6 +1,5 @@
 """What each command calls. Heavy imports wait until the config has been found good."""
 
-import pkgutil
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -52,16 +51,10 @@ def _load(arguments: Namespace, overrides: list[str]) -> Config:
     return load_config(arguments.config, [*overrides, "overwrite=true"] if arguments.overwrite else overrides)
 
 
-def _recipe(name: str, options: str) -> Command:
-    """Calls the function `module:name` in `recipes/` with the config, if the command has one, and these options."""
-
-    def command(arguments: Namespace) -> None:
-        values = [getattr(arguments, option) for option in options.split()]
-        config = _load(arguments, arguments.overrides) if "config" in arguments else None
-        with blaming_model_settings(config.model) if config else nullcontext():
-            pkgutil.resolve_name(f"meshtune.recipes.{name}")(*([config] if config else []), *values)
-
-    return command
+def _with_config(work: Callable[[Config, Namespace], None], arguments: Namespace) -> None:
+    config = _load(arguments, arguments.overrides)
+    with blaming_model_settings(config.model):
+        work(config, arguments)
 
 
 def _on_ranks(work: Callable[[Config, Namespace], None], arguments: Namespace) -> int | None:
@@ -126,6 +119,31 @@ def _submit(arguments: Namespace) -> None:
     slurm.submit(configs, arguments.dry_run)
 
 
+def _data(config: Config, arguments: Namespace) -> None:
+    from meshtune.recipes.data import show_data
+
+    show_data(config, arguments.dump)
+
+
+def _plan(config: Config, arguments: Namespace) -> None:
+    from meshtune.recipes.plan import show_plan
+
+    show_plan(config, arguments.world_size, arguments.memory, arguments.device)
+
+
+def _export(arguments: Namespace) -> None:
+    from meshtune.recipes.export import export_checkpoint
+
+    source = arguments.base_model, arguments.trust_remote_code
+    export_checkpoint(arguments.checkpoint, arguments.output, arguments.merge, arguments.dtype, *source)
+
+
+def _report(arguments: Namespace) -> None:
+    from meshtune.recipes.report import compare_runs
+
+    compare_runs(arguments.runs, arguments.output)
+
+
 def _generate(arguments: Namespace) -> None:
     evaluates = arguments.evaluate is not None
     if arguments.limit and not evaluates:
@@ -151,8 +169,8 @@ _COMMANDS: dict[str, Command] = {
     "slurm": _submit,
     "generate": _generate,
     "config": lambda arguments: print(to_yaml(_load(arguments, arguments.overrides)), end=""),
-    "data": _recipe("data:show_data", "dump"),
-    "plan": _recipe("plan:show_plan", "world_size memory device"),
-    "export": _recipe("export:export_checkpoint", "checkpoint output merge dtype base_model trust_remote_code"),
-    "report": _recipe("report:compare_runs", "runs output"),
+    "data": partial(_with_config, _data),
+    "plan": partial(_with_config, _plan),
+    "export": _export,
+    "report": _report,
 }

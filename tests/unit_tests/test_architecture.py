@@ -32,7 +32,7 @@ def test_every_replaced_forward_is_in_one_folder_and_in_the_table():
 def test_every_file_that_the_page_names_exists():
     files = [
         path.as_posix()
-        for folder in ("components", "recipes", "tests", "benchmarks")
+        for folder in ("meshtune", "components", "recipes", "tests", "benchmarks")
         for path in (ROOT / folder).rglob("*.py")
     ]
     named = set(re.findall(r"`([\w/]+\.py)`", PAGE))
