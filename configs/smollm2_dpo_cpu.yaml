@@ -11,7 +11,7 @@ dataset:
 step_scheduler:
   global_batch_size: 16
 optimizer:
-  lr: 1e-5
+  lr: 5e-5
 lr_scheduler:
   lr_decay_style: linear
   lr_warmup_steps: auto
