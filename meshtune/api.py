@@ -23,7 +23,7 @@ from meshtune.components.launch.out_of_memory import explaining_out_of_memory
 from meshtune.components.run.callbacks import Callback
 from meshtune.components.run.folder import RunFolder
 from meshtune.components.run.rows import RowFiles
-from meshtune.recipes.generate import load_trained_model
+from meshtune.recipes.finished_run import load_trained_model
 from meshtune.recipes.train import FinetuneRecipe
 
 # Runs in two threads would share torch's generator and settings.

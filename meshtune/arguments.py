@@ -72,6 +72,12 @@ def command_parser() -> argparse.ArgumentParser:
 
     _add_generate_options(add("generate", "Get answers from a run's model. With no option, chat.", takes_config=False))
 
+    score = add("score", "Score each chat or pair of a file with a run's reward model.", takes_config=False)
+    score.add_argument("run", type=_path, metavar="RUN", help="a run's output_dir")
+    score.add_argument("file", type=_path_or_name, metavar="FILE", help="in any format that training reads")
+    score.add_argument("--output", "-o", type=_path, metavar="FILE", help="a new JSONL file for the scores")
+    _add_trust_option(score)
+
     report = add("report", "Overlay runs in one page, and list the config keys that differ.", takes_config=False)
     report.add_argument("runs", type=_path, nargs="+", metavar="RUN", help="a run's output_dir")
     report.add_argument("--output", "-o", type=_path, metavar="FILE", help="the HTML file to write")
@@ -130,6 +136,10 @@ def _add_base_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--base-model", type=_path_or_name, metavar="PATH", help="where the source model is, if it has moved"
     )
+    _add_trust_option(parser)
+
+
+def _add_trust_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
 
 

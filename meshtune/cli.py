@@ -163,11 +163,18 @@ def _generate(arguments: Namespace) -> None:
         run.chat()
 
 
+def _score(arguments: Namespace) -> None:
+    from meshtune.recipes.score import score_file
+
+    score_file(arguments.run, arguments.file, arguments.output, arguments.trust_remote_code)
+
+
 _COMMANDS: dict[str, Command] = {
     "train": partial(_on_ranks, _train),
     "verify": partial(_on_ranks, _verify),
     "slurm": _submit,
     "generate": _generate,
+    "score": _score,
     "config": lambda arguments: print(to_yaml(_load(arguments, arguments.overrides)), end=""),
     "data": partial(_with_config, _data),
     "plan": partial(_with_config, _plan),

@@ -1,12 +1,14 @@
 """What follows from a config and its model. `train`, `plan` and `data` have to agree on it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
 from meshtune.components.config.distributed import ParallelDims
+from meshtune.components.config.method import RowKind, reference_key
 from meshtune.components.config.schema import Config, ModelConfig, PeftConfig
 from meshtune.components.data.batching.split import BatchSplitter
 from meshtune.components.data.corpus import Corpus, load_corpus
@@ -22,13 +24,16 @@ logger = logging.getLogger(__name__)
 
 def corpus_of(config: Config, source: ModelSource) -> Corpus:
     sections = config.datasets, config.validation_datasets, config.packed_sequence
-    return load_corpus(
-        *sections,
-        tokenizer=source.tokenizer,
-        vocab_size=source.vocab_size,
-        seed=config.seed,
-        pairs=config.method.pairs,
+    kind = RowKind.of(config.method)
+    corpus = load_corpus(
+        *sections, tokenizer=source.tokenizer, vocab_size=source.vocab_size, seed=config.seed, kind=kind
     )
+    method_class(config.method).check_data(config.method, corpus)
+    return corpus
+
+
+def with_the_methods_head(config: Config, source: ModelSource, dtype: torch.dtype) -> ModelSource:
+    return source.as_reward_model(dtype) if config.method.name == "reward" else source
 
 
 def compute_dtype(config: Config, device_type: str) -> torch.dtype:
@@ -66,28 +71,40 @@ def as_trained(config: Config, source: ModelSource) -> tuple[ModelSource, PeftCo
     return source, config.peft
 
 
-def as_the_references(error: UserError) -> UserError:
-    return UserError(f"method.reference: {str(error).removeprefix('model.pretrained_model_name_or_path: ')}")
+@contextmanager
+def blaming_the_reference(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        cause = str(error).removeprefix("model.pretrained_model_name_or_path: ")
+        raise UserError(f"{reference_key(config.method)}: {cause}") from None
 
 
 def named_reference(
-    config: Config, source: ModelSource, longest: int, commits: Mapping[str, str] | None = None
+    config: Config, source: ModelSource, corpus: Corpus, commits: Mapping[str, str] | None = None
 ) -> ModelSource | None:
-    """None where the reference is the model itself."""
+    """The teacher, or the reference where that is not the model itself."""
     if not config.method.reference:
         return None
     keys = {"pretrained_model_name_or_path": config.method.reference, "trust_remote_code": source.trust_remote_code}
-    try:
+    with blaming_the_reference(config):
         reference = ModelSource.open(ModelConfig.model_validate(keys), commits)
-        check_positions_fit(reference.config, longest)
-    except UserError as error:
-        raise as_the_references(error) from None
-    ours: dict[str, int] = source.tokenizer.get_vocab() if source.tokenizer else {}
-    theirs: dict[str, int] = reference.tokenizer.get_vocab() if reference.tokenizer else {}
-    if theirs and (token := next((token for token in sorted(ours) if ours[token] != theirs.get(token)), None)):
-        raise UserError(f"method.reference: its tokenizer differs from the model's, as in the token {token!r}.")
-    if reference.vocab_size < (len(ours) or source.vocab_size):
-        raise UserError(f"method.reference: its vocabulary of {reference.vocab_size} is smaller than the model's.")
+        check_positions_fit(reference.config, corpus.longest)
+        ours, theirs = source.vocabulary, reference.vocabulary
+        # A reference only reads the model's tokens, but a teacher also gives weight to its own.
+        tokens = ours | theirs if config.method.name == "distill" else ours
+        differing = [token for token in tokens if ours.get(token) != theirs.get(token)] if ours and theirs else []
+        if token := min(differing, default=None):
+            ids = [f"id {known[token]}" if token in known else "no id" for known in (theirs, ours)]
+            raise UserError(
+                f"its tokenizer differs from the model's: it has {ids[0]} for the token {token!r}, and the model has "
+                f"{ids[1]}. Name a model with the same tokenizer."
+            )
+        needed = 1 + max([*ours.values(), *(part.store.largest_token for part in corpus.parts)])
+        if reference.vocab_size < min(needed, source.vocab_size):
+            raise UserError(f"its vocabulary of {reference.vocab_size} is smaller than the model's.")
+    if ours and not theirs:
+        logger.warning("%s has no tokenizer, so it is taken to use the model's.", reference_key(config.method))
     return replace(reference, config=for_inference(without_dropout(reference.config)))
 
 

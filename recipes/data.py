@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from rich.table import Table
 from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
+from meshtune.components.config.method import RowKind
 from meshtune.components.config.schema import Config
 from meshtune.components.data import overview
 from meshtune.components.data.batching.global_batch import GlobalBatches, Part
@@ -48,8 +50,8 @@ def show_data(config: Config, dump: Path | None) -> None:
     console.print("Labelled tokens are green." if coloured else "Labelled tokens are between ⟦ and ⟧.")
     shown = [("", part, _SAMPLES_SHOWN) for part in corpus.train]
     for role, part, count in shown + [("Validation: ", part, 1) for part in corpus.validation or ()]:
-        for row in islice(_in_file_order(part, corpus.pairs), count):
-            for side, sample in zip((", chosen", ", rejected") if corpus.pairs else ("",), row, strict=True):
+        for row in islice(_in_file_order(part, corpus.kind.pairs), count):
+            for side, sample in zip(_roles(row[0], corpus.kind), row, strict=True):
                 heading = f"{role}{sample.origin}{side}: {len(sample)} tokens, {sample.num_label_tokens} labelled"
                 console.print(f"\n{heading}", style="bold")
                 console.print(_sample_text(sample, model.tokenizer, coloured), soft_wrap=True)
@@ -60,7 +62,7 @@ def show_data(config: Config, dump: Path | None) -> None:
     console.print(_counts(corpus))
     batch_size = config.step_scheduler.global_batch_size
     batches = GlobalBatches(corpus.train, batch_size, config.seed)
-    unit = "pairs" if corpus.pairs else "packs" if config.packed_sequence.packed_sequence_size else "samples"
+    unit = "pairs" if corpus.kind.pairs else "packs" if config.packed_sequence.packed_sequence_size else "samples"
     console.print(f"\nSteps per epoch: {batches.steps_per_epoch:,}, at {batch_size} {unit} per step.")
     console.print(_saving(config, model, batches))
 
@@ -91,14 +93,27 @@ def _in_file_order(part: Part, pairs: bool) -> Iterator[list[Sample]]:
         yield [part.store[index] for index in indices.tolist()]
 
 
+def _roles(first: Sample, kind: RowKind) -> list[str]:
+    if kind.pairs:
+        return [f", chosen by a margin of {first.rating:g}" if first.rating else ", chosen", ", rejected"]
+    return [(", desirable" if first.rating else ", undesirable") if kind.rating else ""]
+
+
+def _as_tokenized_row(row: list[Sample], kind: RowKind) -> dict[str, Any]:
+    sides = [{"input_ids": side.input_ids.tolist(), "labels": side.labels.tolist()} for side in row]
+    cells: dict[str, Any] = dict(zip(SIDES, sides, strict=True)) if kind.pairs else sides[0]
+    if kind.rating == "label":
+        return cells | {"label": bool(row[0].rating)}
+    return cells | {"margin": row[0].rating} if row[0].rating else cells
+
+
 def _write_dump(corpus: Corpus, path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", encoding="utf-8") as file:
             for part in corpus.train:
-                for row in _in_file_order(part, corpus.pairs):
-                    sides = [{"input_ids": side.input_ids.tolist(), "labels": side.labels.tolist()} for side in row]
-                    print(json.dumps(dict(zip(SIDES, sides, strict=True)) if corpus.pairs else sides[0]), file=file)
+                for row in _in_file_order(part, corpus.kind.pairs):
+                    print(json.dumps(_as_tokenized_row(row, corpus.kind)), file=file)
     except OSError as error:
         raise UserError(f"--dump {path} cannot be written: {error.strerror}.") from None
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from meshtune.components.config.distributed import DistributedConfig
+from meshtune.components.config.distributed import DistributedConfig, ParallelDims
 from meshtune.components.config.schema import Config
 from meshtune.components.data.batching.global_batch import GlobalBatches
 from meshtune.components.data.batching.split import GROUP_ALLOWANCE, BatchSplitter
@@ -29,7 +29,15 @@ from meshtune.components.parallel.pipeline_split import Pipeline
 from meshtune.components.parallel.tensor_styles import Style
 from meshtune.components.planning.footprint import Footprint, Load, Memory, Setting
 from meshtune.components.planning.layouts import slowdown
-from meshtune.recipes.choices import as_trained, compute_dtype, corpus_of, group_size, named_reference, splitter_of
+from meshtune.recipes.choices import (
+    as_trained,
+    compute_dtype,
+    corpus_of,
+    group_size,
+    named_reference,
+    splitter_of,
+    with_the_methods_head,
+)
 
 _CPU = torch.device("cpu")
 _SAMPLES_TO_SPLIT = 1024
@@ -49,9 +57,9 @@ class Estimate(NamedTuple):
 class Estimator:
     @own_backends()
     def __init__(self, config: Config, device: str) -> None:
-        self._source = source = ModelSource.open(config.model)
         self._group_size = group_size(config)
         self._device, self.dtype = device, compute_dtype(config, device)
+        self._source = source = with_the_methods_head(config, ModelSource.open(config.model), self.dtype)
         check_optimizer(config.optimizer, _CPU, is_sharded=False)
 
         self.corpus = corpus_of(config, source)
@@ -61,10 +69,11 @@ class Estimator:
         steps = min(self.total_steps, max(1, _SAMPLES_TO_SPLIT // max(1, len(self.batches[1]))))
         self.first_batches = [self.batches[step] for step in range(1, steps + 1)]
 
-        if method_class(config.method).uses_scores:
-            try_loss(config.method, self.first_batches[:1])
-        reference = named_reference(config, source, self.corpus.longest)
+        if uses_scores := method_class(config.method).uses_scores:
+            try_loss(config.method, self.first_batches[:1], self.corpus.longest)
+        reference = named_reference(config, source, self.corpus)
         self.reference_size = build_empty(reference).num_parameters() if reference else 0
+        self.teacher = reference.config.get_text_config() if reference and not uses_scores else None
         trained, peft = as_trained(config, source)
         probe = Probe(trained, _CPU, peft=peft)
         self.model = probe.checked_model(probe.choose_path(self.corpus.longest))
@@ -93,11 +102,21 @@ class Estimator:
         work = (tokens / layout.cp_size / layout.tp_size + rounds * _TOKENS_OF_OVERHEAD[self._device]) / layout.pp_size
         time = work * slowdown(layout, world_size, nodes, load.micro_batches, repeats_work)
         memory = footprint.memory(layout, dims, load, self._stages(layout))
-        # A named reference is loaded beside the model, and is gone before the optimizer has any state.
-        reference = self.reference_size * self.dtype.itemsize / (dims.shard_size * dims.tp_size * dims.pp_size)
-        scoring = memory.runtime + memory.weights + memory.gradients + memory.buffers + reference
-        memory = memory._replace(peak=max(memory.peak, scoring)) if reference else memory
-        return Estimate(config, dims.dp_size, load, memory, time)
+        return Estimate(config, dims.dp_size, load, self._with_reference(memory, dims, load), time)
+
+    def _with_reference(self, memory: Memory, dims: ParallelDims, load: Load) -> Memory:
+        size = self.dtype.itemsize
+        weights = size * self.reference_size / (dims.shard_size * dims.tp_size * dims.pp_size)
+        if self.teacher is None:  # A reference is gone before the optimizer has any state.
+            scoring = memory.runtime + memory.weights + memory.gradients + memory.buffers + weights
+            return memory._replace(peak=max(memory.peak, scoring)) if weights else memory
+        # Its hidden states wait for the student's passes. Where it is sharded, its head is kept a second time.
+        rows = load.labels * load.micro_batches / dims.cp_size
+        rows += self.teacher.vocab_size / dims.tp_size * (dims.shard_size * dims.tp_size > 1)
+        buffers = size * rows * self.teacher.hidden_size
+        return memory._replace(
+            weights=memory.weights + weights, buffers=memory.buffers + buffers, peak=memory.peak + weights + buffers
+        )
 
     def _stages(self, layout: DistributedConfig) -> list[range]:
         if layout.pp_size == 1:

@@ -49,6 +49,8 @@ def export_checkpoint(
     saved = ModelSource.open(
         ModelConfig(pretrained_model_name_or_path=str(folder / "model"), trust_remote_code=trust_remote_code)
     )
+    if (manifest.config.get("method") or {}).get("name") == "reward":
+        saved = saved.as_reward_model(saved.dtype)
     dtype = getattr(torch, dtype_name) if dtype_name else saved.dtype
     model = build_empty(saved)
     stock_ties = tied_names(model)
@@ -66,6 +68,7 @@ def export_checkpoint(
     if any(weight_key(name) not in stored for name in names):
         own_tokenizer = {"tokenizer": str(folder / "model") if saved.tokenizer else None}
         source = _base_model(ModelConfig.model_validate(section | own_tokenizer), manifest.model_fingerprint)
+        source = source.as_reward_model(saved.dtype) if saved.has_scalar_head else source
         shapes, seed = {name: tensor.shape for name, tensor in tensors.items()}, manifest.config["seed"]
         # These are views of the mapped files, so they take no memory until they are read.
         frozen = dict(lora.with_adapter_weights(model, initial_weights(source, seed), stock_ties, shapes, seed))

@@ -1,20 +1,17 @@
-"""Loading a run's model, and `meshtune generate`: it answers prompts or a chat, or is scored against its base."""
+"""`meshtune generate`: a run's model answers prompts or a chat, or is scored against its base."""
 
 import json
 import logging
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple
 
-from transformers import AutoModelForCausalLM
-
-from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.config.dataset import PackedSequenceConfig
-from meshtune.components.config.schema import Config, ModelConfig
-from meshtune.components.config.validation import validate
+from meshtune.components.config.method import RowKind
+from meshtune.components.config.schema import ModelConfig
 from meshtune.components.data.corpus import load_corpus
 from meshtune.components.data.formats.examples import Message
 from meshtune.components.data.progress import progress
@@ -22,11 +19,10 @@ from meshtune.components.data.prompts import Prompter, before_last_reply
 from meshtune.components.data.reading.rows import printable
 from meshtune.components.data.sample import Sample
 from meshtune.components.data.tokenizing.chat_template import find_chat_template
-from meshtune.components.errors import UserError, import_extra
-from meshtune.components.model.balance import for_inference
+from meshtune.components.errors import UserError
 from meshtune.components.model.generation import Generator, until_stop
 from meshtune.components.model.source import ModelSource
-from meshtune.components.run.folder import RunFolder
+from meshtune.recipes.finished_run import base_section, created, final_template, finished_run, reading_as, weights_at
 
 logger = logging.getLogger(__name__)
 
@@ -44,21 +40,15 @@ class Options(NamedTuple):
 
 class TrainedRun:
     def __init__(self, path: Path, options: Options) -> None:
-        folder = RunFolder(path.parent if path.name == "final" else path)
-        if not folder.config.is_file():
-            raise UserError(f"{path} is no run's folder. Name the output_dir of a run.")
-        if not folder.final.is_dir():
-            raise UserError(f"{folder.path} has no final/ yet. Run its training command again to finish it.")
-        self._folder, self._options = folder, options
-        self._config = config = validate(folder.read_config())
-        self._source = self._base() if config.peft else self._open(ModelConfig(**_weights_at(str(folder.final))))
+        folder, config = finished_run(path)
+        self._folder, self._config, self._options = folder, config, options
+        if config.method.name == "reward":
+            raise UserError(f"{folder.path} is a reward model, which writes no text. Use `meshtune score`.")
+        self._source = self._base() if config.peft else self._open(ModelConfig(**weights_at(str(folder.final))))
         if self._source.tokenizer is None:
             raise UserError(f"{folder.final} has no tokenizer, so text cannot be put to it.")
         self._tokenizer = self._source.tokenizer
-        # `final/` has the template that was trained with, even if its file has gone since.
-        is_plain = any(dataset.chat_template == "none" for dataset in config.datasets)
-        is_chosen = any(dataset.chat_template for dataset in config.datasets)
-        self._template_setting = "none" if is_plain else "default" if is_chosen else None
+        self._template_setting = final_template(config)
         self._template = find_chat_template(self._template_setting, self._tokenizer, "dataset.chat_template")
         stop = json.loads((folder.final / "generation_config.json").read_text(encoding="utf-8")).get("eos_token_id")
         self._stop_ids: list[int] = [] if stop is None else [stop] if isinstance(stop, int) else stop
@@ -70,7 +60,7 @@ class TrainedRun:
 
     def answer_file(self, path: Path, output: Path | None) -> None:
         prompts = self._prompter().read(path)
-        with _created(output) as file:
+        with created(output) as file:
             answers = self._answers(self._tuned(), [prompt.ids for prompt in prompts])
             for prompt, answer in zip(prompts, answers, strict=True):
                 print(json.dumps({"prompt": prompt.text, "answer": answer}, ensure_ascii=False), file=file)
@@ -103,7 +93,7 @@ class TrainedRun:
         base = self._base() if self._config.model.config is None else None
         if base is None:
             logger.info("This run started from random weights, so there is no base model to compare with.")
-        with _created(output) as file:
+        with created(output) as file:
             for name in ("tuned", "base") if base else ("tuned",):
                 generator = self._generator(base) if base and name == "base" else self._tuned()
                 columns[name] = self._answers(generator, prompts, limits, f"the {name} model's answers")
@@ -114,18 +104,17 @@ class TrainedRun:
                 print(json.dumps(dict(zip(columns, row, strict=True)), ensure_ascii=False), file=file)
 
     def _samples(self, path: str | None, limit: int | None) -> list[Sample]:
-        """Of the file at `path`, read as the training data was, or of the validation data. Of pairs, the chosen."""
+        """Of the file at `path`, read as the training data was, or of the validation data. Only good replies."""
         config, same = self._config, {"chat_template": self._template_setting}
         if self._options.system is not None:
             same["system"] = self._options.system.replace("{", "{{").replace("}", "}}")
-        pairs = config.method.pairs
+        pairs, _ = kind = RowKind.of(config.method)
         scored = same | {"train_on": "replies" if pairs else "last_reply", "weight": None, "validation_share": 0}
         load = partial(
-            load_corpus, tokenizer=self._tokenizer, vocab_size=self._source.vocab_size, seed=config.seed, pairs=pairs
+            load_corpus, tokenizer=self._tokenizer, vocab_size=self._source.vocab_size, seed=config.seed, kind=kind
         )
         if path:
-            file = {"path": path, "arguments": {}} | dict.fromkeys(("target", "name", "split", "revision", "limit"))
-            parts = load([config.datasets[0].model_copy(update=scored | file)], [], PackedSequenceConfig()).train
+            parts = load([reading_as(config.datasets[0], path, scored)], [], PackedSequenceConfig()).train
         elif config.validation_datasets or any(dataset.validation_share for dataset in config.datasets):
             train = [dataset.model_copy(update=same) for dataset in config.datasets]
             validation = [dataset.model_copy(update=scored) for dataset in config.validation_datasets]
@@ -133,6 +122,7 @@ class TrainedRun:
         else:
             raise UserError("--evaluate: this run has no validation data. Name a file, as in --evaluate test.csv.")
         rows = [(part.store, index) for part in parts for index in part.samples[:: 2 if pairs else 1].tolist()]
+        rows = [(store, index) for store, index in rows if kind.rating != "label" or store.ratings[index]]
         count = min(len(rows), limit or len(rows))
         # Evenly spread, because files are often sorted by their answer.
         return [store[index] for store, index in (rows[place * len(rows) // count] for place in range(count))]
@@ -149,8 +139,8 @@ class TrainedRun:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip()
 
     def _prompter(self) -> Prompter:
-        dataset, pairs = self._config.datasets[0], self._config.method.pairs
-        return Prompter(dataset, self._tokenizer, self._template, self._options.system, pairs)
+        dataset, kind = self._config.datasets[0], RowKind.of(self._config.method)
+        return Prompter(dataset, self._tokenizer, self._template, self._options.system, kind)
 
     def _tuned(self) -> Generator:
         return self._generator(self._source, self._folder.final if self._config.peft else None)
@@ -159,7 +149,7 @@ class TrainedRun:
         return Generator(source, adapter, self._stop_ids, self._options.temperature)
 
     def _base(self) -> ModelSource:
-        section = _base_section(self._folder, self._config, self._options.base_model)
+        section = base_section(self._folder, self._config, self._options.base_model)
         try:
             return self._open(section.model_copy(update={"tokenizer": str(self._folder.final)}))
         except UserError as error:
@@ -169,50 +159,5 @@ class TrainedRun:
         return ModelSource.open(section.model_copy(update={"trust_remote_code": self._options.trust_remote_code}))
 
 
-def load_trained_model(folder: RunFolder, config: Config, options: dict[str, Any]) -> Any:
-    """`options` go to transformers' `from_pretrained`."""
-    options = {"trust_remote_code": config.model.trust_remote_code} | options
-    if not folder.final.is_dir():
-        raise UserError(f"{folder.path} has no final/. Train again to write it.")
-    if not config.peft:
-        return AutoModelForCausalLM.from_pretrained(folder.final, **options)
-    base = ModelSource.open(_base_section(folder, config, None))
-    base.weight_files()
-    model = AutoModelForCausalLM.from_pretrained(base.weights, **{"config": for_inference(base.config)} | options)
-    return import_extra("peft", extra="lora", needed_for="A LoRA run").PeftModel.from_pretrained(model, folder.final)
-
-
-def _base_section(folder: RunFolder, config: Config, moved_to: str | None) -> ModelConfig:
-    # A checkpoint knows the base model's absolute path. The config's may be relative to where training ran.
-    recorded = [Manifest.read(checkpoint).base_model for checkpoint in folder.saved_checkpoints()[:1]]
-    names = moved_to, *recorded, config.model.pretrained_model_name_or_path
-    if not any(names):
-        raise UserError("This adapter's base had random weights. `meshtune export --merge` makes a model of both.")
-    revision = None if moved_to else folder.final_facts().get("revision")
-    return config.model.model_copy(update=_weights_at(next(filter(None, names))) | {"revision": revision})
-
-
-def _weights_at(name: str) -> dict[str, Any]:
-    return {"pretrained_model_name_or_path": name, "config": None}
-
-
 def _print(answer: str) -> None:
     print("\n".join("\t".join(map(printable, line.split("\t"))) for line in answer.split("\n")), flush=True)
-
-
-@contextmanager
-def _created(path: Path | None) -> Iterator[TextIO]:
-    """Stdout, or a new file. It is opened before the long work, and removed if that fails."""
-    if path is None:
-        yield sys.stdout
-        return
-    try:
-        file = path.open("x", encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"--output {path}: {error.strerror}. Name a new file.") from None
-    try:
-        with file:
-            yield file
-    except BaseException:
-        path.unlink()
-        raise

@@ -143,7 +143,9 @@ def _facts(estimator: Estimator) -> Table:
     table.add_row("Steps", f"{steps:,}, at {estimator.batches.steps_per_epoch:,} per epoch")
     table.add_row("Tokens", f"{about}{tokens:,}, of which {labels:,} are labelled")
     table.add_row("Longest sample", f"{estimator.corpus.longest:,} tokens")
-    if estimator.reference_size:
+    if estimator.teacher:
+        table.add_row("Teacher", f"{estimator.reference_size:,} parameters, counted among the weights")
+    elif estimator.reference_size:
         table.add_row("Reference", f"{estimator.reference_size:,} parameters, in memory only before the first step")
     return table
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 
 class Expected(NamedTuple):
@@ -24,27 +24,40 @@ class Expected(NamedTuple):
 
 class PlainModel:
     def __init__(
-        self, config: PreTrainedConfig, weights: str | None, trust_remote_code: bool, device: torch.device
+        self,
+        auto_class: Any,
+        config: PreTrainedConfig,
+        weights: str | None,
+        trust_remote_code: bool,
+        device: torch.device,
     ) -> None:
         options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
         options |= {"attn_implementation": "eager", "experts_implementation": "eager"}
+        self.missing: set[str] = set()
+        """The weights that the files lack."""
         if weights is None:
-            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+            model = auto_class.from_config(copy.deepcopy(config), **options)
         else:
-            model = AutoModelForCausalLM.from_pretrained(weights, config=copy.deepcopy(config), **options)
+            model, report = auto_class.from_pretrained(
+                weights, config=copy.deepcopy(config), output_loading_info=True, **options
+            )
+            self.missing = set(report["missing_keys"])
             # Loading makes every weight trainable, also one that the model means to be fixed, such as a sine table.
             with torch.device("meta"):
-                fresh = AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
+                fresh = auto_class.from_config(copy.deepcopy(config), **options)
             for name, weight in fresh.named_parameters():
                 model.get_parameter(name).requires_grad_(weight.requires_grad)
         self.model = model.to(device).train()
+        self._is_classifier = hasattr(model, "score")
+        if self._is_classifier:
+            model.config.get_text_config().pad_token_id = None  # It then scores the last token, whichever that is.
         self._device = device
         self._paths: dict[str, str] = {}
 
     def add_adapters(self, dim: int, alpha: float, dropout: float, modules_to_save: list[str], **others: Any) -> None:
         import peft
 
-        endings = tuple(f".{ending}" for ending in modules_to_save)
+        endings = tuple(f".{ending}" for ending in (*modules_to_save, *["score"] * self._is_classifier))
         saved = [path for path, _ in self.model.named_modules() if f".{path}".endswith(endings)]
         settings = peft.LoraConfig(
             r=dim, lora_alpha=alpha, lora_dropout=dropout, modules_to_save=saved or None, **others
@@ -66,9 +79,13 @@ class PlainModel:
 
     @torch.no_grad()
     def log_probs(self, samples: Sequence[tuple[Any, Any]], dtype: torch.dtype = torch.float32) -> list[Tensor]:
-        """Of the labels of each (input_ids, labels) pair."""
+        """Of the labels of each (input_ids, labels) pair. A classifier gives its one score instead."""
         weights = self._weights(dtype)
         return [self._forward(weights, sample)[0].cpu() for sample in samples]
+
+    @torch.no_grad()
+    def logits(self, sample: tuple[Any, Any], dtype: torch.dtype) -> Tensor:
+        return self._forward(self._weights(dtype), sample)[1].logits
 
     def loss_and_gradients(
         self,
@@ -76,8 +93,9 @@ class PlainModel:
         names: Iterable[str],
         formula: Callable[[list[Tensor]], Tensor] | None,
         dtype: torch.dtype = torch.float32,
+        teacher: "PlainTeacher | None" = None,
     ) -> Expected:
-        """`formula` takes all samples' log-probabilities. Without one, the loss is the mean cross-entropy."""
+        """`formula` takes all samples' scores. Without one, the loss is a mean over the labels."""
         weights = self._weights(dtype)
         trained = {name: weights[self._paths.get(name, name)].requires_grad_() for name in names}
         gradients = {name: torch.zeros_like(self.tensor(name)) for name in trained}
@@ -91,17 +109,19 @@ class PlainModel:
             factors = torch.full([len(samples)], -1 / label_count, dtype=torch.float64).unbind()
 
         balance, slopes = self._balance(self._forward(weights, sample)[1] for sample in samples)
-        size = 0.0
+        total = size = 0.0
         for index, sample in enumerate(samples):
             log_probs, output = self._forward(weights, sample)
-            terms = factors[index].to(self._device) * log_probs
+            terms = -teacher.terms(sample, log_probs, output.logits, dtype) if teacher else log_probs
+            terms = factors[index].to(self._device) * terms
             loss, size = terms.sum(), size + terms.abs().sum().item()
+            total += loss.item()
             if slopes:
                 loss = loss + (torch.stack(output.router_logits) * slopes[index]).sum()
             found = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
             for name, gradient in zip(trained, found, strict=True):
                 gradients[name] += gradient
-        return Expected(value.item() if formula else size, size, balance, gradients)
+        return Expected(value.item() if formula else total, size, balance, gradients)
 
     def _weights(self, dtype: torch.dtype) -> dict[str, Tensor]:
         # Buffers stay in fp32, as they do when transformers loads a model in bf16.
@@ -111,6 +131,8 @@ class PlainModel:
         input_ids, labels = (torch.tensor(array, device=self._device) for array in sample)
         inputs = {"input_ids": input_ids[None], "use_cache": False}
         output = torch.func.functional_call(self.model, weights, kwargs=inputs)
+        if self._is_classifier:
+            return output.logits[0].double(), output
         # On the CPU, the fp32 softmax of a real vocabulary is off by 1e-5, which grows to 1e-3 in some gradients.
         losses = torch.nn.functional.cross_entropy(output.logits[0, :-1].double(), labels[1:], reduction="none")
         return -losses[labels[1:] != -100], output
@@ -142,3 +164,27 @@ class PlainModel:
             group["lr"] = lr
         optimizer.step()
         optimizer.zero_grad()
+
+
+class PlainTeacher(NamedTuple):
+    model: PlainModel
+    divergence: str
+    beta: float
+    temperature: float
+    kd_ratio: float
+
+    def terms(self, sample: tuple[Any, Any], log_probs: Tensor, logits: Tensor, dtype: torch.dtype) -> Tensor:
+        """They add up to the summed loss of the student, whose `logits` and labels' `log_probs` these are."""
+        both = self.model.logits(sample, dtype), logits
+        labelled, tokens = torch.tensor(sample[1][1:] != -100), min(one.shape[-1] for one in both)
+        p, q = ((one[0, :-1, :tokens][labelled].double() / self.temperature).log_softmax(1) for one in both)
+        if self.divergence == "jsd":
+            mixture = (self.beta * p.exp() + (1 - self.beta) * q.exp()).log()
+            parts = [(self.beta, p, mixture), (1 - self.beta, q, mixture)]
+        else:
+            parts = [(1, p, q) if self.divergence == "forward_kl" else (1, q, p)]
+        terms = [(self.kd_ratio - 1) * log_probs]
+        for share, one, other in parts:  # KL(one || other) is a cross-entropy less an entropy.
+            weights = share * self.kd_ratio * self.temperature**2 * one.exp()
+            terms += [-(weights * other).sum(1), (weights * one).sum(1)]
+        return torch.cat(terms)

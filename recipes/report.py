@@ -67,7 +67,7 @@ def _facts_of(trainer: Trainer) -> Facts:
         data=list(overview.counts(trainer.corpus)),
         sample_origin=sample.origin,
         sample=list(overview.passages(sample, tokenizer)),
-        rejected=list(overview.passages(part.store[first + 1], tokenizer)) if trainer.corpus.pairs else [],
+        rejected=list(overview.passages(part.store[first + 1], tokenizer)) if trainer.corpus.kind.pairs else [],
     )
 
 

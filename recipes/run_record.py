@@ -16,6 +16,7 @@ from meshtune.components.checkpoint.resume import find_start
 from meshtune.components.checkpoint.saver import Saver, best_checkpoint
 from meshtune.components.checkpoint.storage import Reader
 from meshtune.components.config.loader import to_yaml
+from meshtune.components.config.method import reference_key
 from meshtune.components.config.tree import without_passwords
 from meshtune.components.errors import RunError, UserError, explaining_os_errors, first_line
 from meshtune.components.loggers.console import ConsoleLogger
@@ -68,6 +69,9 @@ class RunRecord:
 
         corpus, sharder = trainer.corpus, trainer.engine.sharder
         self._assets = Assets(trainer.source, sharder.model.model, corpus.chat_template, corpus.stop_token_ids)
+        if trainer.source.has_scalar_head:
+            last_tokens = {token for part in corpus.parts for token in set(part.store.last_tokens.tolist())}
+            self._assets.pad_with_none_of(last_tokens | set(corpus.stop_token_ids))
         self._saver = Saver(config.checkpoint, folder, sharder, trainer.engine.optimizer, self._assets)
 
     @property
@@ -80,12 +84,15 @@ class RunRecord:
         named = trainer.reference_source
         of_reference = fingerprint(named) if named else self._manifest.model_fingerprint
         if start is not None:
-            trainer.reference.restore(start.folder, of_reference)
+            trainer.reference.restore(start.folder, of_reference, reference_key(self._config.method))
         has_frozen_weights = len(state.stored_names(trainer.engine.sharder)) < len(trainer.engine.sharder.tensors)
         if start is None or has_frozen_weights or trainer.lacks_reference_scores:
             trainer.load_initial_weights()
-        trainer.score_with_reference()
-        self._reference_files = trainer.reference.files(of_reference) if trainer.mesh.rank == 0 else {}
+        trainer.load_reference()
+        has_reference = trainer.method.uses_reference or named is not None
+        self._reference_files = (
+            trainer.reference.files(of_reference) if has_reference and trainer.mesh.rank == 0 else {}
+        )
         if start is not None:
             state.restore(
                 trainer.engine.sharder, trainer.engine.optimizer, Reader(start.folder), start.manifest.optimizer_values
@@ -144,10 +151,12 @@ class RunRecord:
             self._saver.wait()
         self._check_folder()
         self._check_weights()
-        sharder, dtype, peft = self._trainer.engine.sharder, self._trainer.source.dtype, self._config.peft
-        everything = sharder.everything.items()
+        sharder, source, peft = self._trainer.engine.sharder, self._trainer.source, self._config.peft
+        everything, dtype = sharder.everything.items(), source.dtype
         names = [name for name, tensor in everything if not peft or tensor.requires_grad or is_adapter_weight(name)]
         layers = export.gathered_layers(sharder, names, dtype)
+        if peft and source.has_scalar_head:  # An adapter's folder cannot say how many labels and which padding it has.
+            layers, peft = export.merged_layers(sharder, source, peft), None
         failure, folder = None, self._folder
         if sharder.mesh.rank == 0:
             try:
@@ -219,9 +228,10 @@ class RunRecord:
         commits = self._trainer.mesh.share(self._trainer.source.commits)
         if any(other != commits[0] for other in commits):
             raise UserError("model: the ranks found different commits of it on the hub. Name one in model.revision.")
-        if config.peft and config.model.subfolder:
+        is_adapter = config.peft and not self._trainer.source.has_scalar_head
+        if is_adapter and config.model.subfolder:
             logger.warning("An adapter does not carry model.subfolder. Load its base model from there yourself.")
-        if config.peft and any("drop" not in key for key in config.model.overrides):
+        if is_adapter and any("drop" not in key for key in config.model.overrides):
             logger.warning(
                 "An adapter does not carry model.overrides. `meshtune export --merge` writes a model that does."
             )

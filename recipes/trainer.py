@@ -19,7 +19,7 @@ from meshtune.components.device.backends import own_backends
 from meshtune.components.engine.batch import StepResult
 from meshtune.components.engine.engine import Engine
 from meshtune.components.engine.reference_scores import ReferenceScores
-from meshtune.components.errors import RunError, UserError
+from meshtune.components.errors import RunError
 from meshtune.components.launch import process
 from meshtune.components.launch.allocator import expand_segments, limit_kernel_caches
 from meshtune.components.methods import method_class
@@ -29,14 +29,15 @@ from meshtune.components.model.source import ModelSource
 from meshtune.components.optim.optimizer import check_optimizer, learning_rate
 from meshtune.components.parallel.mesh import build_mesh, local_device
 from meshtune.recipes.choices import (
-    as_the_references,
     as_trained,
+    blaming_the_reference,
     compute_dtype,
     corpus_of,
     dropouts,
     group_size,
     named_reference,
     splitter_of,
+    with_the_methods_head,
 )
 
 logger = logging.getLogger(__name__)
@@ -45,9 +46,10 @@ logger = logging.getLogger(__name__)
 class Trainer:
     @own_backends()
     def __init__(self, config: Config, source: ModelSource, reference_commits: Mapping[str, str] | None = None) -> None:
-        self.config, self.source = config, source
+        self.config = config
         device = local_device()
         self.dtype = compute_dtype(config, device.type)
+        self.source = source = with_the_methods_head(config, source, self.dtype)
         if device.type == "cpu" and self.dtype == torch.bfloat16:
             limit_kernel_caches()
         if device.type == "cuda":
@@ -59,16 +61,14 @@ class Trainer:
         check_positions_fit(source.config, self.corpus.longest)
         self.batches = GlobalBatches(self.corpus.train, config.step_scheduler.global_batch_size, config.seed)
         self.total_steps = config.step_scheduler.total_steps(self.batches.steps_per_epoch)
-        self.reference_source = named_reference(config, source, self.corpus.longest, reference_commits)
+        self.reference_source = named_reference(config, source, self.corpus, reference_commits)
         for model in filter(None, (source, self.reference_source)):
             model.weight_files()
         self.reference = ReferenceScores()
-        self.method = method_class(config.method)(config.method, self.reference)
+        self.method = method_class(config.method)(config.method, self.reference, self._score_now, self.corpus.longest)
         if self.method.uses_scores:  # On each size of batch that the run will have.
-            held_out = list(chain(*self._validation_batches()))
-            try_loss(
-                config.method, filter(None, [self.batches[1], self.batches[self.batches.steps_per_epoch], held_out])
-            )
+            kinds = self.batches[1], self.batches[self.batches.steps_per_epoch], self._validation_samples()
+            try_loss(config.method, filter(None, kinds), self.corpus.longest)
 
         self.mesh = build_mesh(config.distributed, config.dist_env, device)
         trained, peft = as_trained(config, source)
@@ -97,31 +97,28 @@ class Trainer:
 
     @property
     def lacks_reference_scores(self) -> bool:
-        return self.method.uses_reference and any(map(self.reference.lacks_any, self._distinct_batches()))
+        return self.method.uses_reference and any(map(self.reference.lacks_any, self._batches_to_score()))
 
     @own_backends()
-    def score_with_reference(self, batches: Sequence[list[Sample]] | None = None) -> None:
-        """By default, all that the run will need. The engine has to hold its initial weights."""
+    def load_reference(self, batches: Sequence[list[Sample]] | None = None) -> None:
+        """Load the teacher, or have the reference score `batches`: by default, all that the run will need.
+
+        The engine has to hold its initial weights.
+        """
+        if self.reference_source and not self.method.uses_scores:
+            with blaming_the_reference(self.config):
+                self.engine.learn_from(self._frozen(self.reference_source))
         if not self.lacks_reference_scores:
             return
-        count = len(batches) if batches else sum(1 for _ in self._distinct_batches())
+        count = len(batches) if batches else sum(1 for _ in self._batches_to_score())
         name = self.config.method.reference or "the model as it starts"
         logger.info("Scoring %d batches with the reference, %s.", count, name)
-        engine = self.engine
-        if self.reference_source:
-            # Megatron-FSDP needs weights to train, and the user's TP plan may be for another family.
-            plain = {"strategy": "fsdp2", "tp_plan": None, "use_hf_tp_plan": False}
-            try:
-                engine = self._engine(
-                    self.reference_source, self.config.distributed.model_copy(update=plain), None, None
-                )
-                engine.load_initial_weights(self.config.seed)
-            except UserError as error:
-                raise as_the_references(error) from None
-        pending: Iterable[list[Sample]] = batches or self._distinct_batches()
+        with blaming_the_reference(self.config):
+            engine = self._frozen(self.reference_source) if self.reference_source else self.engine
+        pending: Iterable[list[Sample]] = batches or self._batches_to_score()
         if self.mesh.rank == 0:
             pending = progress(pending, "the reference's scores", lambda: count)
-        self.reference.compute(pending, partial(self._score, engine))
+        self.reference.compute(pending, partial(engine.score, group_size=group_size(self.config)))
         del engine
         gc.collect()  # A model's hooks make cycles.
 
@@ -155,26 +152,44 @@ class Trainer:
     @own_backends()
     def validate(self) -> dict[str, float]:
         """The loss and the metrics of all validation data, as if it were one global batch."""
-        parts = self._validation_batches()
         if self.method.uses_scores:
-            scored = [pair for part in parts for pair in zip(part, self._score(self.engine, part), strict=True)]
-            return self.method([sample for sample, _ in scored]).means([score for _, score in scored])
-        sums = [(self.engine.evaluate(part), count) for part in parts if (count := self.method(part).denominator)]
-        return {"loss": sum(loss for loss, _ in sums) / sum(count for _, count in sums)}
+            batch = self.method(self._validation_samples())
+            return batch.means(self._score_now(batch.samples))
+        batches = (batch for batch in map(self.method, self._validation_batches()) if batch.denominator)
+        sums, counts = zip(*((self.engine.evaluate(batch), batch.denominator) for batch in batches), strict=True)
+        return {name: sum(of_batch[name] for of_batch in sums) / sum(counts) for name in sums[0]}
 
     def _validation_batches(self) -> Iterator[list[Sample]]:
         batches = GlobalBatches(self.corpus.validation or (), self.config.step_scheduler.global_batch_size, 0)
         return (batches[index] for index in range(1, batches.steps_per_epoch + 1))
 
-    def _distinct_batches(self) -> Iterator[list[Sample]]:
-        """Those of validation, and those of training until every sample has come once."""
-        yield from self._validation_batches()
-        epochs = max(math.ceil(part.num_units / part.quota) for part in self.corpus.train)
-        for step in range(1, min(self.total_steps, epochs * self.batches.steps_per_epoch) + 1):
-            yield self.batches[step]
+    def _validation_samples(self) -> list[Sample]:
+        return list(chain(*self._validation_batches()))
 
-    def _score(self, engine: Engine, samples: list[Sample]) -> list[Tensor]:
-        return engine.score(samples, group_size(self.config))
+    def _cut(self, samples: Sequence[Sample]) -> list[list[Sample]]:
+        """Into runs of the size of a global batch."""
+        size = self.config.step_scheduler.global_batch_size * group_size(self.config)
+        return [list(samples[start : start + size]) for start in range(0, len(samples), size)]
+
+    def _batches_to_score(self) -> Iterator[list[Sample]]:
+        """Those of validation, those of training until every sample has come once, and what the method makes."""
+        held_out = self._validation_samples()
+        yield from self._cut(held_out) + self._cut(self.method.also_scored(held_out))
+        epochs = max(math.ceil(part.num_units / part.quota) for part in self.corpus.train)
+        distinct = min(self.total_steps, epochs * self.batches.steps_per_epoch)
+        yield from (self.batches[step] for step in range(1, distinct + 1))
+        if self.method.also_scored(self.batches[1]):
+            yield from (self.method.also_scored(self.batches[step]) for step in range(1, self.total_steps + 1))
+
+    def _score_now(self, samples: Sequence[Sample]) -> list[Tensor]:
+        return [score for part in self._cut(samples) for score in self.engine.score(part, group_size(self.config))]
+
+    def _frozen(self, source: ModelSource) -> Engine:
+        # Megatron-FSDP needs weights to train, and the user's TP plan may be for another family.
+        plain = {"strategy": "fsdp2", "tp_plan": None, "use_hf_tp_plan": False}
+        engine = self._engine(source, self.config.distributed.model_copy(update=plain), None, None)
+        engine.load_initial_weights(self.config.seed)
+        return engine
 
     def _engine(
         self, source: ModelSource, layout: DistributedConfig, peft: PeftConfig | None, optimizer: OptimizerConfig | None

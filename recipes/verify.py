@@ -25,7 +25,7 @@ from meshtune.components.model.lora import is_adapter_weight
 from meshtune.components.model.settings import dropout_settings, setting, with_depth, without_dropout
 from meshtune.components.model.source import ModelSource
 from meshtune.components.parallel.mesh import local_device
-from meshtune.recipes.reference import Expected, PlainModel
+from meshtune.recipes.reference import Expected, PlainModel, PlainTeacher
 from meshtune.recipes.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -64,10 +64,13 @@ def verify(config: Config, steps: int = 3, layers: int | None = None, tolerance:
         config = config.model_copy(update={"peft": config.peft.model_copy(update={"dropout": 0})})
     trainer = Trainer(config, _comparable(ModelSource.open(config.model), layers))
     if trainer.reference_source:
-        trainer.reference_source = _comparable(trainer.reference_source, layers)
+        # A student is often its teacher's first layers. Cut to one depth, the two would be the same model.
+        depth = layers and layers + (not trainer.method.uses_scores)
+        trainer.reference_source = _comparable(trainer.reference_source, depth)
     trainer.load_initial_weights()
     batches = [trainer.batches[step] for step in range(1, min(steps, trainer.total_steps) + 1)]
-    trainer.score_with_reference(batches)
+    scored = [*batches, *map(trainer.method.also_scored, batches)]
+    trainer.load_reference(scored)
     sharder = trainer.engine.sharder
     judge = _Judge(trainer, tolerance) if trainer.mesh.rank == 0 else None
 
@@ -78,7 +81,7 @@ def verify(config: Config, steps: int = 3, layers: int | None = None, tolerance:
     initial = gathered(sharder.everything)
     if judge:
         judge.check_initial_weights(initial)
-        judge.score_with_reference(batches)
+        judge.load_reference(scored)
     del initial
     for step in range(1, len(batches) + 1):
         result = trainer.compute_gradients(step)
@@ -99,7 +102,7 @@ class _Judge:
         self._trainer, self._tolerance = trainer, tolerance
         source, settings = trainer.source, trainer.config.optimizer
         transformers.logging.set_verbosity_error()  # It would list the layers that a cut model leaves out.
-        self._plain = PlainModel(source.config, source.weights, source.trust_remote_code, trainer.mesh.device)
+        self._plain = _plain_model(source, trainer.mesh.device)
         if peft := trainer.config.peft:
             self._plain.add_adapters(**peft.model_dump(mode="json"))
         self._names = self._plain.trainable_names()
@@ -112,24 +115,27 @@ class _Judge:
 
     def check_initial_weights(self, weights: dict[str, Tensor]) -> None:
         if self._trainer.source.weights is not None:
-            # Adapters are drawn at random, and under bf16 the frozen weights are stored rounded.
-            loaded = {name: weight for name, weight in weights.items() if not is_adapter_weight(name)}
+            # Adapters and a new head are drawn at random, and under bf16 the frozen weights are stored rounded.
+            drawn = {*filter(is_adapter_weight, weights), *self._plain.missing}
+            loaded = {name: weight for name, weight in weights.items() if name not in drawn}
             errors = _errors(loaded, {name: self._plain.tensor(name).to(loaded[name].dtype) for name in loaded})
             self._report(
                 "Loading", [Finding(f"initial value of {name}", errors[name], 0) for name in _worst(errors, 0, 1)]
             )
         self._adopt(weights)
 
-    def score_with_reference(self, batches: list[list[Sample]]) -> None:
-        """The plain side has the reference model's scores from a plain model too."""
+    def load_reference(self, batches: list[list[Sample]]) -> None:
+        """The plain side's reference model or teacher is a plain model too."""
         trainer, model = self._trainer, self._plain
         if named := trainer.reference_source:
-            model = PlainModel(named.config, named.weights, named.trust_remote_code, trainer.mesh.device)
+            model = _plain_model(named, trainer.mesh.device)
+        self._teacher = None if trainer.method.uses_scores else model
         self._methods: dict[torch.dtype, Method] = {}
         for dtype in {torch.float32, trainer.dtype}:
             scores, score = ReferenceScores(), partial(_plain_scores, model, dtype)
             scores.compute(batches if trainer.method.uses_reference else [], score)
-            self._methods[dtype] = type(trainer.method)(trainer.config.method, scores)
+            policy = partial(_plain_scores, self._plain, dtype)
+            self._methods[dtype] = replace(trainer.method, reference=scores, policy=policy)
 
     def check_step(
         self, step: int, result: StepResult, gradients: dict[str, Tensor], weights: dict[str, Tensor]
@@ -173,7 +179,8 @@ class _Judge:
         batch = self._methods[dtype](self._trainer.batches[step])
         loss = batch.loss
         formula = (lambda scores: loss(batch.samples, scores)["loss"] / batch.denominator) if loss else None
-        return self._plain.loss_and_gradients(_arrays(batch.samples), self._names, formula, dtype)
+        teacher = PlainTeacher(self._teacher, *batch.divergence) if self._teacher and batch.divergence else None
+        return self._plain.loss_and_gradients(_arrays(batch.samples), self._names, formula, dtype, teacher)
 
     @staticmethod
     def _check_balance(result: StepResult, expected: float | None, limit: float) -> list[Finding]:
@@ -202,6 +209,10 @@ class _Judge:
     def _report(self, title: str, findings: list[Finding]) -> None:
         print(title, *findings, sep="\n", flush=True)
         self._failures += [finding for finding in findings if not finding.passes]
+
+
+def _plain_model(source: ModelSource, device: torch.device) -> PlainModel:
+    return PlainModel(source.auto_class, source.config, source.weights, source.trust_remote_code, device)
 
 
 def _arrays(samples: Sequence[Sample]) -> list[tuple[Any, Any]]:

@@ -63,7 +63,7 @@ class Job:
         config = load_config(self.yaml, overrides.split())
         trainer = Trainer(config, ModelSource.open(config.model))
         trainer.load_initial_weights()
-        trainer.score_with_reference()
+        trainer.load_reference()
         return trainer
 
     def trace(self, overrides=""):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 GRADIENT_TOLERANCE = 1e-5
@@ -32,6 +32,16 @@ def load(folder):
     return AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     ).train()
+
+
+def load_classifier(folder, head=None):
+    model = AutoModelForSequenceClassification.from_pretrained(
+        folder, num_labels=1, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    ).train()
+    model.config.pad_token_id = None  # So that it scores the last token.
+    if head is not None:
+        model.score.weight.data = head.clone()
+    return model
 
 
 def mean_loss(model, rows):
@@ -84,6 +94,98 @@ def dpo_loss(model, pairs, frozen, beta=0.1, loss="sigmoid", label_smoothing=0, 
     names = [*(f"rewards/{name}" for name in ("chosen", "rejected", "margins", "accuracies"))]
     metrics = dict(zip([*names, "logps/chosen", "logps/rejected"], torch.tensor(by_pair).mean(0).tolist(), strict=True))
     return torch.stack(terms).mean() - sft_weight * torch.cat(chosen_tokens).mean(), metrics
+
+
+def simpo_or_orpo_loss(model, pairs, name):
+    rows = []
+    for pair in pairs:
+        good, bad = (label_log_probs(model, pair[side]).mean() for side in ("chosen", "rejected"))
+        beta = {"simpo": 2, "orpo": 0.1}[name]
+        row = _of_rewards(beta * good, beta * bad) | {"logps/chosen": good, "logps/rejected": bad}
+        if name == "simpo":
+            row["loss"] = -torch.sigmoid(beta * good - beta * bad - 0.5).log()
+        else:
+            ratio = (good.exp() / (1 - good.exp())) / (bad.exp() / (1 - bad.exp()))
+            row |= {"nll_loss": -good, "log_odds_chosen": ratio.log(), "log_odds_ratio": ratio.log().sigmoid().log()}
+            row["loss"] = row["nll_loss"] - beta * row["log_odds_ratio"]
+        rows.append(row)
+    return _means(rows)
+
+
+def reward_loss(model, pairs):
+    rows = []
+    for pair in pairs:
+        good, bad = (reward_of(model, pair[side]["input_ids"]) for side in ("chosen", "rejected"))
+        rows.append(_of_rewards(good, bad) | {"loss": torch.log1p(torch.exp(bad + pair.get("margin", 0) - good))})
+    return _means(rows)
+
+
+def reward_of(model, input_ids):
+    return model(input_ids=torch.tensor([input_ids]), use_cache=False).logits[0, 0].double()
+
+
+def _of_rewards(good, bad):
+    names = "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies"
+    return dict(zip(names, (good, bad, good - bad, (good > bad).double()), strict=True))
+
+
+def _means(rows):
+    means = {key: sum(row[key] for row in rows) / len(rows) for key in rows[0]}
+    return means.pop("loss"), {key: value.item() for key, value in means.items()}
+
+
+def kto_loss(model, rows, frozen, beta=0.1, desirable_weight=1, undesirable_weight=1, max_length=None):
+    def log_ratio(row):
+        with torch.no_grad():
+            theirs = label_log_probs(frozen, row).sum()
+        return label_log_probs(model, row).sum() - theirs
+
+    def reply_start(row):
+        return next(place for place, label in enumerate(row["labels"]) if place and label != -100)
+
+    mismatched = [
+        {
+            key: (row[key][: reply_start(row)] + other[key][reply_start(other) :])[:max_length]
+            for key in ("input_ids", "labels")
+        }
+        for row, other in zip(rows, rows[-1:] + rows[:-1], strict=True)
+    ]
+    z = max(0, sum(log_ratio(row).item() for row in mismatched) / len(rows)) if len(rows) > 1 else 0
+    loss, by_side = 0, {}
+    for row in rows:
+        h = log_ratio(row)
+        if row["label"]:
+            loss = loss + desirable_weight * (1 - torch.sigmoid(beta * (h - z)))
+        else:
+            loss = loss + undesirable_weight * (1 - torch.sigmoid(beta * (z - h)))
+        side = "chosen" if row["label"] else "rejected"
+        by_side.setdefault(f"rewards/{side}", []).append(beta * h.item())
+        by_side.setdefault(f"logps/{side}", []).append(label_log_probs(model, row).sum().item())
+    metrics = {"kl": z} | {key: sum(values) / len(values) for key, values in by_side.items()}
+    if len(by_side) == 4:
+        metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]
+    return loss / len(rows), metrics
+
+
+def distill_loss(model, rows, teacher, divergence="forward_kl", beta=0.5, temperature=1, kd_ratio=1):
+    """On probabilities in float64, over the tokens that both models have."""
+    shared, total, count = min(model.config.vocab_size, teacher.config.vocab_size), 0, 0
+    for row in rows:
+        ids, labelled = torch.tensor([row["input_ids"]]), torch.tensor(row["labels"][1:]) != -100
+        with torch.no_grad():
+            theirs = teacher(input_ids=ids, use_cache=False).logits
+        ours = model(input_ids=ids, use_cache=False).logits
+        p, q = ((logits[0, :-1, :shared][labelled].double() / temperature).softmax(-1) for logits in (theirs, ours))
+        m = beta * p + (1 - beta) * q
+        by_name = {
+            "forward_kl": p * (p / q).log(),
+            "reverse_kl": q * (q / p).log(),
+            "jsd": beta * p * (p / m).log() + (1 - beta) * q * (q / m).log(),
+        }
+        total, count = total + by_name[divergence].sum(), count + len(p)
+    cross_entropy = mean_loss(model, rows)
+    loss = (1 - kd_ratio) * cross_entropy + kd_ratio * temperature**2 * total / count
+    return loss, {"cross_entropy": cross_entropy.item(), "divergence": total.item() / count}
 
 
 def train(model, batches, max_norm=1.0, method=lambda model, rows: (mean_loss(model, rows), {})):

@@ -126,6 +126,11 @@ def random_pairs(count, seed=0):
     return pairs
 
 
+def rated_rows(count, seed=0):
+    """For KTO. More are good than bad."""
+    return [row | {"label": index % 5 in (0, 2, 3)} for index, row in enumerate(random_rows(count, seed))]
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -25,7 +25,7 @@ from meshtune.components.config.schema import OptimizerConfig, PeftConfig
 from meshtune.components.data.batching.split import BatchSplitter
 from meshtune.components.device import kernels, matmul
 from meshtune.components.loss import cross_entropy
-from meshtune.components.loss.cross_entropy import LogitTransform
+from meshtune.components.loss.lazy_logits import LogitTransform
 from meshtune.components.model import language_model
 from meshtune.components.model.attention import block_sparse
 from meshtune.components.model.flops import FlopCounter

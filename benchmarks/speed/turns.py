@@ -62,7 +62,7 @@ def meshtune_steps(turn: Turn, config: Config) -> None:
         if config.peft
     }
     started = now()
-    trainer.score_with_reference()
+    trainer.load_reference()
     turn.end(adapters=adapters, reference_seconds=now() - started)
     for step in range(1, trainer.total_steps + 1):
         turn.wait()

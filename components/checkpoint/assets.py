@@ -3,7 +3,7 @@
 import copy
 import json
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from meshtune.components.model.source import ModelSource
 logger = logging.getLogger(__name__)
 
 Templates = str | dict[str, str] | None
-_TOKENIZER_CONFIG = "tokenizer_config.json"
+_TOKENIZER_CONFIG, _SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
 
 
 class Assets:
@@ -56,6 +56,30 @@ class Assets:
             if (templates := _after_training(tokenizer.chat_template, chat_template)) != tokenizer.chat_template:
                 tokenizer.chat_template = templates
         self._loads_as_it_is: set[bool] = set()
+
+    def pad_with_none_of(self, last_tokens: Collection[int]) -> None:
+        """A stock classifier scores the last token that is not padding, so no sample may end with the padding token."""
+        tokenizer, config = self._source.tokenizer, self.config.get_text_config()
+        ends = {*last_tokens, tokenizer and tokenizer.eos_token_id, None}
+        config.pad_token_id = pad = next(
+            (token for token in _ways_to_pad(tokenizer, config) if token not in ends), None
+        )
+        if pad is None:
+            logger.warning(
+                "Every token ends some sample, so the reward model gets no padding token: score one at a time."
+            )
+        if pad is None or tokenizer is None or self._tokenizer is None:
+            return
+        # With padding on the left, a model with a table of positions would see the sample shifted.
+        changes = {"pad_token": tokenizer.convert_ids_to_tokens(pad), "padding_side": "right"}
+        if pad != tokenizer.pad_token_id:
+            logger.info("The reward model pads with %s, which no sample ends with.", changes["pad_token"])
+        self._tokenizer = copy.deepcopy(self._tokenizer)
+        self._tokenizer.pad_token, self._tokenizer.padding_side = changes.values()
+        files = self._tokenizer_files
+        files[_TOKENIZER_CONFIG] = _json(json.loads(files.get(_TOKENIZER_CONFIG, "{}")) | changes)
+        if _SPECIAL_TOKENS in files:
+            files[_SPECIAL_TOKENS] = _json(json.loads(files[_SPECIAL_TOKENS]) | {"pad_token": changes["pad_token"]})
 
     def save(self, folder: Path, config: PreTrainedConfig | None) -> None:
         folder.mkdir(exist_ok=True)
@@ -99,6 +123,18 @@ class Assets:
             found = AutoTokenizer.from_pretrained(folder, trust_remote_code=self._source.trust_remote_code)
             return tokenizes_alike(found, tokenizer) and found.chat_template == tokenizer.chat_template
         return False
+
+
+def _ways_to_pad(tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig) -> Iterator[int]:
+    """Token ids, the best first."""
+    tokens = range(min(config.vocab_size, len(tokenizer) if tokenizer else config.vocab_size))
+    known: list[Any] = [tokenizer.pad_token_id if tokenizer else getattr(config, "pad_token_id", None)]
+    known += [index for index, token in tokenizer.added_tokens_decoder.items() if token.special] if tokenizer else []
+    yield from (token for token in known if token in tokens)
+    # Padding makes it a special token, which is found in text by its name. So that name should not be its text.
+    for token in reversed(tokens):
+        if tokenizer is None or tokenizer.decode([token]) != tokenizer.convert_ids_to_tokens(token):
+            yield token
 
 
 def tokenizes_alike(one: PreTrainedTokenizerBase, other: PreTrainedTokenizerBase) -> bool:
@@ -145,4 +181,8 @@ def _write(folder: Path, files: dict[str, bytes]) -> None:
 
 
 def _write_json(path: Path, contents: dict[str, Any]) -> None:
-    path.write_text(json.dumps(contents, indent=2) + "\n", encoding="utf-8")
+    path.write_bytes(_json(contents))
+
+
+def _json(contents: dict[str, Any]) -> bytes:
+    return json.dumps(contents, indent=2).encode() + b"\n"

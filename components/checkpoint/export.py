@@ -18,6 +18,8 @@ from meshtune.components.checkpoint.model_card import write_model_card
 from meshtune.components.config.schema import PeftConfig
 from meshtune.components.errors import RunError, UserError, root_cause
 from meshtune.components.model import lora
+from meshtune.components.model.build import build_empty
+from meshtune.components.model.source import ModelSource
 from meshtune.components.model.weights import by_layer, with_checkpoint_keys
 from meshtune.components.parallel.sharder import Sharder
 from meshtune.components.run import atomic
@@ -36,6 +38,15 @@ def gathered_layers(sharder: Sharder, names: Iterable[str], dtype: torch.dtype) 
             name: sharder.whole(name, dtype=stored_dtype(model, name, sharder.everything[name], dtype)).cpu()
             for name in layer
         }
+
+
+def merged_layers(sharder: Sharder, source: ModelSource, peft: PeftConfig) -> Layers:
+    """The same for all of the model, with its adapters folded in."""
+    model = build_empty(source)
+    lora.add_adapters(model, peft)
+    for layer in gathered_layers(sharder, sharder.everything, torch.float32):
+        merged = lora.merged(model, layer) if sharder.mesh.rank == 0 else {}
+        yield {name: tensor.to(stored_dtype(model, name, tensor, source.dtype)) for name, tensor in merged.items()}
 
 
 def stored_dtype(model: PreTrainedModel, name: str, tensor: Tensor, dtype: torch.dtype) -> torch.dtype:

@@ -16,6 +16,9 @@ _METHODS = {
     "dpo": "direct preference optimization (DPO)",
     "simpo": "simple preference optimization (SimPO)",
     "orpo": "odds ratio preference optimization (ORPO)",
+    "kto": "Kahneman-Tversky optimization (KTO)",
+    "reward": "a pairwise loss, as a reward model",
+    "distill": "distillation from a teacher",
     "custom": "a loss of its author's own",
 }
 
@@ -32,7 +35,8 @@ def write_model_card(folder: Path, manifest: Manifest, metric_lines: bytes, is_a
         "Final metrics": progress | {key: metrics[key] for key in method_metrics(metrics)},
     }
     library = "peft" if is_adapter else "transformers"
-    header = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["meshtune", method["name"]]}
+    task = "text-classification" if method["name"] == "reward" else "text-generation"
+    header = {"library_name": library, "pipeline_tag": task, "tags": ["meshtune", method["name"]]}
     if manifest.base_model and not Path(manifest.base_model).is_absolute():
         header["base_model"] = manifest.base_model
     title = f"# {'A LoRA adapter' if is_adapter else 'A model'} fine-tuned with meshtune"

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _MAKE_IT_ANOTHER_RUN = ("seed", "step_scheduler.global_batch_size", "peft", "optimizer._target_", "method.name")
 _CHANGE_THE_RESULT = ("optimizer", "lr_scheduler", "clip_grad_norm", "precision", "method")
+_SECOND_MODEL = ("method.reference", "method.teacher")  # It goes by its content, so that it may move.
 _WAY_OUT = "Put that back to go on. For a new run, choose another output_dir or add --overwrite."
 
 
@@ -138,7 +139,7 @@ def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) 
         logger.warning("%s", change)
     if compares_losses and start.manifest.validation_fingerprint != current.validation_fingerprint:
         raise UserError(f"validation_dataset has changed, so checkpoint.keep_best cannot compare losses. {_WAY_OUT}")
-    of_the_loss = [change for change in _changes(before, now, ("method",)) if not change.startswith("method.reference")]
+    of_the_loss = [change for change in _changes(before, now, ("method",)) if not change.startswith(_SECOND_MODEL)]
     if compares_losses and of_the_loss:
         raise UserError(f"{'; '.join(of_the_loss)}, so checkpoint.keep_best cannot compare losses. {_WAY_OUT}")
 

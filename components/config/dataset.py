@@ -17,7 +17,7 @@ FORMAT_KEYS = ("format", "prompt", "completion", "text", "messages", "chosen", "
 INHERITED_KEYS = (
     *FORMAT_KEYS,
     *("system", "ignore_columns", "encoding", "quoting", "chat_template_kwargs", "join", "shifted_labels", "train_on"),
-    *("parse_special_tokens", "max_length", "skip_broken_rows"),
+    *("parse_special_tokens", "max_length", "skip_broken_rows", "label", "margin"),
 )
 """What validation data takes from the training data. So it does `chat_template`, even where its own is null."""
 _FILE_KEYS = ("revision", "encoding", "quoting")
@@ -61,6 +61,10 @@ class DatasetConfig(Section):
     """The better reply of a preference pair, as a template over the columns."""
     rejected: str | None = None
     """The worse reply of a preference pair, as a template over the columns."""
+    label: str | None = None
+    """For KTO: whether the reply is a good one, as a template over the columns. By default the column `label`."""
+    margin: str | None = None
+    """For a reward model: how far the chosen score should lead, as a template. By default the column `margin`, or 0."""
     text: str | None = None
     """A document to train on in full, as a template over the columns."""
     messages: str | None = None

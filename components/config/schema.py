@@ -18,7 +18,7 @@ from pydantic import (
 
 from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig, with_inherited_keys
 from meshtune.components.config.distributed import DistEnvConfig, DistributedConfig
-from meshtune.components.config.method import MethodConfig, SftConfig, method_section
+from meshtune.components.config.method import PLAIN_ROWS, MethodConfig, RowKind, SftConfig, method_section
 from meshtune.components.config.section import Section
 from meshtune.components.config.slurm import SlurmConfig
 from meshtune.components.config.trackers import MlflowConfig, TensorBoardConfig, WandbConfig
@@ -253,8 +253,9 @@ class Config(Section):
             raise ValueError("checkpoint.keep_best needs checkpoint.enabled: true")
         if self.peft and self.peft.use_dora and self.distributed.tp_size > 1:
             raise ValueError("peft.use_dora needs each weight's whole rows. Use distributed.tp_size=1, or plain LoRA")
-        if self.method.pairs and self.packed_sequence.packed_sequence_size:
-            raise ValueError("packed_sequence does not take pairs, which run without padding anyway. Remove it")
+        if self.packed_sequence.packed_sequence_size and (kind := RowKind.of(self.method)) != PLAIN_ROWS:
+            rows = "pairs" if kind.pairs else "KTO's rows"
+            raise ValueError(f"packed_sequence does not take {rows}, which run without padding anyway. Remove it")
         if self.lr_scheduler.min_lr > self.optimizer.lr:
             raise ValueError(f"lr_scheduler.min_lr is above optimizer.lr. Use at most {self.optimizer.lr}")
         return self

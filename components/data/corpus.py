@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig
+from meshtune.components.config.method import PLAIN_ROWS, RowKind
 from meshtune.components.data.batching.global_batch import Mix, Part, permutation
 from meshtune.components.data.batching.packing import pack
 from meshtune.components.data.formats.converter import check_method
@@ -29,7 +30,7 @@ class Corpus:
     train: Mix
     validation: Mix | None
     longest: int
-    """Tokens in the longest sample of either."""
+    """Tokens in the longest sample of either. For KTO, in the longest that a prompt and any reply can make."""
     chat_template: str | None
     """The template that the training data was rendered with, if any. Of a tokenizer's several, the default one."""
     stop_token_ids: tuple[int, ...]
@@ -37,8 +38,11 @@ class Corpus:
     fingerprint: str
     """Changes exactly when the training samples, their order or their packs do."""
     validation_fingerprint: str
-    pairs: bool = False
-    """Whether each unit of a `Part` is a chosen sample and then a rejected one."""
+    kind: RowKind
+
+    @property
+    def parts(self) -> Mix:
+        return (*self.train, *(self.validation or ()))
 
 
 def load_corpus(
@@ -49,16 +53,16 @@ def load_corpus(
     tokenizer: PreTrainedTokenizerBase | None,
     vocab_size: int,
     seed: int,
-    pairs: bool = False,
+    kind: RowKind = PLAIN_ROWS,
 ) -> Corpus:
     """Every rank calls this by itself and gets the same result. One process per node does the tokenising."""
     _check_roles(train, validation)
-    pack_size = packing.packed_sequence_size
+    pack_size, pairs = packing.packed_sequence_size, kind.pairs
     if pairs and pack_size:
         raise UserError("packed_sequence.packed_sequence_size does not apply to preference pairs. Remove it.")
 
     def preparation(config: DatasetConfig, section: str, inherited: str | None = None) -> Preparation:
-        check_method(config, section, pairs)
+        check_method(config, section, kind)
         length_key = f"{section}.max_length"
         if section == "dataset" and 0 < pack_size < config.max_length:
             config = config.model_copy(update={"max_length": pack_size})
@@ -66,8 +70,8 @@ def load_corpus(
         template = find_chat_template(config.chat_template or inherited, tokenizer, f"{section}.chat_template")
         source = call_target(config, section, tokenizer, seed) if config.target else find_source(config, section)
         if section == "validation_dataset":
-            config = fitted(config, source, train, pairs)
-        return Preparation(config, section, source, tokenizer, template, vocab_size, length_key, pairs)
+            config = fitted(config, source, train, kind)
+        return Preparation(config, section, source, tokenizer, template, vocab_size, length_key, kind)
 
     # All paths are checked before the first long preparation starts.
     inherited = next((config.chat_template for config in train if config.chat_template), None)
@@ -98,13 +102,19 @@ def load_corpus(
     return Corpus(
         train=mix,
         validation=tuple(held_out) or None,
-        longest=max(int(part.store.lengths.max()) for part in (*mix, *held_out)),
+        longest=_longest([*mix, *held_out], max(job.config.max_length for job in (*train_jobs, *validation_jobs))),
         chat_template=next(iter(templates), None),
         stop_token_ids=tuple(sorted({token for part in mix for token in part.store.summary.stop_token_ids})),
         fingerprint=_fingerprint(mix, seed),
         validation_fingerprint=_fingerprint(tuple(held_out), seed),
-        pairs=pairs,
+        kind=kind,
     )
+
+
+def _longest(parts: Sequence[Part], max_length: int) -> int:
+    prompt = max(part.store.summary.longest_prompt for part in parts)
+    reply = max(part.store.summary.longest_reply for part in parts)
+    return max(min(prompt + reply, max_length), *(int(part.store.lengths.max()) for part in parts))
 
 
 def _check_roles(train: Sequence[DatasetConfig], validation: Sequence[DatasetConfig]) -> None:
@@ -121,7 +131,7 @@ def _open(job: Preparation) -> TokenStore:
     how = " (detected)" if job.config.format == "auto" else ""
     if summary.format not in ("text", "tokenized", "megatron"):
         how += ", with the chat template" if summary.used_chat_template else ", joined without a chat template"
-    given = f"{len(store) // 2:,} pairs" if job.pairs else f"{len(store):,} samples"
+    given = f"{len(store) // 2:,} pairs" if job.kind.pairs else f"{len(store):,} samples"
     logger.info("%s: format %s%s; %s rows give %s.", label, summary.format, how, f"{summary.rows:,}", given)
     for remark in summary.remarks:
         logger.info("%s", remark)

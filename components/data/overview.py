@@ -19,15 +19,18 @@ _LONGEST_PASSAGE = 600
 
 def counts(corpus: Corpus) -> Iterator[tuple[str, dict[str, int]]]:
     """Each dataset's role and name, and its numbers. The first dataset has every heading."""
-    headings = "rows", "cut", "dropped", "broken", "pairs" if corpus.pairs else "samples", "tokens", "labels"
+    headings = "rows", "cut", "dropped", "broken", "pairs" if corpus.kind.pairs else "samples", "tokens", "labels"
     reported = set()
     for role, data in (("train", corpus.train), ("validation", corpus.validation or ())):
         for part in data:
             store, summary = part.store, part.store.summary
             rows = summary.rows, summary.cut_rows, summary.dropped_rows, summary.skipped_rows
-            count = part.num_units if corpus.pairs else len(part.samples)
+            count = part.num_units if corpus.kind.pairs else len(part.samples)
             samples = count, store.lengths[part.samples].sum(), store.label_counts[part.samples].sum()
             numbers = list(zip(headings, map(int, (*rows, *samples)), strict=True))
+            if corpus.kind.rating == "label":
+                good = int(store.ratings[part.samples].sum())
+                numbers += [("desirable", good), ("undesirable", count - good)]
             # Held-out rows have been counted with the training data that they came from.
             yield f"{role}: {part.label}", dict(numbers[len(rows) :] if store in reported else numbers)
             reported.add(store)

@@ -10,6 +10,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.config.dataset import DatasetConfig
+from meshtune.components.config.method import RowKind
 from meshtune.components.data.formats.columns import ColumnTemplate, Record
 from meshtune.components.data.formats.converter import Converter
 from meshtune.components.data.formats.examples import Chat, Document, Example, Message
@@ -39,7 +40,7 @@ class Prompter:
         tokenizer: PreTrainedTokenizerBase,
         chat_template: Templates | None,
         system: str | None,
-        pairs: bool = False,
+        kind: RowKind,
     ) -> None:
         """`system` replaces the run's system prompt."""
         labelling = dataset.model_copy(update={"train_on": "last_reply"})
@@ -47,7 +48,7 @@ class Prompter:
         self._template = ColumnTemplate(dataset.prompt or "{prompt}", "dataset.prompt")
 
         # The rows show what the config does not: the detected format, and a system prompt that they bring along.
-        examples = _first_examples(dataset, tokenizer, pairs)
+        examples = _first_examples(dataset, tokenizer, kind)
         chats = [example for example in examples if isinstance(example, Chat)]
         is_text = dataset.format in ("text", "megatron") or dataset.text is not None
         self._continues_text = is_text or any(isinstance(example, Document) for example in examples)
@@ -133,8 +134,8 @@ def before_last_reply(sample: Sample) -> list[int]:
     return sample.input_ids[: starts[-1] if len(starts) else 0].tolist()
 
 
-def _first_examples(dataset: DatasetConfig, tokenizer: PreTrainedTokenizerBase, pairs: bool) -> list[Example]:
-    converter = Converter(dataset, "dataset", pairs)
+def _first_examples(dataset: DatasetConfig, tokenizer: PreTrainedTokenizerBase, kind: RowKind) -> list[Example]:
+    converter = Converter(dataset, "dataset", kind)
     try:
         first = dataset.model_copy(update={"limit": _ROWS_TO_LEARN_FROM})
         source = call_target(first, "dataset", tokenizer, seed=0) if dataset.target else find_source(first, "dataset")

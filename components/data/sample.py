@@ -1,6 +1,7 @@
 """One tokenised training example."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +15,23 @@ class Sample:
 
     input_ids: NDArray[np.int64]
     labels: NDArray[np.int64]
+    """One more label than there are tokens asks for a prediction from the last token."""
     origin: str = ""
     """Where the user finds it, such as `train.csv:17`."""
+    rating: float = 0.0
+    """What its row says of it: KTO's label as 1 or 0, or a pair's margin."""
 
     def __len__(self) -> int:
         return len(self.input_ids)
+
+    def scored_at_the_end(self) -> Self:
+        """With a single prediction, from the last token, which is where a scalar head is read."""
+        return replace(self, labels=np.append(np.full(len(self), IGNORE_INDEX), 0))
+
+    @property
+    def prompt_length(self) -> int:
+        """The tokens before the first label."""
+        return 1 + int(np.argmax(self.labels[1:] != IGNORE_INDEX))
 
     @property
     def num_label_tokens(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshtune.components.config.dataset import FORMAT_KEYS, INHERITED_KEYS, DatasetConfig
+from meshtune.components.config.method import RowKind
 from meshtune.components.data.formats.converter import Converter
 from meshtune.components.data.reading.sources import Source
 from meshtune.components.errors import UserError
@@ -15,13 +16,13 @@ _WORDING = (*FORMAT_KEYS, "system")
 _DEFAULTS = DatasetConfig.model_validate({"path": "any"})
 
 
-def fitted(config: DatasetConfig, source: Source, train: Sequence[DatasetConfig], pairs: bool) -> DatasetConfig:
+def fitted(config: DatasetConfig, source: Source, train: Sequence[DatasetConfig], kind: RowKind) -> DatasetConfig:
     """`config`, with the keys of the mix's dataset that its rows are like, or without those that they do not fit."""
     wordings = [_values(dataset, _WORDING) for dataset in train]
     unset = _values(_DEFAULTS, FORMAT_KEYS)
     if _values(config, FORMAT_KEYS) == unset and any(wording != wordings[0] for wording in wordings):
         # Templates that fit say more about a file than a format that is detected in it.
-        formats = [_format_of(config.model_copy(update=wording), source, pairs) for wording in wordings]
+        formats = [format_of(config.model_copy(update=wording), source, kind) for wording in wordings]
         like = [dataset for dataset, name in zip(train, formats, strict=True) if name]
         if like := sorted(like, key=lambda dataset: _values(dataset, FORMAT_KEYS) == unset):
             logger.info("%s is read as %s is.", source.label, like[0].origin)
@@ -29,11 +30,11 @@ def fitted(config: DatasetConfig, source: Source, train: Sequence[DatasetConfig]
             return config.model_copy(update=_values(like[0], open_keys))
 
     is_inherited = _values(config, _WORDING) in wordings and _values(config, _WORDING) != _values(_DEFAULTS, _WORDING)
-    if not is_inherited or _format_of(config, source, pairs):
+    if not is_inherited or format_of(config, source, kind):
         return config
     for keys in (FORMAT_KEYS, _WORDING):
         plain = config.model_copy(update=_values(_DEFAULTS, keys))
-        if name := _format_of(plain, source, pairs, whole_row=True):
+        if name := format_of(plain, source, kind, whole_row=True):
             dropped = ", ".join(f"dataset.{key}" for key in keys if getattr(config, key) != getattr(plain, key))
             logger.warning(
                 "%s does not fit %s, so it is read as format %s. To say so yourself, set validation_dataset.format.",
@@ -47,7 +48,7 @@ def _values(config: DatasetConfig, keys: Sequence[str]) -> dict[str, Any]:
     return {key: getattr(config, key) for key in keys}
 
 
-def _format_of(config: DatasetConfig, source: Source, pairs: bool, whole_row: bool = False) -> str | None:
+def format_of(config: DatasetConfig, source: Source, kind: RowKind, whole_row: bool = False) -> str | None:
     """The format in which `config` reads the first rows, if it can.
 
     With `whole_row`, a column `text` beside others does not count: those are more likely a prompt and its reply.
@@ -57,7 +58,7 @@ def _format_of(config: DatasetConfig, source: Source, pairs: bool, whole_row: bo
         return "megatron" if is_plain and config.format in ("auto", "megatron") else None
     if config.format == "megatron":
         return None
-    converter = Converter(config, "validation_dataset", pairs)
+    converter = Converter(config, "validation_dataset", kind)
     try:
         list(converter.examples(source, 10))
     except UserError:

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from meshtune.components.data.sample import Sample
+from meshtune.components.loss.divergence import Divergence
 
 Loss = Callable[[Sequence[Sample], list[Tensor]], dict[str, Tensor]]
 """From samples and their scores to `loss` and any metrics. A sample's score is a vector: the log-probability of each of
-its labels, in float64 on the CPU."""
+its labels, or a scalar head's output, in float64 on the CPU."""
 
 
 class Batch(NamedTuple):
@@ -23,6 +24,8 @@ class Batch(NamedTuple):
     """So many consecutive samples come from one row of the data."""
     is_separable: bool = False
     """Whether the loss is a sum over the groups. It may then be given any few of them, which saves a forward pass."""
+    divergence: Divergence | None = None
+    """In the place of `loss`: how the model is compared with the engine's teacher at each label."""
 
     def means(self, scores: list[Tensor]) -> dict[str, float]:
         assert self.loss is not None

@@ -20,6 +20,8 @@ from meshtune.components.engine.batch import Batch, StepResult
 from meshtune.components.engine.layout_check import check_layout
 from meshtune.components.engine.probe import Probe
 from meshtune.components.engine.scores import Scores, SlopeWeighted
+from meshtune.components.engine.teacher import Teacher
+from meshtune.components.errors import UserError
 from meshtune.components.launch.allocator import keep_freed_memory
 from meshtune.components.model.flops import FlopCounter
 from meshtune.components.model.language_model import cross_entropy
@@ -59,6 +61,7 @@ class Engine:
         tp_plan, pipeline = check_layout(model, distributed, mesh, probe)
         self.sharder, self.step = parallelize(model, distributed, mesh, dtype, tp_plan, pipeline, compile_blocks)
         self.splitter = replace(splitter, flat=path.flat)
+        self._teacher: Teacher | None = None
         if optimizer is not None:
             # A pipeline stage may have nothing to train, and an optimizer refuses an empty list.
             stand_in = torch.nn.Parameter(torch.zeros(1, 1, device=mesh.device))
@@ -72,6 +75,12 @@ class Engine:
         weights = initial_weights(self._source, seed, skipped)
         self.sharder.load(with_adapter_weights(stock, weights, self.model.stock_ties, self.sharder.shapes, seed))
 
+    def learn_from(self, teacher: "Engine") -> None:
+        if teacher.model.deferred_head is None:
+            raise UserError("its logits are not those of a linear head, so they would all have to be kept.")
+        self._teacher = Teacher(teacher.step, self.mesh)
+        self.splitter = replace(self.splitter, flat=self.splitter.flat and teacher.splitter.flat)
+
     def score(self, samples: Sequence[Sample], group_size: int = 1) -> list[Tensor]:
         """The log-probabilities of each sample's labels."""
         scores = Scores(samples, self.mesh)
@@ -79,9 +88,12 @@ class Engine:
             self.step.evaluate(self._split(samples, group_size)[self.mesh.dp_rank], scores)
         return scores.gathered()
 
-    def evaluate(self, samples: Sequence[Sample]) -> float:
-        """The labels' summed cross-entropy."""
-        return self.step.evaluate(self._split(samples, 1)[self.mesh.dp_rank]).item()
+    def evaluate(self, batch: Batch) -> dict[str, float]:
+        """The sums of a batch that has no `loss` of scores."""
+        own = self._split(batch.samples, 1)[self.mesh.dp_rank]
+        taught = self._taught(batch, own)
+        loss_sum = self.step.evaluate(own, taught or cross_entropy)
+        return {name: total.item() for name, total in {"loss": loss_sum, **(taught.sums() if taught else {})}.items()}
 
     def forward_backward(self, batch: Batch, seed: Sequence[int]) -> StepResult:
         """Leaves the gradients of the batch's loss. `seed` is for dropout."""
@@ -89,12 +101,14 @@ class Engine:
         own, everyones, tokens = by_rank[self.mesh.dp_rank], list(chain(*by_rank)), sum(map(len, batch.samples))
         score = partial(self.score, group_size=batch.group_size)
         weighted = SlopeWeighted(batch, everyones, self.mesh, score) if batch.loss else None
+        taught = self._taught(batch, own)
         with self._seeded(seed):
             routing = self._count_routing(own, tokens)
             # The gradient group averages, and multiplying by its size makes that a sum.
             scale = self.mesh.gradient_group_size / batch.denominator
-            loss_sum = self.step.forward_backward(own, scale, weighted or cross_entropy)
+            loss_sum = self.step.forward_backward(own, scale, weighted or taught or cross_entropy)
         measured = {"loss": loss_sum / batch.denominator, "grad_norm": self.sharder.gradient_norm(), **routing}
+        measured |= {name: total / batch.denominator for name, total in taught.sums().items()} if taught else {}
         labels = sum(sample.num_label_tokens for sample in batch.samples)
         counts = tokens, labels, sum(map(len, everyones)), sum(map(self._flops, everyones))
         # For cross-entropy, this is the first time that the host waits for a GPU.
@@ -115,6 +129,12 @@ class Engine:
         if self.mesh.device.type == "cpu":
             keep_freed_memory()  # Only from the first pass on: what loading has freed should go back to the system.
         return self.splitter.split(samples, group_size)
+
+    def _taught(self, batch: Batch, micro_batches: list[MicroBatch]) -> Teacher | None:
+        if batch.divergence is None:
+            return None
+        assert self._teacher is not None
+        return self._teacher.prepare(micro_batches, batch.divergence)
 
     def _count_routing(self, micro_batches: list[MicroBatch], tokens: int) -> dict[str, Tensor]:
         if self.model.balance is None:

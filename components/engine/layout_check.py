@@ -8,7 +8,6 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.data.batching.micro_batch import MicroBatch
@@ -61,16 +60,6 @@ def check_layout(
     return plan, pipeline
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    """`full_tensor` would take a coalesced collective, which is not safe on gloo (see megatron_compat.py)."""
-    if not isinstance(tensor, DTensor):
-        return tensor
-    whole = shards.local(tensor).new_zeros(tensor.shape)
-    whole[shards.box(tensor)] = shards.local(tensor)
-    dist.all_reduce(whole, group=tensor.device_mesh.get_group())
-    return whole
-
-
 class _Trials:
     def __init__(self, probe: Probe, path: ForwardPath, mesh: Mesh) -> None:
         self._probe, self._path, self._mesh = probe, path, mesh
@@ -105,7 +94,7 @@ class _Trials:
         return self._verdicts[layout]
 
     def _collect(self, model: LanguageModel, loss: Tensor, context_parallel: bool) -> tuple[Tensor, Gradients]:
-        gradients = {name: _whole(gradient) for name, gradient in local_gradients(model).items()}
+        gradients = {name: shards.whole(gradient) for name, gradient in local_gradients(model).items()}
         for tensor in (loss, *gradients.values()) if context_parallel else ():
             dist.all_reduce(tensor, group=self._mesh.cp_group)
         return loss, gradients

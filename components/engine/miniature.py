@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from meshtune.components.config.schema import PeftConfig
 from meshtune.components.data.batching.micro_batch import MicroBatch
@@ -40,6 +40,8 @@ class Miniature:
         self.device = device
         self._peft = peft and peft.model_copy(update={"dropout": 0})
         self.samples = _samples(source.vocab_size)
+        if source.has_scalar_head:
+            self.samples = [sample.scored_at_the_end() for sample in self.samples]
         failure = f"it would have over {_MAX_PARAMETERS:,} parameters"
         for level in Level:
             try:
@@ -67,7 +69,7 @@ class Miniature:
 
     def difference(self, loss: float, gradients: dict[str, Tensor]) -> str | None:
         """How a result differs from that of the model's own forward, if it does."""
-        if not math.isclose(loss, self._loss, rel_tol=TOLERANCE):
+        if not math.isclose(loss, self._loss, rel_tol=TOLERANCE, abs_tol=TOLERANCE):
             return f"the loss is off by {abs(loss / self._loss - 1):.0e}"
         floor = 1e-2 * float(torch.stack([grad.abs().max() for grad in self.gradients.values()]).median())
         for name, expected in self.gradients.items():
@@ -78,7 +80,7 @@ class Miniature:
         return None
 
     def _stock_model(self) -> PreTrainedModel:
-        return AutoModelForCausalLM.from_config(
+        return self.source.auto_class.from_config(
             copy.deepcopy(self.source.config),
             dtype=torch.float32,
             attn_implementation="eager",
@@ -91,10 +93,15 @@ class Miniature:
         perturb_weights(model.to(self.device).train())
         self._weights = model.state_dict()
         losses, auxiliary = [], []
+        if self.source.has_scalar_head:
+            model.config.get_text_config().pad_token_id = None  # So that it scores the last token, whichever it is.
         for sample in self.samples:
             input_ids, labels = (torch.tensor(array, device=self.device) for array in (sample.input_ids, sample.labels))
             output = model(input_ids=input_ids[None], use_cache=False)
-            losses.append(cross_entropy(output.logits[0, :-1].float(), labels[1:], reduction="sum"))
+            if self.source.has_scalar_head:
+                losses.append(-output.logits.sum())
+            else:
+                losses.append(cross_entropy(output.logits[0, :-1].float(), labels[1:], reduction="sum"))
             auxiliary.append(trial_loss(output, model.config))
         loss = torch.stack(losses).sum()
         (loss + sum(auxiliary)).backward()

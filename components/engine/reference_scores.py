@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from meshtune.components.data.sample import Sample
 from meshtune.components.errors import UserError
 
 _FILE = "reference_scores.safetensors"
+_KEY_BYTES = 16
 
 
 class ReferenceScores:
@@ -36,30 +38,28 @@ class ReferenceScores:
                     self._scores.setdefault(_key(sample), found.float().numpy())
 
     def files(self, fingerprint: str) -> dict[str, bytes]:
-        """`fingerprint` is the reference model's."""
-        if not self._scores:
-            return {}
-        arrays = {
+        """`fingerprint` is the reference model's. A teacher has one too, but no scores."""
+        arrays: dict[str, NDArray[Any]] = {
             "fingerprint": np.frombuffer(fingerprint.encode(), np.uint8),
-            "keys": np.frombuffer(b"".join(self._scores), np.uint8).reshape(len(self._scores), -1),
-            "ends": np.cumsum([len(scores) for scores in self._scores.values()]),
-            "scores": np.concatenate(list(self._scores.values())),
+            "keys": np.frombuffer(b"".join(self._scores), np.uint8).reshape(-1, _KEY_BYTES),
+            "ends": np.cumsum([len(scores) for scores in self._scores.values()], dtype=np.int64),
+            "scores": np.concatenate([np.zeros(0, np.float32), *self._scores.values()]),
         }
         return {_FILE: save(arrays)}
 
-    def restore(self, checkpoint: Path, fingerprint: str) -> None:
+    def restore(self, checkpoint: Path, fingerprint: str, key: str) -> None:
         if not (checkpoint / _FILE).exists():
             return
         arrays = load((checkpoint / _FILE).read_bytes())
         if arrays["fingerprint"].tobytes() != fingerprint.encode():
             raise UserError(
-                f"method.reference: {checkpoint} was trained against another reference model. Name that one to go on. "
+                f"{key}: {checkpoint} was trained against another model. Name that one to go on. "
                 "For a new run, choose another output_dir or add --overwrite."
             )
         self._scores = dict(
-            zip(map(bytes, arrays["keys"]), np.split(arrays["scores"], arrays["ends"][:-1]), strict=True)
+            zip(map(bytes, arrays["keys"]), np.split(arrays["scores"], arrays["ends"])[:-1], strict=True)
         )
 
 
 def _key(sample: Sample) -> bytes:
-    return hashlib.blake2b(sample.input_ids.tobytes() + sample.labels.tobytes(), digest_size=16).digest()
+    return hashlib.blake2b(sample.input_ids.tobytes() + sample.labels.tobytes(), digest_size=_KEY_BYTES).digest()

@@ -16,7 +16,8 @@ from torch import Tensor
 from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.data.sample import Sample
 from meshtune.components.engine.batch import Batch
-from meshtune.components.loss.cross_entropy import LazyLogits, cross_entropy_sum, log_probs
+from meshtune.components.loss.cross_entropy import cross_entropy_sum, log_probs
+from meshtune.components.loss.lazy_logits import LazyLogits
 from meshtune.components.model.forward_context import on_device
 from meshtune.components.parallel.mesh import Mesh
 

@@ -1,28 +1,43 @@
 """One file for each method. A method turns a step's samples into the batch that the engine trains on."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 from torch import Tensor
 
 from meshtune.components.config.method import MethodConfig
+from meshtune.components.data.corpus import Corpus
 from meshtune.components.data.sample import Sample
 from meshtune.components.engine.batch import Batch
 
 Scorer = Callable[[Sequence[Sample]], list[Tensor]]
 
 
+@dataclass
 class Method:
-    uses_scores = True
-    """False where the loss is the labels' cross-entropy itself."""
-    uses_reference = False
+    config: Any
+    reference: Scorer
+    policy: Scorer
+    """The model as it is now. Each call is a forward pass."""
+    max_length: int
+    """For samples that the method makes itself."""
 
-    def __init__(self, config: Any, reference: Scorer) -> None:
-        self.config, self.reference = config, reference
+    uses_scores = True
+    """False where the loss is a sum over the labels that the engine knows: a cross-entropy or a divergence."""
+    uses_reference = False
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
         raise NotImplementedError
+
+    def also_scored(self, samples: Sequence[Sample]) -> list[Sample]:
+        """What else the reference will be asked about for this global batch."""
+        return []
+
+    @staticmethod
+    def check_data(config: Any, corpus: Corpus) -> None:
+        """Warn of data that suits the method badly."""
 
 
 def method_class(config: MethodConfig) -> type[Method]:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from dataclasses import dataclass
 from numbers import Real
 
 import torch
@@ -12,15 +13,18 @@ from meshtune.components.config.targets import import_target
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
 from meshtune.components.engine.batch import Batch
 from meshtune.components.errors import UserError, first_line
-from meshtune.components.methods import Method, Scorer
+from meshtune.components.methods import Method
 
 _RESERVED = ("step", "epoch", "lr", "grad_norm", "tflops", "mfu", "balance_loss", "max_expert_load")
 _RESERVED_STARTS = ("val_", "num_", "peak_", "step_", "tokens_")
 
 
+@dataclass
 class Custom(Method):
-    def __init__(self, config: CustomConfig, reference: Scorer) -> None:
-        super().__init__(config, reference)
+    config: CustomConfig
+
+    def __post_init__(self) -> None:
+        config = self.config
         self._function = import_target(config.loss, "method.loss")
         try:
             signature = inspect.signature(self._function)

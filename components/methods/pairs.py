@@ -11,7 +11,7 @@ def by_pair(values: Iterable[Tensor]) -> Tensor:
     return torch.stack(list(values)).view(-1, 2)
 
 
-def summed(losses: Tensor, rewards: Tensor, log_probs: Tensor, **others: Tensor) -> dict[str, Tensor]:
+def summed(losses: Tensor, rewards: Tensor, log_probs: Tensor | None = None, **others: Tensor) -> dict[str, Tensor]:
     """The loss, and the metrics under TRL's names."""
     chosen, rejected = rewards.unbind(1)
     terms = {
@@ -20,7 +20,7 @@ def summed(losses: Tensor, rewards: Tensor, log_probs: Tensor, **others: Tensor)
         "rewards/rejected": rejected,
         "rewards/margins": chosen - rejected,
         "rewards/accuracies": chosen > rejected,
-        "logps/chosen": log_probs[:, 0],
-        "logps/rejected": log_probs[:, 1],
     }
+    if log_probs is not None:
+        terms |= {"logps/chosen": log_probs[:, 0], "logps/rejected": log_probs[:, 1]}
     return {name: values.sum() for name, values in (terms | others).items()}

@@ -14,10 +14,10 @@ from meshtune.components.methods import method_class
 logger = logging.getLogger(__name__)
 
 
-def try_loss(config: MethodConfig, batches: Iterable[list[Sample]]) -> None:
-    method, has_gradient = method_class(config)(config, _made_up), False
-    for samples in batches:
-        if (loss := method(samples).loss) is None:
+def try_loss(config: MethodConfig, batches: Iterable[list[Sample]], max_length: int) -> None:
+    method, has_gradient = method_class(config)(config, _made_up, _made_up, max_length), False
+    for samples, _, loss, *_ in map(method, batches):
+        if loss is None:
             return
         scores = [(1.1 * score).requires_grad_() for score in _made_up(samples)]
         first, second = (loss(samples, scores)["loss"] for _ in range(2))

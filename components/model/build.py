@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.source import ModelSource
-from meshtune.components.model.structure import retie, set_tensor, tied_names
+from meshtune.components.model.structure import retie, scalar_head, set_tensor, tied_names
 
 
 def build_empty(source: ModelSource, attention: str = "eager") -> PreTrainedModel:
@@ -22,7 +22,7 @@ def build_empty(source: ModelSource, attention: str = "eager") -> PreTrainedMode
     config = copy.deepcopy(source.config)
     with register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
         try:
-            model = AutoModelForCausalLM.from_config(
+            model = source.auto_class.from_config(
                 config, dtype=torch.float32, attn_implementation=attention, trust_remote_code=source.trust_remote_code
             )
         except Exception as error:  # A constructor fails in any way on a setting that it cannot use.
@@ -30,6 +30,11 @@ def build_empty(source: ModelSource, attention: str = "eager") -> PreTrainedMode
                 f"model: transformers cannot build this model ({type(error).__name__}: {first_line(error)}). "
                 "Check its config, and model.overrides."
             ) from None
+    if source.has_scalar_head and type(scalar_head(model)) is not nn.Linear:
+        raise UserError(
+            f"method.name: reward needs a linear head at the last token, and {type(model).__name__} has another kind. "
+            "Choose another model."
+        )
     return model.train()
 
 

@@ -12,18 +12,19 @@ from transformers import PreTrainedModel
 
 from meshtune.components.config.schema import PeftConfig
 from meshtune.components.data.batching.micro_batch import MicroBatch
-from meshtune.components.loss.cross_entropy import LazyLogits, cross_entropy_sum
+from meshtune.components.loss.cross_entropy import cross_entropy_sum
+from meshtune.components.loss.lazy_logits import LazyLogits
 from meshtune.components.model.attention import FLAT_ATTENTION
 from meshtune.components.model.balance import BalanceLoss
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.forward_context import ForwardContext, on_device, using_context
 from meshtune.components.model.lora import add_adapters
 from meshtune.components.model.patching import take_shortcuts
-from meshtune.components.model.patching.head import DeferredHead
+from meshtune.components.model.patching.head import DeferredHead, output_during
 from meshtune.components.model.patching.stages import Stage
 from meshtune.components.model.settings import has_rope
 from meshtune.components.model.source import ModelSource
-from meshtune.components.model.structure import output_head, tied_names
+from meshtune.components.model.structure import output_head, scalar_head, tied_names
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class ForwardPath:
 
 
 Objective = Callable[[Tensor | LazyLogits, MicroBatch], Tensor]
-"""A summed loss, from the logits of each row of the micro-batch's `labels`."""
+"""A summed loss, from the logits of each row of the micro-batch's `labels`. A scalar head gives one number each."""
 
 
 def cross_entropy(logits: Tensor | LazyLogits, batch: MicroBatch) -> Tensor:
@@ -56,7 +57,9 @@ class LanguageModel(nn.Module):
         self.model, self.path, self.device = model, path, device
         self.stock_ties = ties
         """Those of the source, some of which adapters undo."""
-        self.deferred_head = DeferredHead(output_head(model), path.compiled) if path.fused_head else None
+        self.deferred_head = (
+            DeferredHead(output_head(model), path.compiled) if path.fused_head and not scalar_head(model) else None
+        )
         self.balance = BalanceLoss.of(model, device)
         if path.shortcuts:
             take_shortcuts(model, path.compiled)
@@ -88,8 +91,11 @@ class LanguageModel(nn.Module):
 
     def _loss(self, forward: Callable[[], Any], batch: MicroBatch, objective: Objective) -> Tensor:
         indices = on_device(batch.labels[:, 0], self.device)
-        logits = self.deferred_head.run(forward, indices) if self.deferred_head else forward().logits[0, indices]
-        return objective(logits, batch)
+        if self.deferred_head:
+            return objective(self.deferred_head.run(forward, indices), batch)
+        if head := scalar_head(self.model):
+            return objective(output_during(forward, head)[0, indices, 0], batch)
+        return objective(forward().logits[0, indices], batch)
 
 
 def build_model(source: ModelSource, path: ForwardPath, peft: PeftConfig | None, device: torch.device) -> LanguageModel:

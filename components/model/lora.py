@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from meshtune.components.config.schema import PeftConfig
 from meshtune.components.device.backends import own_backends
 from meshtune.components.errors import UserError, first_line, import_extra, suggest
-from meshtune.components.model.structure import set_tensor, stored_tensors, tied_names, unwrapped
+from meshtune.components.model.structure import scalar_head, set_tensor, stored_tensors, tied_names, unwrapped
 
 
 def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
@@ -23,11 +23,11 @@ def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
     peft = import_extra("peft", extra="lora", needed_for="peft")
     for key in ("target_modules", "exclude_modules", "modules_to_save"):
         _check_names(model, key, getattr(config, key))
-    saved = [name for name, _ in model.named_modules() if _matches(name, config.modules_to_save)]
+    saved = _trained_in_full(model, config)
     inside_saved = [name for parent in saved for name, _ in model.get_submodule(parent).named_modules(prefix=parent)]
     ties = tied_names(model)
     settings = peft.LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type="SEQ_CLS" if scalar_head(model) else "CAUSAL_LM",
         r=config.dim,
         lora_alpha=config.alpha,
         lora_dropout=config.dropout,
@@ -54,6 +54,11 @@ def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
     # peft would train a copy of each of these beside the frozen original. Training the original is the same.
     for name in saved:
         model.get_submodule(name).requires_grad_(True)
+
+
+def _trained_in_full(model: nn.Module, config: PeftConfig) -> list[str]:
+    head = scalar_head(model)
+    return [name for name, module in model.named_modules() if module is head or _matches(name, config.modules_to_save)]
 
 
 def _matches(name: str, endings: Iterable[str]) -> bool:
@@ -125,8 +130,7 @@ def save_adapter_config(
     settings = copy.deepcopy(model.peft_config["default"])
     settings.base_model_name_or_path, settings.revision, settings.inference_mode = base_model, commit, True
     # In full, because peft would take `norm` to mean every module whose name ends in those letters.
-    saved = [name for name, _ in model.named_modules() if _matches(name, config.modules_to_save)]
-    settings.modules_to_save = saved or None
+    settings.modules_to_save = _trained_in_full(model, config) or None
     settings.save_pretrained(str(folder))
 
 

@@ -5,14 +5,22 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 import transformers
 from omegaconf import OmegaConf
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 
 from meshtune.components.config.schema import ModelConfig
 from meshtune.components.config.targets import check_model_keys
@@ -43,6 +51,7 @@ class ModelSource:
     tokenizer_home: Home | None = None
     opened_config: PreTrainedConfig | None = None
     """`config`, before any caller cut the model down."""
+    has_scalar_head: bool = False
 
     @classmethod
     def open(cls, section: ModelConfig, commits: Mapping[str, str] | None = None) -> Self:
@@ -76,6 +85,25 @@ class ModelSource:
             opened_config=config,
         )
 
+    def as_reward_model(self, dtype: torch.dtype) -> Self:
+        """With a scalar head in the place of the vocabulary's, and stored with no less precision than `dtype`."""
+        if type(self.config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not self._own_classifier:
+            raise UserError(
+                f"method.name: reward needs a model that AutoModelForSequenceClassification loads, and transformers "
+                f"has no such class for '{self.config.model_type}'. Choose another model."
+            )
+        config = copy.deepcopy(self.config)
+        config.num_labels, config.dtype = 1, torch.promote_types(self.dtype, dtype)
+        return replace(self, config=config, opened_config=config, has_scalar_head=True)
+
+    @property
+    def _own_classifier(self) -> bool:
+        return self.trust_remote_code and "AutoModelForSequenceClassification" in getattr(self.config, "auto_map", ())
+
+    @property
+    def auto_class(self) -> Any:
+        return AutoModelForSequenceClassification if self.has_scalar_head else AutoModelForCausalLM
+
     def weight_files(self) -> list[Path]:
         """The first call downloads them."""
         return self.home.weight_files() if self.home and self.weights else []
@@ -87,6 +115,11 @@ class ModelSource:
     @property
     def commits(self) -> dict[str, str]:
         return {home.name: home.commit for home in (self.tokenizer_home, self.home) if home and home.commit}
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        """The tokenizer's, which may have fewer tokens than the model has rows."""
+        return self.tokenizer.get_vocab() if self.tokenizer else {}
 
     @property
     def vocab_size(self) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+SCALAR_HEAD = "score"
 _OTHER_MODALITY = re.compile(r"vision|visual|image|audio")
 
 
@@ -37,7 +38,12 @@ def blocks(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def output_head(model: nn.Module) -> nn.Module | None:
-    return model.get_output_embeddings()  # type: ignore[operator]
+    return scalar_head(model) or model.get_output_embeddings()  # type: ignore[operator]
+
+
+def scalar_head(model: nn.Module) -> nn.Module | None:
+    """A reward model's."""
+    return model._modules.get(SCALAR_HEAD)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -6,6 +6,7 @@ which is what knows how a checkpoint's keys map to a module's (Mixtral's experts
 
 import hashlib
 import json
+import logging
 import pickle
 import zipfile
 import zlib
@@ -26,7 +27,9 @@ from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.stored_keys import check_stored_keys, renamed_keys
-from meshtune.components.model.structure import layer_of, set_tensor, tied_names
+from meshtune.components.model.structure import SCALAR_HEAD, layer_of, output_head, set_tensor, tied_names
+
+logger = logging.getLogger(__name__)
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 
@@ -39,7 +42,7 @@ def initial_weights(source: ModelSource, seed: int, skipped: Collection[str] = (
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         scratch = build_empty(source)
-    return _pretrained(scratch, source, skipped) if source.weights else _random(scratch, seed, skipped)
+    return _pretrained(scratch, source, seed, skipped) if source.weights else _random(scratch, seed, skipped)
 
 
 def fingerprint(source: ModelSource) -> str:
@@ -72,9 +75,12 @@ def by_layer(names: Iterable[str]) -> dict[str, list[str]]:
     return layers
 
 
-def _pretrained(scratch: PreTrainedModel, source: ModelSource, skipped: Collection[str]) -> NamedTensors:
+def _pretrained(scratch: PreTrainedModel, source: ModelSource, seed: int, skipped: Collection[str]) -> NamedTensors:
     home, contents = str(source.name), {file: _contents(file) for file in source.weight_files()}
     file_of = {key: file for file, keys in contents.items() for key in keys}
+    if source.has_scalar_head:
+        unneeded = _vocabulary_head_keys(source, file_of)
+        file_of = {key: file for key, file in file_of.items() if key not in unneeded}
     # Against the whole model, so that every pipeline rank, and a check of the first layers, has the same verdict.
     is_whole = source.config is source.opened_config
     whole = scratch if is_whole else build_empty(replace(source, config=source.opened_config))
@@ -97,6 +103,8 @@ def _pretrained(scratch: PreTrainedModel, source: ModelSource, skipped: Collecti
         loading = LoadStateDictConfig(dtype=dtype, weight_mapping=conversions)
         report, _ = scratch._load_pretrained_model(scratch, stored, None, loading)
         for name, found, wanted in report.mismatched_keys:
+            if layer_of(name) == SCALAR_HEAD:
+                raise UserError(f"model: '{home}' is a classifier of {found[0]} labels, but a reward is one number.")
             raise UserError(
                 f"model: {name} has shape {list(found)} in '{home}', but its config implies {list(wanted)}."
             )
@@ -108,8 +116,26 @@ def _pretrained(scratch: PreTrainedModel, source: ModelSource, skipped: Collecti
                 _check_tie(tied_sums, first_name, tensor, home)
             missing.discard(first_name)
             yield first_name, tensor.detach()
+    if new := sorted(name for name in missing if layer_of(name) == SCALAR_HEAD):
+        logger.info("'%s' has no scalar head, so one is drawn from the seed.", home)
+        missing -= set(new)
+        yield from ((name, _new_head(name, scratch, seed)) for name in new)
     if missing:
         raise UserError(f"model: '{home}' lacks {len(missing)} of the model's weights, such as {min(missing)}.")
+
+
+def _vocabulary_head_keys(source: ModelSource, keys: Collection[str]) -> set[str]:
+    model = build_empty(replace(source, has_scalar_head=False))
+    head = next(name for name, module in model.named_modules() if module is output_head(model))
+    renamed = renamed_keys(model, keys)
+    return {renamed.get(name, name) for name in model.state_dict() if name.startswith(f"{head}.")}
+
+
+def _new_head(name: str, model: PreTrainedModel, seed: int) -> Tensor:
+    """As transformers draws a linear layer."""
+    spread = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), seed))
+    return torch.randn(model.get_parameter(name).shape, generator=generator) * spread * name.endswith("weight")
 
 
 def _check_tie(seen: dict[str, Tensor], name: str, tensor: Tensor, home: str) -> None:

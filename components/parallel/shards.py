@@ -53,3 +53,14 @@ def gather(tensor: Tensor, values: Tensor | None, mesh: Mesh, dtype: torch.dtype
         # One rank has each byte and the others have zeros, so the sum is exact for every dtype and uneven split.
         dist.reduce(whole.view(-1).view(torch.uint8), dst=0)
     return whole
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Of one that only tensor parallelism has cut, on each of those ranks."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    # `full_tensor` would take a coalesced collective, which is not safe on gloo (see megatron_compat.py).
+    found = local(tensor).new_zeros(tensor.shape)
+    found[box(tensor)] = local(tensor)
+    dist.all_reduce(found, group=tensor.device_mesh.get_group())
+    return found

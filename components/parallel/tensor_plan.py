@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.errors import UserError, suggest
 from meshtune.components.model.settings import setting
-from meshtune.components.model.structure import blocks, is_attention, output_head
+from meshtune.components.model.structure import blocks, is_attention, output_head, scalar_head
 from meshtune.components.parallel.tensor_styles import (
     CUTS_INPUT,
     CUTS_OUTPUT,
@@ -114,6 +114,8 @@ def _suited(model: nn.Module, name: str, style: Style) -> Style | None:
         return style
     if isinstance(module, nn.Embedding):
         return Style.EMBEDDING_ROWWISE if style in (*CUTS_INPUT, Style.EMBEDDING_ROWWISE) else None
+    if module is scalar_head(model):
+        return None
     if module is output_head(model):
         return Style.COLWISE_GATHER_OUTPUT if style in CUTS_OUTPUT and is_linear(module) else None
     if is_experts(module):
@@ -125,7 +127,9 @@ def _vocabulary_plan(model: PreTrainedModel) -> TpPlan:
     embedding, head = model.get_input_embeddings(), output_head(model)
     if not (isinstance(embedding, nn.Embedding) and isinstance(head, nn.Linear)):
         return {}
-    styles = {id(embedding): Style.EMBEDDING_ROWWISE, id(head): Style.COLWISE_GATHER_OUTPUT}
+    styles = {id(embedding): Style.EMBEDDING_ROWWISE}
+    if head is not scalar_head(model):
+        styles[id(head)] = Style.COLWISE_GATHER_OUTPUT
     return {name: styles[id(module)] for name, module in model.named_modules() if id(module) in styles}
 
 

@@ -4,13 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from meshtune.components.config.distributed import DistributedConfig, ParallelDims
-from meshtune.components.loss.cross_entropy import CHUNK_ROWS
+from meshtune.components.loss.lazy_logits import CHUNK_ROWS
 from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.patching.activations import Kept
-from meshtune.components.model.structure import blocks, unwrapped
+from meshtune.components.model.structure import blocks, output_head, unwrapped
 from meshtune.components.parallel.tensor_plan import TpPlan
 from meshtune.components.parallel.tensor_styles import NEEDS_PARTNER, Style, all_cuts, parent_of
 
@@ -78,7 +78,7 @@ class Footprint:
             weight: _Size(count := weight.numel() / (tp_size if name in cut else 1), count * weight.requires_grad)
             for name, weight in stock.named_parameters()
         }
-        ends = stock.get_input_embeddings(), stock.get_output_embeddings()
+        ends: tuple[Any, Any] = stock.get_input_embeddings(), output_head(stock)
         embedding, head = (unwrapped(module).get_parameter("weight") for module in ends)
         self._embedding, self._head, self._is_tied = sizes[embedding], sizes[head], embedding is head
         self._vocabulary, self._hidden = head.shape

@@ -1,4 +1,4 @@
-"""Automodel's `model` and `peft` sections."""
+"""Automodel's `model`, `teacher_model` and `peft` sections."""
 
 import re
 
@@ -33,26 +33,66 @@ def translate_model(root: Keys) -> None:
 
     for key in ("torch_dtype", "dtype"):
         translate_dtype(model, key, root)
+    _translate_backend(model)
+    model.lack("num_nextn_predict_layers", "multi-token prediction", harmless=[0])
+    model.lack("mtp_loss_scaling_factor", "multi-token prediction", harmless=[0])
+    model.skip("is_meta_device", "mtp_use_repeated_layer")
+    for key in [key for key in model.values if _MODEL_SETTING.fullmatch(str(key))]:
+        model.move(key, key, into=model.section("overrides"))
+    model.drop_nulls()
+
+
+def translate_teacher(root: Keys) -> None:
+    if "teacher_model" not in root:
+        return
+    teacher, loss, method = root.take_section("teacher_model"), root.take_section("kd_loss_fn"), root.section("method")
+    method.put("name", "distill", "teacher_model")
+    if (target := teacher.take_target()) and not target.endswith("ForCausalLM.from_pretrained"):
+        teacher.refuse("_target_", f"meshtune's teacher is a pretrained causal language model, and not {target}")
+    teacher.move(_NAME, "teacher", into=method)
+    if teacher.take("trust_remote_code") and not root.section("model").get("trust_remote_code"):
+        teacher.refuse("trust_remote_code", "the teacher follows model.trust_remote_code. Set that too")
+    precision = root.get("precision")
+    for key in ("torch_dtype", "dtype"):
+        if key in teacher and _precision(teacher.take(key)) not in (precision, "auto"):
+            teacher.differs(key, "the teacher computes in the run's precision, as the student does")
+    _translate_backend(teacher)
+    teacher.refuse_the_rest()
+
+    root.move("kd_ratio", "kd_ratio", into=method)
+    method.default("kd_ratio", 0.5)
+    if (target := loss.take_target()) and not target.endswith(".KDLoss"):
+        loss.refuse("_target_", f"meshtune has the divergences of method.divergence, and no {target}")
+    loss.move("temperature", "temperature", into=method)
+    loss.lack("ignore_index", "other ignored label than -100", harmless=[-100])
+    loss.skip("fp32_upcast", "chunk_size")
+    loss.refuse_the_rest()
+    if root.take("separate_meshes"):
+        root.differs(
+            "separate_meshes", "the teacher shares the student's ranks, so start only as many as `distributed` has"
+        )
+    root.skip("teacher_distributed", "offload_teacher_model")
+
+
+def _translate_backend(model: Keys) -> None:
     backend = model.take_section("backend")
     backend.lack("fake_balanced_gate", "faked routing")
     backend.lack("te_fp8", "FP8 training", harmless=())
     backend.skip(*_BACKEND)
     backend.refuse_the_rest()
     model.lack("quantization_config", "QLoRA (quantized base weights)", harmless=())
-    model.lack("num_nextn_predict_layers", "multi-token prediction", harmless=[0])
-    model.lack("mtp_loss_scaling_factor", "multi-token prediction", harmless=[0])
-    model.skip("is_meta_device", "mtp_use_repeated_layer", *_KERNELS, *_LOADING, *_linear_attention_kernels(model))
-    for key in [key for key in model.values if _MODEL_SETTING.fullmatch(str(key))]:
-        model.move(key, key, into=model.section("overrides"))
-    model.drop_nulls()
+    model.skip(*_KERNELS, *_LOADING, *_linear_attention_kernels(model))
+
+
+def _precision(dtype: object) -> str | None:
+    return _PRECISIONS.get(str(dtype).removeprefix("torch.").lower())
 
 
 def translate_dtype(keys: Keys, key: str, root: Keys) -> None:
     if key not in keys:
         return
-    dtype = str(keys.take(key)).removeprefix("torch.").lower()
-    if dtype in _PRECISIONS:
-        root.put("precision", _PRECISIONS[dtype], keys.name(key))
+    if precision := _precision(dtype := keys.take(key)):
+        root.put("precision", precision, keys.name(key))
     elif "precision" not in root:
         keys.refuse(key, f"meshtune computes in bf16 or fp32, and not in {dtype}. Set precision=bf16")
 

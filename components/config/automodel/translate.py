@@ -12,7 +12,7 @@ from meshtune.components.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_RECIPE = "TrainFinetuneRecipeForNextTokenPrediction"
+_RECIPES = ("TrainFinetuneRecipeForNextTokenPrediction", "KnowledgeDistillationRecipeForNextTokenPrediction")
 
 
 def translate(
@@ -24,6 +24,7 @@ def translate(
     _whole_sections(root)
     model.translate_model(root)
     model.translate_peft(root)
+    model.translate_teacher(root)
     layout.translate_layout(root)
     data.translate_data(root)
     training.translate_training(root)
@@ -36,10 +37,12 @@ def translate(
 
 
 def _whole_sections(root: Keys) -> None:
-    recipe = root.take("recipe", _RECIPE)
+    recipe = root.take("recipe", _RECIPES["teacher_model" in root])
     recipe = str(recipe.get("_target_") if isinstance(recipe, dict) else recipe)
-    if not recipe.endswith(_RECIPE):
-        root.refuse("recipe", f"meshtune has only {_RECIPE}, and no {recipe}")
+    if not recipe.endswith(_RECIPES):
+        root.refuse("recipe", f"meshtune has only {' and '.join(_RECIPES)}, and no {recipe}")
+    elif recipe.endswith(_RECIPES[1]) != ("teacher_model" in root):
+        root.refuse("recipe", f"{_RECIPES[1]} and teacher_model each need the other")
     for name, feature in (("fp8", "FP8 training"), ("qat", "quantization-aware training")):
         if isinstance(section := root.get(name), dict) and section.get("enabled") is False:
             root.skip(name)

@@ -4,16 +4,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshtune.components.config.dataset import DatasetConfig
+from meshtune.components.config.method import RowKind
 from meshtune.components.data import dialects
 from meshtune.components.data.formats import misfit
-from meshtune.components.data.formats.builtin import FORMATS, flatten_squad, with_aligned_labels
+from meshtune.components.data.formats.builtin import FORMATS, Format, flatten_squad, with_aligned_labels
 from meshtune.components.data.formats.columns import ColumnTemplate, Record, is_empty
 from meshtune.components.data.formats.examples import Chat, Example, Pair
 from meshtune.components.data.formats.messages import parse_chat
 from meshtune.components.data.formats.pairs import PAIR_FORMATS, SIDES, holds_plain_text, holds_tokens
+from meshtune.components.data.formats.ratings import Rating
 from meshtune.components.data.formats.tool_calls import parse_tools
 from meshtune.components.data.formats.unused_columns import UnusedColumns
 from meshtune.components.data.reading.rows import BrokenRow, Reading, Row, column_key, excerpt
@@ -22,19 +24,31 @@ from meshtune.components.data.sample import Sample
 from meshtune.components.errors import UserError
 
 _OPTIONS = "chat_template_kwargs"
+_RATINGS = {"label": "kto", "margin": "reward"}
+# A label judges a reply to a prompt, and HellaSwag's means something else.
+_UNRATED = ("text", "megatron", "hellaswag")
+
+
+class Converted(NamedTuple):
+    examples: list[Example]
+    """One, or the two of a pair."""
+    notes: set[str]
+    """What the user should know about the row."""
+    rating: float
 
 
 class Converter:
     """The first row decides the format."""
 
-    def __init__(self, config: DatasetConfig, section: str, pairs: bool) -> None:
-        self._config, self._section, self._pairs = config, section, pairs
-        self._formats = PAIR_FORMATS if pairs else FORMATS
-        sources = {key: getattr(config, key) for key in ("system", "prompt", "completion", "text", *SIDES)}
+    def __init__(self, config: DatasetConfig, section: str, kind: RowKind) -> None:
+        self._config, self._section, self._pairs = config, section, kind.pairs
+        self._formats, self._judges_a_reply = _formats_of(kind), kind.rating == "label"
+        sources = {key: getattr(config, key) for key in ("system", "prompt", "completion", "text", *SIDES, *_RATINGS)}
         self._templates = {
             key: ColumnTemplate(source, f"{section}.{key}") for key, source in sources.items() if source is not None
         }
-        self._is_worded = bool(self._templates.keys() - {"system"})
+        self._rating = Rating(kind.rating, self._templates.get(kind.rating), section) if kind.rating else None
+        self._is_worded = bool(self._templates.keys() - {"system", *_RATINGS})
         if config.messages is not None:
             self._set_chat_column(config.messages)
         self._candidates = self._candidate_formats()
@@ -43,7 +57,7 @@ class Converter:
         self.unused_columns: list[str] = []
         self.hint = ""
         """What to add to a refusal of the rows, since it may be the cause."""
-        detects = config.format == "auto" and self._templates.keys() <= {"system"}
+        detects = config.format == "auto" and self._templates.keys() <= {"system", *_RATINGS}
         self.reading = Reading(self.fits, config.name, config.encoding, config.quoting, detects, section)
 
     def rows(self, source: Source, limit: int | None) -> Iterator[Row]:
@@ -53,13 +67,12 @@ class Converter:
         """Those of the first rows that are not broken. Of a pair, the chosen one."""
         for row in self.rows(source, limit):
             with suppress(BrokenRow):
-                yield self.convert(row)[0][0]
+                yield self.convert(row).examples[0]
 
     def fits(self, columns: Iterable[str]) -> bool:
         return self._first_fit(columns) is not None
 
-    def convert(self, row: Row) -> tuple[list[Example], set[str]]:
-        """The example, or the two of a pair, and what the user should know about the row."""
+    def convert(self, row: Row) -> Converted:
         origin, cells = row
         if isinstance(cells, BrokenRow):
             raise cells
@@ -72,14 +85,16 @@ class Converter:
         examples = list(found) if isinstance(found, Pair) else [found]
         for index, example in enumerate(examples):
             if isinstance(example, Chat):
-                examples[index] = self._completed(example, record, self._formats[name].has_tools)
+                examples[index] = chat = self._completed(example, record, self._formats[name].has_tools)
                 record.notes |= example.notes
+                if self._judges_a_reply and name != "prompt_completion":
+                    examples[index] = _after_the_last_prompt(chat)
             elif "system" in self._templates:
                 key = f"{self._section}.system"
                 raise UserError(f"{key} is set, but {origin} is {name} data, with no turns. Remove it.")
             elif isinstance(example, Sample) and self._config.shifted_labels:
                 examples[index] = with_aligned_labels(example, record.notes)
-        return examples, record.notes
+        return Converted(examples, record.notes, self._rating.of(record) if self._rating else 0.0)
 
     def conclude(self) -> None:
         if self.format:
@@ -118,7 +133,7 @@ class Converter:
             return [name for name in PAIR_FORMATS if name != "tokenized" and not (name == "openai" and self._is_worded)]
         if "prompt" in self._templates or "completion" in self._templates:
             return ["squad", "prompt_completion"]
-        return ["text"] if "text" in self._templates else list(FORMATS)
+        return ["text"] if "text" in self._templates else list(self._formats)
 
     def _set_chat_column(self, column: str) -> None:
         self._templates["messages"] = template = ColumnTemplate("", f"{self._section}.messages")
@@ -138,6 +153,8 @@ class Converter:
         for key, template in self._templates.items():
             if key not in ("system", "messages") and template.source in record.cells:
                 raise UserError(f'{self._section}.{key} is a template. For the column, write "{{{template.source}}}".')
+        if self._rating:
+            self._rating.check_first_row(origin, record, misfit.is_pair(record))
         if self._pairs and self._config.format == "auto" and holds_tokens(record, self._templates):
             self._candidates = ["tokenized"]
         name = self._first_fit(record.cells)
@@ -153,7 +170,7 @@ class Converter:
             problem = "no format fits" if self.reading.detects else needs
             cause = misfit.explain(record, self._section, self._templates, problem, chats, self._pairs)
             raise UserError(f"{origin}: {cause}")
-        used = [*self._needed(name), *self._formats[name].optional]
+        used = [*self._needed(name), *self._formats[name].optional, *(self._rating.columns if self._rating else ())]
         self._system_columns = [
             column for column in dialects.SYSTEM_COLUMNS if column == "system" or column not in used
         ]
@@ -185,8 +202,27 @@ class Converter:
             )
 
 
-def check_method(config: DatasetConfig, section: str, pairs: bool) -> None:
-    """Refuses keys that are for pairs if the method takes none, and the other way round."""
+def _formats_of(kind: RowKind) -> dict[str, Format]:
+    if kind.pairs:
+        return PAIR_FORMATS
+    return {name: found for name, found in FORMATS.items() if not (kind.rating and name in _UNRATED)}
+
+
+def _after_the_last_prompt(chat: Chat) -> Chat:
+    """The earlier replies are only context: a label judges the last."""
+    asked = max((turn for turn, message in enumerate(chat.messages) if message["role"] == "user"), default=0)
+    return replace(chat, untrained=chat.untrained | frozenset(range(asked)))
+
+
+def check_method(config: DatasetConfig, section: str, kind: RowKind) -> None:
+    """Refuses keys that are for another method's rows."""
+    pairs = kind.pairs
+    for key, method in _RATINGS.items():
+        if getattr(config, key) is not None and key != kind.rating:
+            raise UserError(f"{section}.{key} is set, but only method.name: {method} reads it. Set that, or remove it.")
+    if kind.rating == "label" and (config.text or config.train_on == "all" or config.format in _UNRATED):
+        key = "text" if config.text else "train_on" if config.train_on == "all" else "format"
+        raise UserError(f"{section}.{key} leaves no prompt with a reply, which KTO's label has to judge. Remove it.")
     keys = ("completion", "text") if pairs else SIDES
     wrong = [f"{key} is set" for key in keys if getattr(config, key) is not None]
     if config.format != "auto" and config.format not in (PAIR_FORMATS if pairs else (*FORMATS, "megatron")):

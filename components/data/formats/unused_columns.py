@@ -4,11 +4,10 @@ from collections.abc import Collection
 
 from meshtune.components.data.dialects import MEDIA_KEYS
 from meshtune.components.data.formats.columns import Record, as_switch, as_text, is_empty
+from meshtune.components.data.formats.ratings import AGAINST, VERDICT_COLUMNS
 from meshtune.components.data.reading.rows import BrokenRow, column_key, excerpt
 from meshtune.components.errors import UserError
 
-_VERDICTS = ("label", "kto_tag", "thumbs_up", "desirable")
-_AGAINST = ("false", "thumbs_down", "undesirable", "rejected")
 _WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale")
 
 
@@ -30,8 +29,8 @@ class UnusedColumns:
                 raise BrokenRow(f"only text can be trained on, but the column {column!r} is filled. {self._or(column)}")
             if key in _WEIGHTS and not is_empty(value) and not as_switch(value):
                 record.notes.add(f"have a {column!r} other than 1, which is not used: every row counts alike")
-            if key in _VERDICTS and has_replies and not is_empty(value):
-                if column_key(as_text(value)) in _AGAINST:
+            if key in VERDICT_COLUMNS and has_replies and not is_empty(value):
+                if column_key(as_text(value)) in AGAINST:
                     raise BrokenRow(self._against(column, as_text(value)))
                 if (switch := as_switch(value)) is None:
                     self._classes.add(column)
@@ -47,7 +46,7 @@ class UnusedColumns:
     def _against(self, column: str, value: str) -> str:
         return (
             f"the column {column!r} is {excerpt(value)}, which marks a reply to avoid, but every reply is trained "
-            f"as a good one. {self._or(column)}"
+            f"as a good one. To learn from both kinds, set method.name: kto. {self._or(column)}"
         )
 
     def _or(self, column: str) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.config.dataset import DatasetConfig
+from meshtune.components.config.method import PLAIN_ROWS, RowKind
 from meshtune.components.data.formats.converter import Converter
 from meshtune.components.data.formats.misfit import needs_pairs
 from meshtune.components.data.progress import progress
@@ -46,16 +47,16 @@ class Preparation:
     vocab_size: int
     length_key: str
     """The key that `config.max_length` came from, to name it in messages."""
-    pairs: bool
-    """Whether each row gives two samples: the chosen one, then the rejected one."""
+    kind: RowKind
 
     def open(self) -> TokenStore:
         wanted, found = self.config.format, self.source.is_megatron
         if wanted != "auto" and (wanted == "megatron") != found:
             kind = "is" if found else "is not"
             raise UserError(f"{self.section}.format is {wanted}, but {self.config.path} {kind} a .bin and .idx pair.")
-        if found and self.pairs:
-            raise UserError(f"{self.config.path} is Megatron data, which holds documents. {needs_pairs(self.section)}")
+        if found and self.kind != PLAIN_ROWS:
+            need = needs_pairs(self.section) if self.kind.pairs else "KTO needs replies with a label."
+            raise UserError(f"{self.config.path} is Megatron data, which holds documents. {need}")
         if found:
             if templates := [key for key in _NEED_COLUMNS if getattr(self.config, key)]:
                 raise UserError(f"{self.section}.{templates[0]} is set, but Megatron data has no columns. Remove it.")
@@ -69,7 +70,7 @@ class Preparation:
             if self._contents() != contents:
                 raise UserError(f"{self.config.path} changed while it was being read. Run again when it is complete.")
 
-        options = self.config.model_dump(exclude=_NOT_IN_KEY) | {"pairs": self.pairs}
+        options = self.config.model_dump(exclude=_NOT_IN_KEY) | {"kind": self.kind}
         tokenizer = None if self.tokenizer is None else tokenizer_digest(self.tokenizer)
         wording = [self.section, self.length_key, self.source.label]  # Stored origins and notes hold these.
         return cached([contents, options, tokenizer, self.chat_template, self.vocab_size, wording], build, TokenStore)
@@ -87,11 +88,19 @@ class _Fault(NamedTuple):
     time: float
 
 
+class _Place(NamedTuple):
+    """What a row's samples have in common."""
+
+    row: int
+    origin: str
+    rating: float
+
+
 class _Build:
     def __init__(self, job: Preparation, writer: StoreWriter) -> None:
         self._job, self._config = job, job.config
         self._writer, self._summary = writer, writer.summary
-        self._converter = Converter(job.config, job.section, job.pairs)
+        self._converter = Converter(job.config, job.section, job.kind)
         self._first_fault: _Fault | None = None
 
     def run(self) -> None:
@@ -107,23 +116,24 @@ class _Build:
         self._conclude()
 
     def _process(self, rows: Iterable[Row]) -> None:
-        batch: list[tuple[int, str, list[Draft]]] = []
+        batch: list[tuple[_Place, list[Draft]]] = []
         characters = 0
         for row, (origin, cells) in enumerate(rows):
             if self._has_seen_enough():
                 break
             self._summary.rows += 1
             try:
-                examples, notes = self._converter.convert(Row(origin, cells))
+                examples, notes, rating = self._converter.convert(Row(origin, cells))
+                place = _Place(row, origin, rating)
                 if samples := [example for example in examples if isinstance(example, Sample)]:
-                    self._store(row, origin, samples, notes)
+                    self._store(place, samples, notes)
                     continue
                 drafts = self._labeller.drafts([example for example in examples if not isinstance(example, Sample)])
                 drafts[0].rendering.notes |= notes
             except BrokenRow as fault:
                 self._count_broken(origin, fault)
                 continue
-            batch.append((row, origin, drafts))
+            batch.append((place, drafts))
             characters += sum(len(draft.rendering.text) + 100 for draft in drafts)
             if characters >= _CHARACTERS_PER_BATCH:
                 self._tokenise(batch)
@@ -132,7 +142,7 @@ class _Build:
             self._tokenise(batch)
 
     def _count(self) -> int | None:
-        converter = Converter(self._config, self._job.section, self._job.pairs)
+        converter = Converter(self._config, self._job.section, self._job.kind)
         try:
             return sum(1 for _ in converter.rows(self._job.source, self._config.limit))
         except UserError:
@@ -145,23 +155,24 @@ class _Build:
             raise UserError(f"{job.config.origin} holds text, but the model has no tokenizer. Set model.tokenizer.")
         return Labeller(job.config, job.section, job.tokenizer, job.chat_template)
 
-    def _tokenise(self, batch: list[tuple[int, str, list[Draft]]]) -> None:
-        finished = iter(self._labeller.finish([draft for _, _, drafts in batch for draft in drafts]))
-        for row, origin, drafts in batch:
+    def _tokenise(self, batch: list[tuple[_Place, list[Draft]]]) -> None:
+        finished = iter(self._labeller.finish([draft for _, drafts in batch for draft in drafts]))
+        for place, drafts in batch:
             samples = [next(finished) for _ in drafts]
-            if self._job.pairs and all(sample.num_label_tokens for sample in samples):
+            if self._job.kind.pairs and all(sample.num_label_tokens for sample in samples):
                 align_replies(samples)
             notes = {note for draft in drafts for note in draft.rendering.notes}
             try:
-                self._store(row, origin, samples, notes, has_reply=bool(drafts[0].rendering.spans))
+                self._store(place, samples, notes, has_reply=bool(drafts[0].rendering.spans))
             except BrokenRow as fault:
-                self._count_broken(origin, fault)
+                self._count_broken(place.origin, fault)
         self._summary.stop_token_ids = sorted(self._labeller.stop_token_ids)
         self._summary.used_chat_template = self._labeller.used_chat_template
 
-    def _store(self, row: int, origin: str, whole: list[Sample], notes: set[str], has_reply: bool = False) -> None:
+    def _store(self, place: _Place, whole: list[Sample], notes: set[str], has_reply: bool = False) -> None:
         """`whole` is the row's sample, or the two of its pair. They are kept or dropped together."""
-        summary, max_length = self._summary, self._config.max_length
+        summary, max_length, kind = self._summary, self._config.max_length, self._job.kind
+        row, origin, rating = place
         for sample in whole:
             check_vocabulary(sample, self._job.vocab_size)
         for note in sorted(notes):
@@ -170,15 +181,19 @@ class _Build:
             for low, high in split_document(len(whole[0]), max_length):
                 self._writer.add(Sample(whole[0].input_ids[low:high], whole[0].labels[low:high], origin), row)
             return
-        kept = [Sample(sample.input_ids[:max_length], sample.labels[:max_length], origin) for sample in whole]
+        kept = [Sample(sample.input_ids[:max_length], sample.labels[:max_length], origin, rating) for sample in whole]
         limit = f"{self._job.length_key} ({max_length})"
+        if kind.rating == "margin" and max(map(len, whole)) > max_length:
+            summary.dropped_rows += 1
+            summary.note(f"are dropped, as a reward model has to see their end, which is beyond {limit}", origin)
+            return
         if not all(sample.num_label_tokens for sample in kept):
             is_cut_off = has_reply or all(sample.num_label_tokens for sample in whole)
-            if self._job.pairs:
+            if kind.pairs:
                 cause = "chosen or rejected has no labelled reply" + (f" within {limit}" if is_cut_off else "")
             else:
                 cause = f"no label is left within {limit}" if is_cut_off else "every reply has weight 0"
-            if is_cut_off or self._job.pairs or self._converter.format != "tokenized":
+            if is_cut_off or kind != PLAIN_ROWS or self._converter.format != "tokenized":
                 summary.dropped_rows += 1
                 summary.note(f"are dropped, as {cause}", origin)
                 return
@@ -186,11 +201,14 @@ class _Build:
         if max(map(len, whole)) > max_length:
             summary.cut_rows += 1
             summary.note(f"are cut to {limit}, and lose their end", origin)
-        if self._job.pairs and _are_identical(*kept):
+        if kind.pairs and _are_identical(*kept):
             when = "" if _are_identical(*whole) else f" within {limit}"
             summary.note(
                 f"have identical chosen and rejected replies{when}. They are kept, but show no preference", origin
             )
+        if kind.rating == "label":
+            summary.longest_prompt = max(summary.longest_prompt, kept[0].prompt_length)
+            summary.longest_reply = max(summary.longest_reply, len(kept[0]) - kept[0].prompt_length)
         for sample in kept:
             self._writer.add(sample, row)
 

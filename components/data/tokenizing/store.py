@@ -16,6 +16,7 @@ from meshtune.components.checksums import size_and_checksum
 from meshtune.components.data.sample import Sample
 
 _INDEX = {"origin": pa.string(), "row": pa.int64(), "length": pa.int32(), "labelled": pa.int32(), "digest": pa.uint64()}
+_INDEX |= {"rating": pa.float64(), "last": pa.int32(), "largest": pa.int32()}
 _TOKENS = {"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())}
 _TOKENS_PER_BATCH = 1 << 20
 
@@ -29,13 +30,16 @@ class Summary:
     cut_rows: int = 0
     used_chat_template: bool = False
     stop_token_ids: list[int] = field(default_factory=list)
+    longest_prompt: int = 0
+    longest_reply: int = 0
+    """These two are for KTO, which puts any reply after any prompt."""
     remarks: list[str] = field(default_factory=list)
     """How the files were read."""
     warnings: list[str] = field(default_factory=list)
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)
     """For each ending of the sentence "3 rows ...": how many rows, and the first of them."""
     digest: str = ""
-    """Of the samples' tokens and labels, in order."""
+    """Of the samples' tokens, labels and ratings, in order."""
 
     def note(self, what: str, origin: str) -> None:
         count, first = self.notes.get(what, (0, origin))
@@ -63,13 +67,16 @@ class TokenStore:
         """The row that each sample came from. The pieces of a long document share one."""
         self.digests: NDArray[np.uint64] = index["digest"].to_numpy()
         """Equal for samples with equal tokens."""
+        self.ratings: NDArray[np.float64] = index["rating"].to_numpy()
+        self.last_tokens: NDArray[np.int32] = index["last"].to_numpy()
+        self.largest_token = int(index["largest"].to_numpy().max(initial=0))
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> Sample:
         input_ids, labels = (self._table[key][index].values.to_numpy().astype(np.int64) for key in _TOKENS)
-        return Sample(input_ids, labels, self._origins[index].as_py())
+        return Sample(input_ids, labels, self._origins[index].as_py(), float(self.ratings[index]))
 
 
 class StoreWriter:
@@ -89,9 +96,12 @@ class StoreWriter:
         digest = hashlib.sha256(input_ids.data).digest()[:8]
         self._digest.update(digest)
         self._digest.update(labels.data)
+        if sample.rating:
+            self._digest.update(repr(sample.rating).encode())
         labelled = sample.num_label_tokens
         self.label_count += labelled
         values: dict[str, Any] = {"origin": sample.origin, "row": row, "length": len(sample), "labelled": labelled}
+        values |= {"rating": sample.rating, "last": input_ids[-1], "largest": max(input_ids.max(), labels.max())}
         values |= {"digest": int.from_bytes(digest), **(place or {"input_ids": input_ids, "labels": labels})}
         for key, value in values.items():
             self._pending[key].append(value)

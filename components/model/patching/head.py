@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshtune.components.loss.cross_entropy import AddProduct, LazyLogits, LogitTransform
+from meshtune.components.loss.lazy_logits import AddProduct, LazyLogits, LogitTransform
 from meshtune.components.model.structure import UnsupportedModelError
 
 _SMALL, _HUGE = 2.0**-12, 2.0**30
@@ -51,6 +51,15 @@ class DeferredHead:
         hidden = inputs[0][0].index_select(0, indices)
         head = self._head
         return LazyLogits(hidden, head.weight, head.bias, self._transform, self._compiled, self.add_weight_gradient)
+
+
+def output_during(forward: Callable[[], Any], head: nn.Module) -> Tensor:
+    """At every token. The model itself would return that of one."""
+    outputs: list[Tensor] = []
+    with head.register_forward_hook(lambda _module, _args, output: outputs.append(output)):
+        forward()
+    (output,) = outputs
+    return output
 
 
 def _fit(given: Tensor, answer: Tensor) -> LogitTransform:

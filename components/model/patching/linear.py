@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from meshtune.components.loss.cross_entropy import AddProduct
+from meshtune.components.loss.lazy_logits import AddProduct
 
 
 def sum_in_the_matmul(layer: Any, add_product: AddProduct) -> None:

@@ -22,11 +22,14 @@ def local_overrides(path, folder):
     model = save_model(folder / "model", family, chat_tokenizer() if "Instruct" in hub_id or "Qwen" in hub_id else None)
     if config.dataset.format == "megatron":
         data = TESTS / "unit_tests/data/megatron_files/uint16"
+    elif config.method.name == "kto":
+        data = save_splits(folder / "data", [row | {"label": index % 2} for index, row in enumerate(SQUAD)])
     elif config.method.pairs:
         data = save_splits(folder / "data", PAIRS)
     else:
         data = save_splits(folder / "data", HELLASWAG if config.dataset.format == "hellaswag" else SQUAD)
     overrides = [f"output_dir={folder}/run", f"model.pretrained_model_name_or_path={model}"]
+    overrides += [f"method.teacher={model}"] * (config.method.name == "distill")
     for section in ("dataset", "validation_dataset"):
         overrides += [f"{section}.path={data}"] if getattr(config, section) else []
     axes = [axis for axis in ("tp_size", "cp_size", "dp_replicate_size") if getattr(config.distributed, axis) > 1]
@@ -42,7 +45,8 @@ def test_a_ready_config_trains_for_a_step(path, tmp_path):
     assert step["step"] == 1 and step["grad_norm"] > 0
     config = load_config(tmp_path / "run/config.yaml")
     # Random weights guess among the 384 tokens, or between a pair's replies.
-    guess = {"dpo": 2, "simpo": 1 + math.exp(0.5)}.get(config.method.name, 384)
+    guesses = {"dpo": 2, "simpo": 1 + math.exp(0.5), "reward": 2, "kto": math.exp(0.5), "distill": 384**0.5}
+    guess = guesses.get(config.method.name, 384)
     assert step["loss"] == pytest.approx(math.log(guess), rel=0.3)
     assert len(validation) == bool(config.validation_dataset or config.dataset.validation_share)
     is_lora = path.stem.endswith(("_lora", "_dialect"))

@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig
+from meshtune.components.config.method import RowKind
 from meshtune.components.data.corpus import load_corpus
 from tests.tokenizers import chat_tokenizer
 
@@ -37,19 +38,27 @@ def write_jsonl(path, rows):
     return path
 
 
-def load_mix(train, validation=(), *, tokenizer=TOKENIZER, vocab_size=1000, pack=0, seed=0, pairs=False):
+def load_mix(train, validation=(), *, tokenizer=TOKENIZER, vocab_size=1000, pack=0, seed=0, pairs=False, rating=None):
     def configs(entries):
         return [DatasetConfig(**{**entry, "path": str(entry["path"])}) for entry in entries]
 
     packing = PackedSequenceConfig(packed_sequence_size=pack)
     return load_corpus(
-        configs(train), configs(validation), packing, tokenizer=tokenizer, vocab_size=vocab_size, seed=seed, pairs=pairs
+        configs(train),
+        configs(validation),
+        packing,
+        tokenizer=tokenizer,
+        vocab_size=vocab_size,
+        seed=seed,
+        kind=RowKind(pairs, rating),
     )
 
 
 def load(path, **keys):
     """`keys` are the dataset's, and those of `load_mix`."""
-    options = {key: keys.pop(key) for key in ("tokenizer", "vocab_size", "pack", "seed", "pairs") if key in keys}
+    options = {
+        key: keys.pop(key) for key in ("tokenizer", "vocab_size", "pack", "seed", "pairs", "rating") if key in keys
+    }
     return load_mix([{"path": path, **keys}], **options)
 
 

@@ -11,6 +11,7 @@ import yaml
 
 from meshtune.cli import main
 from meshtune.components.config.dataset import DatasetConfig, with_inherited_keys
+from meshtune.components.config.method import RowKind
 from meshtune.components.data import overview
 from meshtune.components.data.batching.global_batch import GlobalBatches
 from meshtune.components.data.formats.pairs import PAIR_FORMATS
@@ -347,7 +348,7 @@ def test_keys_that_do_not_go_with_pairs(rows):
 def test_a_typed_prompt_gets_the_tokens_of_training(rows, tmp_path, row, typed, keys, tokenizer):
     chosen, _ = samples_of(rows(row, tokenizer=tokenizer, **keys).train)
     dataset = DatasetConfig(path=str(tmp_path / "rows.jsonl"), **keys)
-    prompter = Prompter(dataset, tokenizer, tokenizer.chat_template, None, pairs=True)
+    prompter = Prompter(dataset, tokenizer, tokenizer.chat_template, None, RowKind(pairs=True))
     assert prompter.ids([prompter.user_turn(typed)]) == before_last_reply(chosen) != []
 
 

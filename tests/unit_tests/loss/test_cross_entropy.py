@@ -3,7 +3,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from meshtune.components.launch import allocator
-from meshtune.components.loss.cross_entropy import CHUNK_ROWS, LazyLogits, LogitTransform, cross_entropy_sum
+from meshtune.components.loss.cross_entropy import cross_entropy_sum
+from meshtune.components.loss.lazy_logits import CHUNK_ROWS, LazyLogits, LogitTransform
 
 VOCAB = 301
 

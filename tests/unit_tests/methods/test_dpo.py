@@ -6,7 +6,6 @@ import numpy as np
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from meshtune import UserError, load_config
 from meshtune.components.config.method import DpoConfig
@@ -14,20 +13,29 @@ from meshtune.components.data.sample import Sample
 from meshtune.components.engine.engine import Engine
 from meshtune.components.methods.dpo import Dpo
 from meshtune.recipes.estimator import Estimator
-from meshtune.recipes.trainer import Trainer
 from meshtune.recipes.verify import verify
 from tests import reference
 from tests.harness import Job, record, results
 from tests.ranks import run_on_ranks
 from tests.tiny_models import random_pairs, save_tiny_model, write_rows
-from tests.tokenizers import plain_tokenizer
+from tests.unit_tests.methods.helpers import (
+    AC,
+    CP,
+    INTERLEAVED,
+    LORA,
+    MEGATRON,
+    PP,
+    SP,
+    TEXT_PAIRS,
+    TP,
+    assert_trl_agrees,
+    overrides,
+    text_job,
+    trl_arguments,
+)
 
-TP, CP, PP = (f"distributed.{axis}_size=2" for axis in ("tp", "cp", "pp"))
-MEGATRON, INTERLEAVED = "distributed.strategy=megatron_fsdp", "distributed.pipeline.pp_schedule=interleaved1f1b"
-SP, AC = "distributed.sequence_parallel=true", "distributed.activation_checkpointing=true"
 # All pairs whole, two to a micro-batch; nearly all split; and some of each.
 WHOLE, SPLIT, MIXED = (f"step_scheduler.{key}" for key in ("local_batch_size=2", "token_budget=2", "token_budget=14"))
-LORA = "peft.dim=4 peft.alpha=8 peft.modules_to_save=[input_layernorm]"
 
 
 def dpo_job(folder, model="llama", **changes):
@@ -39,10 +47,6 @@ def dpo_job(folder, model="llama", **changes):
 
 def formula(frozen, **settings):
     return partial(reference.dpo_loss, frozen=reference.load(frozen), **settings)
-
-
-def overrides(settings):
-    return " ".join(f"method.{key}={value}" for key, value in settings.items())
 
 
 def assert_same(found, expected, case=""):
@@ -72,7 +76,7 @@ def test_each_loss_is_its_formula_in_one_pass_and_in_two(tmp_path, settings):
 @pytest.mark.parametrize(("loss", "expected"), [("hinge", (0, 1001)), ("sigmoid", (0, 1000))])
 def test_a_huge_margin_either_way_has_a_finite_loss_and_slope(loss, expected):
     pair = [Sample(np.array([1, token]), np.array([-100, token])) for token in (2, 3)]
-    batch = Dpo(DpoConfig(loss=loss, beta=1), lambda _: [torch.zeros(1)] * 2)(pair)
+    batch = Dpo(DpoConfig(loss=loss, beta=1), lambda _: [torch.zeros(1)] * 2, None, 2)(pair)
     for worse, value in zip((1, 0), expected, strict=True):
         scores = [torch.tensor([-1000.0 * (index == worse)], requires_grad=True) for index in range(2)]
         (found := batch.loss(pair, scores)["loss"]).backward()
@@ -122,7 +126,7 @@ def from_a_trained_adapter(job, cases):
         trained = [name for name in shapes if "lora_B" in name]
         trainer.engine.sharder.load((name, 0.1 * torch.randn(shapes[name], generator=generator)) for name in trained)
         trainer.reference._scores.clear()
-        trainer.score_with_reference()
+        trainer.load_reference()
         traces.append(record(trainer))
     return traces
 
@@ -226,8 +230,8 @@ def test_verify_passes_it_and_sees_a_wrong_reference(tmp_path, monkeypatch):
     job = dpo_job(tmp_path)
     for case in (MIXED, LORA, "precision=bf16"):
         assert verify(load_config(job.yaml, case.split()), steps=2)
-    score = Trainer._score
-    monkeypatch.setattr(Trainer, "_score", lambda *arguments: [1.1 * scores for scores in score(*arguments)])
+    score = Engine.score
+    monkeypatch.setattr(Engine, "score", lambda *args, **keys: [1.1 * scores for scores in score(*args, **keys)])
     assert not verify(load_config(job.yaml), steps=1)
 
 
@@ -239,62 +243,13 @@ def test_in_bf16_the_first_loss_is_ln_2_too(tmp_path):
 
 @pytest.mark.parametrize("settings", [{}, {"loss": "ipo"}, {"loss": "robust", "label_smoothing": 0.1}], ids=overrides)
 def test_trl_trains_the_same_model(tmp_path, settings):
-    """From the same text, over two epochs. TRL is given micro-batches that are equally full, as its mean needs."""
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    words = [
-        "Please",
-        "order",
-        "a",
-        "large",
-        "coffee",
-        "and",
-        "a",
-        "small",
-        "tea",
-        "Thank",
-        "you",
-        "very",
-        "much",
-        "that",
-        "is",
-        "all",
-        "for",
-        "now",
-    ]
-    rows = [
-        {"prompt": " ".join(words[n : 2 * n + 2]), "chosen": " " + " ".join(words[n::3]), "rejected": f" no {n}"}
-        for n in range(8)
-    ]
-    job = Job.create(tmp_path, rows=rows, batch_size=4, vocab_size=384)
-    plain_tokenizer(adds_bos=True).save_pretrained(job.model)
-    job.run(f"method.name=dpo step_scheduler.num_epochs=2 optimizer.weight_decay=0 {overrides(settings)}")
-
-    arguments = trl.DPOConfig(
-        str(tmp_path / "trl"),
-        loss_type=[settings.get("loss", "sigmoid")],
-        label_smoothing=settings.get("label_smoothing", 0.0),
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=2,
-        num_train_epochs=2,
-        train_sampling_strategy="sequential",
-        learning_rate=reference.ADAM["lr"],
-        adam_epsilon=reference.ADAM["eps"],
-        lr_scheduler_type="constant",
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        use_cpu=True,
-        bf16=False,
-    )
-    theirs = trl.DPOTrainer(str(job.model), args=arguments, train_dataset=datasets.Dataset.from_list(rows))
-    theirs.train()
-    logged = [line for line in theirs.state.log_history if "loss" in line]
-    names = "loss", "grad_norm", "rewards/chosen", "rewards/margins", "logps/chosen", "logps/rejected"
-    for found, expected in zip(job.metrics(), logged, strict=True):
-        assert [found[name] for name in names] == pytest.approx([expected[name] for name in names], rel=1e-5, abs=1e-5)
-    traces = [reference.Trace(initial=load_file(job.model / "model.safetensors")) for _ in range(2)]
-    traces[0].final, traces[1].final = job.final_weights(), dict(theirs.model.named_parameters())
-    assert reference.update_error(*traces) <= reference.UPDATE_TOLERANCE
+    job = text_job(tmp_path, TEXT_PAIRS)
+    own = {"loss_type": [settings.get("loss", "sigmoid")], "label_smoothing": settings.get("label_smoothing", 0.0)}
+    arguments = trl.DPOConfig(**trl_arguments(job), **own)
+    theirs = trl.DPOTrainer(str(job.model), args=arguments, train_dataset=datasets.Dataset.from_list(TEXT_PAIRS))
+    names = "rewards/chosen", "rewards/margins", "logps/chosen", "logps/rejected"
+    assert_trl_agrees(job, f"method.name=dpo {overrides(settings)}", theirs, names)
 
 
 @pytest.mark.parametrize(

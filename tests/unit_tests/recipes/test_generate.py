@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from meshtune import load_config
 from meshtune.cli import main
+from meshtune.components.config.method import RowKind
 from meshtune.components.data.prompts import Prompter, before_last_reply
 from meshtune.components.model.generation import Generator
 from meshtune.components.model.source import ModelSource
@@ -150,6 +151,6 @@ def test_a_prompt_has_the_tokens_that_training_had(tmp_path, tokenizer, row, ove
     source = ModelSource.open(config.model)
     corpus = corpus_of(config, source)
     sample = corpus.train[0].store[0]
-    prompter = Prompter(config.datasets[0], source.tokenizer, source.tokenizer.chat_template, None)
+    prompter = Prompter(config.datasets[0], source.tokenizer, source.tokenizer.chat_template, None, RowKind())
     expected = sample.input_ids[:-1].tolist() if "text" in row else before_last_reply(sample)
     assert prompter.ids([prompter.user_turn(TYPED)]) == expected
