@@ -5,7 +5,7 @@ from torch.nn.attention import flex_attention
 
 from meshtune.components.device import kernels
 from meshtune.components.engine import probe
-from meshtune.components.loss import cross_entropy
+from meshtune.components.loss import cross_entropy, divergence
 from meshtune.components.model.attention import block_sparse
 from meshtune.components.model.patching import rms_norm, rope, swiglu
 
@@ -17,6 +17,9 @@ KERNELS = {
     "log_sums": cross_entropy._log_sums,
     "logits_gradient": cross_entropy._gradient,
 }
+OF_DISTILLATION = {"normalisers": divergence._log_sums, "halves": divergence._halves, "slopes": divergence._gradient}
+EVERY_KERNEL = KERNELS | OF_DISTILLATION
+DISTILLING = EVERY_KERNEL.keys() - {"log_sums", "logits_gradient"}
 
 
 def compile_on_the_cpu(monkeypatch):
@@ -26,19 +29,19 @@ def compile_on_the_cpu(monkeypatch):
 
 
 def start_afresh(monkeypatch):
-    for kernel in KERNELS.values():
+    for kernel in EVERY_KERNEL.values():
         monkeypatch.setattr(kernel, "variants", {})
     kernels._warn_once.cache_clear()
 
 
 def count_calls(monkeypatch):
     """How often each compiled kernel is called from here on. One that has failed its trial never is."""
-    calls = dict.fromkeys(KERNELS, 0)
+    calls = dict.fromkeys(EVERY_KERNEL, 0)
     variant = kernels.Kernel.variant
 
     def counted(kernel, *arguments):
         compiled = variant(kernel, *arguments)
-        (name,) = (name for name, known in KERNELS.items() if known is kernel)
+        (name,) = (name for name, known in EVERY_KERNEL.items() if known is kernel)
         calls[name] += compiled is not None
         return compiled
 
@@ -51,4 +54,4 @@ def graphs_compiled():
 
 
 def variants_tried():
-    return sum(len(kernel.variants) for kernel in KERNELS.values())
+    return sum(len(kernel.variants) for kernel in EVERY_KERNEL.values())

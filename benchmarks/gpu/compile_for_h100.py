@@ -28,7 +28,8 @@ from benchmarks.gpu.models import MODELS
 from meshtune.components.data.batching.micro_batch import Segment
 from meshtune.components.device.kernels import INDUCTOR_OPTIONS, TYPICAL_ROWS, Kernel, of_any_length
 from meshtune.components.errors import first_line
-from meshtune.components.loss import cross_entropy
+from meshtune.components.loss import cross_entropy, divergence
+from meshtune.components.loss.lazy_logits import LogitTransform
 from meshtune.components.model.attention import block_sparse
 from meshtune.components.model.forward_context import ForwardContext
 from meshtune.components.model.patching import rms_norm, rope, swiglu
@@ -76,6 +77,12 @@ def cases(settings: dict[str, Any]) -> Iterator[Case]:
     yield "loss", cross_entropy._log_sums, 2, [*logits, *transform]
     per_row = [rows(1, dtype=torch.float32, grad=False) for _ in range(2)]
     yield "loss's gradient", cross_entropy._gradient, 4, [*logits, *per_row, *transform]
+    both = [logits[0], rows(settings["vocab_size"], grad=False)]
+    sums, halves = (rows(width, dtype=torch.float32, grad=False) for width in (4, 2))
+    formula = divergence._Formula(divergence.Divergence("jsd", 0.5, 2.0, 0.5), *[LogitTransform(*transform)] * 2)
+    yield "divergence's normalisers", divergence._log_sums, 3, [*both, logits[1], formula]
+    yield "divergence", divergence._halves, 3, [*both, sums, formula]
+    yield "divergence's gradient", divergence._gradient, 6, [*both, logits[1], per_row[0], sums, halves, formula]
 
 
 class LoweredError(Exception):

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import datasets
@@ -74,15 +75,17 @@ def trl_steps(
 def load_model(config: Config, adapters: dict[str, Any] | None = None) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        config.model.pretrained_model_name_or_path, dtype=torch.float32
-    )
-    if config.peft is None:
-        return model
-    lora = {"r": config.peft.dim, "lora_alpha": config.peft.alpha, "target_modules": config.peft.target_modules}
-    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **lora))
-    for name, values in (adapters or {}).items():
-        model.get_base_model().get_parameter(name).data.copy_(torch.from_numpy(values))
+    name, is_reward = config.model.pretrained_model_name_or_path, config.method.name == "reward"
+    if is_reward:
+        stock = transformers.AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32, num_labels=1)
+    else:
+        stock = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = stock
+    if config.peft:
+        lora = {"r": config.peft.dim, "lora_alpha": config.peft.alpha, "target_modules": config.peft.target_modules}
+        model = peft.get_peft_model(stock, peft.LoraConfig(task_type="SEQ_CLS" if is_reward else "CAUSAL_LM", **lora))
+    for key, values in (adapters or {}).items():
+        attrgetter(key)(stock).data.copy_(torch.from_numpy(values))
     return model
 
 

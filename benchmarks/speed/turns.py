@@ -59,7 +59,7 @@ def meshtune_steps(turn: Turn, config: Config) -> None:
     adapters = {
         name: trainer.engine.sharder.whole(name).cpu().numpy()
         for name in trainer.engine.sharder.trainable
-        if config.peft
+        if config.peft or name == "score.weight"
     }
     started = now()
     trainer.load_reference()

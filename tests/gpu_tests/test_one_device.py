@@ -13,9 +13,17 @@ from meshtune.components.device import matmul
 from meshtune.recipes.verify import BF16_MARGIN, verify
 from tests import reference
 from tests.harness import Job, record
-from tests.kernels import KERNELS, compile_on_the_cpu, count_calls, graphs_compiled, variants_tried
+from tests.kernels import (
+    DISTILLING,
+    EVERY_KERNEL,
+    KERNELS,
+    compile_on_the_cpu,
+    count_calls,
+    graphs_compiled,
+    variants_tried,
+)
 from tests.ranks import run_in_fresh_process
-from tests.tiny_models import random_rows, write_rows
+from tests.tiny_models import random_rows, save_tiny_model, write_rows
 
 ON_GPU = torch.cuda.device_count() > 0
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -76,7 +84,7 @@ def assert_right_but_for_bf16(job, trace):
 
 def assert_only_these_kernels_ran(calls, names):
     assert {name for name, count in calls.items() if count} == names
-    assert not [name for name in names if None in KERNELS[name].variants.values()], "a trial has failed"
+    assert not [name for name in names if None in EVERY_KERNEL[name].variants.values()], "a trial has failed"
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -148,6 +156,24 @@ def test_dpo(tmp_path, calls, budget):
     keys = f"precision=bf16 step_scheduler.token_budget={budget} method.name=dpo method.beta=0.01"
     assert verify(load_config(job.yaml, keys.split()), steps=2)
     assert_only_these_kernels_ran(calls, set(KERNELS))
+
+
+@pytest.mark.parametrize("method", ["simpo", "orpo", "kto", "reward", "distill"])
+def test_the_other_methods(tmp_path, calls, method):
+    rows = [row | {"label": index % 2} for index, row in enumerate(random_rows(6, longest=LONGEST))]
+    keys, kernels = f"{BF16} method.name={method}", set(KERNELS)
+    if method == "kto":
+        keys += " method.beta=0.01"
+    elif method == "distill":
+        teacher = save_tiny_model("llama", tmp_path / "teacher", vocab_size=136, head_dim=128 if ON_GPU else 16)
+        keys += f" method.teacher={teacher} method.divergence=jsd method.kd_ratio=0.9 dataset.ignore_columns=[label]"
+        kernels = DISTILLING
+    else:
+        rows = [{"chosen": rows[index], "rejected": rows[index - 1]} for index in range(4)]
+        kernels -= {"log_sums", "logits_gradient"} if method == "reward" else set()
+    job = Job.create(tmp_path, rows=rows, batch_size=len(rows) // 2, head_dim=128 if ON_GPU else 16)
+    assert verify(load_config(job.yaml, keys.split()), steps=2)
+    assert_only_these_kernels_ran(calls, kernels)
 
 
 def test_verify_passes(tmp_path, calls):

@@ -7,19 +7,28 @@ from meshtune.components.device import kernels, matmul
 from meshtune.components.loss import cross_entropy
 from tests import reference
 from tests.harness import Job, record
-from tests.kernels import KERNELS, compile_on_the_cpu, count_calls, graphs_compiled, start_afresh, variants_tried
+from tests.kernels import (
+    DISTILLING,
+    KERNELS,
+    compile_on_the_cpu,
+    count_calls,
+    graphs_compiled,
+    start_afresh,
+    variants_tried,
+)
 from tests.ranks import run_on_ranks
 from tests.tiny_models import random_rows
+from tests.unit_tests.methods.helpers import distill_formula, distill_job, overrides
 
 AC = "distributed.activation_checkpointing=true"
 
 
-def trace_compiled(job, overrides):
+def trace_compiled(job, keys):
     with pytest.MonkeyPatch.context() as monkeypatch:
         compile_on_the_cpu(monkeypatch)
         start_afresh(monkeypatch)
         monkeypatch.setitem(cross_entropy.CHUNK_ROWS, "cpu", 100)
-        calls, trainer, before = count_calls(monkeypatch), job.trainer(overrides), graphs_compiled()
+        calls, trainer, before = count_calls(monkeypatch), job.trainer(keys), graphs_compiled()
         trace = record(trainer)
         assert graphs_compiled() - before == variants_tried(), "something was compiled outside a trial"
         return trace, {name for name, count in calls.items() if count}
@@ -41,6 +50,14 @@ def test_sinks_one_key_head_and_a_cut_vocabulary_under_tensor_parallelism(tmp_pa
     trace, used = run_on_ranks(2, trace_compiled, job, "distributed.tp_size=2")[0]
     reference.assert_same_training(trace, job.expected())
     assert used == set(KERNELS) - {"rope", "activation"}  # Its RoPE takes half the angles, and its MLPs are experts.
+
+
+def test_the_divergence_with_a_soft_cap_and_padding_rows(tmp_path):
+    job = distill_job(tmp_path, "gemma2", "llama", {"vocab_size": 140}, vocab_size=127, num_hidden_layers=1)
+    settings = {"divergence": "jsd", "beta": 0.3, "temperature": 2, "kd_ratio": 0.7}
+    trace, used = trace_compiled(job, overrides(settings))
+    reference.assert_same_training(trace, job.expected(method=distill_formula(job, **settings)))
+    assert used == DISTILLING
 
 
 def failing(*_):

@@ -86,7 +86,11 @@ def test_trl_trains_the_same_model_if_its_micro_batch_is_the_whole_step(tmp_path
     ]
     job, arguments = text_job(tmp_path, rows), {"undesirable_weight": 2}
     arguments = trl.KTOConfig(**trl_arguments(job, micro_batch=4), **arguments)
-    theirs = trl.KTOTrainer(str(job.model), args=arguments, train_dataset=datasets.Dataset.from_list(rows))
+    # TRL shuffles the rows once, whatever its sampler. This order undoes that.
+    order = np.argsort(list(datasets.Dataset.from_dict({"row": range(8)}).shuffle(seed=arguments.seed)["row"]))
+    theirs = trl.KTOTrainer(
+        str(job.model), args=arguments, train_dataset=datasets.Dataset.from_list(rows).select(order)
+    )
     names = "kl", "rewards/chosen", "rewards/rejected", "rewards/margins", "logps/chosen"
     assert_trl_agrees(job, "method.name=kto method.undesirable_weight=2", theirs, names)
     assert any(line["kl"] > 0.1 for line in job.metrics())
