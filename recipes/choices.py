@@ -16,7 +16,12 @@ from meshtune.components.device.backends import has_bf16
 from meshtune.components.errors import UserError
 from meshtune.components.methods import method_class
 from meshtune.components.model.balance import coefficient, for_inference
-from meshtune.components.model.settings import check_positions_fit, dropout_settings, without_dropout
+from meshtune.components.model.settings import (
+    check_positions_fit,
+    dropout_settings,
+    position_table_size,
+    without_dropout,
+)
 from meshtune.components.model.source import ModelSource
 
 logger = logging.getLogger(__name__)
@@ -26,7 +31,12 @@ def corpus_of(config: Config, source: ModelSource) -> Corpus:
     sections = config.datasets, config.validation_datasets, config.packed_sequence
     kind = RowKind.of(config.method)
     corpus = load_corpus(
-        *sections, tokenizer=source.tokenizer, vocab_size=source.vocab_size, seed=config.seed, kind=kind
+        *sections,
+        tokenizer=source.tokenizer,
+        vocab_size=source.vocab_size,
+        seed=config.seed,
+        kind=kind,
+        positions=position_table_size(source.config),
     )
     method_class(config.method).check_data(config.method, corpus)
     return corpus
@@ -89,6 +99,8 @@ def named_reference(
     keys = {"pretrained_model_name_or_path": config.method.reference, "trust_remote_code": source.trust_remote_code}
     with blaming_the_reference(config):
         reference = ModelSource.open(ModelConfig.model_validate(keys), commits)
+        if any(name.endswith("ForSequenceClassification") for name in reference.config.architectures or ()):
+            raise UserError("it is a classifier or a reward model, which predicts no tokens. Name a language model.")
         check_positions_fit(reference.config, corpus.longest)
         ours, theirs = source.vocabulary, reference.vocabulary
         # A reference only reads the model's tokens, but a teacher also gives weight to its own.

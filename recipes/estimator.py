@@ -18,7 +18,7 @@ from meshtune.components.launch.process import silenced
 from meshtune.components.methods import method_class
 from meshtune.components.methods.trial import try_loss
 from meshtune.components.model.attention import tiles
-from meshtune.components.model.build import build_empty
+from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.patching.activations import measure_activations
 from meshtune.components.model.patching.stages import BlockOutputs
 from meshtune.components.model.settings import check_positions_fit
@@ -31,6 +31,7 @@ from meshtune.components.planning.footprint import Footprint, Load, Memory, Sett
 from meshtune.components.planning.layouts import slowdown
 from meshtune.recipes.choices import (
     as_trained,
+    blaming_the_reference,
     compute_dtype,
     corpus_of,
     group_size,
@@ -70,9 +71,15 @@ class Estimator:
         self.first_batches = [self.batches[step] for step in range(1, steps + 1)]
 
         if uses_scores := method_class(config.method).uses_scores:
-            try_loss(config.method, self.first_batches[:1], self.corpus.longest)
+            try_loss(config.method, self.first_batches[:1], self.corpus.longest_joined)
         reference = named_reference(config, source, self.corpus)
-        self.reference_size = build_empty(reference).num_parameters() if reference else 0
+        self._reference = None
+        if reference:
+            of_reference = Probe(reference, _CPU)
+            self._reference = of_reference.checked_model(of_reference.choose_path(self.corpus.longest)).requires_grad_(
+                False
+            )
+        self.reference_size = self._reference.model.num_parameters() if self._reference else 0
         self.teacher = reference.config.get_text_config() if reference and not uses_scores else None
         trained, peft = as_trained(config, source)
         probe = Probe(trained, _CPU, peft=peft)
@@ -93,11 +100,15 @@ class Estimator:
         """`config` may differ from the first in its layout and micro-batches. Refuses what is known not to run."""
         layout = config.distributed
         dims = layout.dims(world_size)
-        if layout.cp_size > 1 and not self.model.path.flat:
-            raise UserError("distributed.cp_size: this model runs one whole sample at a time. Use 1.")
+        flat = _takes_flat_batches(self.model, layout)
+        if self._reference:
+            with blaming_the_reference(config):
+                flat &= _takes_flat_batches(self._reference, layout) or not self.teacher
+                if layout.pp_size > 1:
+                    Pipeline.of(self._reference.model, layout, BlockOutputs((), streams=1))
         check_optimizer(config.optimizer, _CPU, layout.shards_weights(world_size))
         footprint, repeats_work = self.footprint(config)
-        splitter = splitter_of(config, self._source, dims.dp_size, self._device, self.model.path.flat)
+        splitter = splitter_of(config, self._source, dims.dp_size, self._device, flat)
         load, tokens, rounds = self._load(splitter)
         work = (tokens / layout.cp_size / layout.tp_size + rounds * _TOKENS_OF_OVERHEAD[self._device]) / layout.pp_size
         time = work * slowdown(layout, world_size, nodes, load.micro_batches, repeats_work)
@@ -153,6 +164,12 @@ class Estimator:
             load = Load(tokens, labels, max(1, *(len(by_rank[0]) for by_rank in steps)), self.corpus.longest, tiled)
             self._loads[splitter] = load, sum(map(len, busiest)), len(busiest)
         return self._loads[splitter]
+
+
+def _takes_flat_batches(model: LanguageModel, layout: DistributedConfig) -> bool:
+    if layout.cp_size > 1 and not model.path.flat:
+        raise UserError("distributed.cp_size: this model runs one whole sample at a time. Use 1.")
+    return model.path.flat
 
 
 def _optimizer_bytes(config: Config) -> float:

@@ -3,9 +3,11 @@
 import json
 import logging
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from meshtune.components.config.dataset import FORMAT_KEYS, DatasetConfig, PackedSequenceConfig
@@ -15,6 +17,7 @@ from meshtune.components.data.corpus import load_corpus
 from meshtune.components.data.formats.pairs import SIDES
 from meshtune.components.data.formats.ratings import VERDICT_COLUMNS
 from meshtune.components.data.progress import progress
+from meshtune.components.data.reading.rows import column_key
 from meshtune.components.data.reading.sources import find_source
 from meshtune.components.data.sample import Sample
 from meshtune.components.data.validation import format_of
@@ -34,6 +37,7 @@ from meshtune.recipes.finished_run import (
 logger = logging.getLogger(__name__)
 
 _TOKENS_PER_BATCH = 4096
+_ANY_LENGTH = 2**30  # The score is that of a row's last token, so none is cut.
 
 
 def score_file(run: Path, path: str, output: Path | None, trust_remote_code: bool) -> None:
@@ -41,7 +45,7 @@ def score_file(run: Path, path: str, output: Path | None, trust_remote_code: boo
     if config.method.name != "reward":
         raise UserError(f"{folder.path} is no reward model. Train one with method.name: reward.")
     source = ModelSource.open(ModelConfig(**weights_at(str(folder.final)), trust_remote_code=trust_remote_code))
-    dataset, kind = _how_to_read(config, path, source)
+    dataset, kind = _how_to_read(config, path)
     (part,) = load_corpus(
         [dataset],
         [],
@@ -51,7 +55,12 @@ def score_file(run: Path, path: str, output: Path | None, trust_remote_code: boo
         seed=0,
         kind=kind,
     ).train
-    samples = [part.store[index] for index in range(len(part.store))]
+    store, limit = part.store, setting(source.config.get_text_config(), "max_position_embeddings") or _ANY_LENGTH
+    too_long = np.isin(store.rows, store.rows[store.lengths > limit])
+    if too_long.any():
+        first = store[int(too_long.argmax())].origin
+        logger.warning("Rows of more than the model's %d tokens get no score. First: %s.", limit, first)
+    samples = [store[index] for index in np.flatnonzero(~too_long).tolist()]
 
     with created(output) as file:
         on_gpu = torch.cuda.is_available()
@@ -60,25 +69,47 @@ def score_file(run: Path, path: str, output: Path | None, trust_remote_code: boo
         with progress(_scores(classifier, samples), "scores", lambda: len(samples)) as found:
             scores = [score for _, score in sorted(found)]
         names = SIDES if kind.pairs else ("score",)
-        for start in range(0, len(samples), len(names)):
-            row = dict(zip(names, scores[start : start + len(names)], strict=True))
-            print(json.dumps({"origin": samples[start].origin, **row}, ensure_ascii=False), file=file)
-    if kind.pairs:
-        right, count = sum(map(float.__gt__, scores[::2], scores[1::2])), len(scores) // 2
-        logger.info("Pair accuracy: %.1f%% (%d of %d).", 100 * right / count, right, count)
+        by_row = dict(
+            zip(
+                store.rows[~too_long][:: len(names)].tolist(),
+                np.reshape(scores, (-1, len(names))).tolist(),
+                strict=True,
+            )
+        )
+        for row in range(store.summary.rows):  # Also those without a score, so that lines and rows stay side by side.
+            print(json.dumps({"row": row + 1} | dict(zip_longest(names, by_row.get(row, ())))), file=file)
+    if kind.pairs and by_row:
+        right = sum(chosen > rejected for chosen, rejected in by_row.values())
+        logger.info("Pair accuracy: %.1f%% (%d of %d).", 100 * right / len(by_row), right, len(by_row))
 
 
-def _how_to_read(config: Config, path: str, source: ModelSource) -> tuple[DatasetConfig, RowKind]:
-    """As the run's pairs if the rows fit that, and otherwise in the format that they have."""
-    trained, kind = config.datasets[0], RowKind.of(config.method)
-    max_length = setting(source.config.get_text_config(), "max_position_embeddings") or trained.max_length
-    dataset = reading_as(trained, path, {"chat_template": final_template(config), "max_length": max_length})
-    detected = dataset.model_copy(update=dict.fromkeys((*FORMAT_KEYS, "margin")) | {"format": "auto"})
-    rows = find_source(dataset, "dataset")
-    for pairs in (dataset, detected):
-        if format_of(pairs, rows, kind):
-            return pairs, kind
-    return detected.model_copy(update={"ignore_columns": (*dataset.ignore_columns, *VERDICT_COLUMNS)}), PLAIN_ROWS
+def _how_to_read(config: Config, path: str) -> tuple[DatasetConfig, RowKind]:
+    """As pairs or as single replies, with as many of the run's templates as the rows fit."""
+    trained, pairs = config.datasets[0], RowKind(pairs=True)
+    whole = {
+        "chat_template": final_template(config),
+        "max_length": _ANY_LENGTH,
+        "skip_broken_rows": True,
+        "margin": None,
+    }
+    own = reading_as(trained, path, whole | {"ignore_columns": (*trained.ignore_columns, *_unused_verdicts(trained))})
+    detected = own.model_copy(update=dict.fromkeys(FORMAT_KEYS) | {"format": "auto"})
+    prompted = detected.model_copy(update={"prompt": trained.prompt, "messages": trained.messages})
+    ways = [(own, pairs), (prompted, pairs)]
+    if trained.chosen and not trained.messages:
+        ways.append((prompted.model_copy(update={"completion": trained.chosen}), PLAIN_ROWS))
+    ways += [(prompted, PLAIN_ROWS), (detected, pairs), (detected, PLAIN_ROWS)]
+    rows = find_source(own, "dataset")
+    dataset, kind = next((way for way in ways if format_of(way[0], rows, way[1])), ways[-1])
+    if dataset.prompt != trained.prompt:
+        logger.warning("%s does not fit the run's dataset.prompt, so its prompts are scored as they are.", path)
+    return dataset, kind
+
+
+def _unused_verdicts(trained: DatasetConfig) -> list[str]:
+    """A reply is scored whatever its row thinks of it."""
+    templates = column_key(" ".join(str(getattr(trained, key)) for key in ("system", *FORMAT_KEYS)))
+    return [column for column in VERDICT_COLUMNS if f"{{{column}}}" not in templates]
 
 
 def _scores(classifier: Any, samples: Sequence[Sample]) -> Iterator[tuple[int, float]]:

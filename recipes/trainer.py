@@ -65,10 +65,12 @@ class Trainer:
         for model in filter(None, (source, self.reference_source)):
             model.weight_files()
         self.reference = ReferenceScores()
-        self.method = method_class(config.method)(config.method, self.reference, self._score_now, self.corpus.longest)
+        self.method = method_class(config.method)(
+            config.method, self.reference, self._score_now, self.corpus.longest_joined
+        )
         if self.method.uses_scores:  # On each size of batch that the run will have.
             kinds = self.batches[1], self.batches[self.batches.steps_per_epoch], self._validation_samples()
-            try_loss(config.method, filter(None, kinds), self.corpus.longest)
+            try_loss(config.method, filter(None, kinds), self.corpus.longest_joined)
 
         self.mesh = build_mesh(config.distributed, config.dist_env, device)
         trained, peft = as_trained(config, source)

@@ -30,7 +30,9 @@ class Corpus:
     train: Mix
     validation: Mix | None
     longest: int
-    """Tokens in the longest sample of either. For KTO, in the longest that a prompt and any reply can make."""
+    """Tokens in the longest sample of either, or `longest_joined` if that is more."""
+    longest_joined: int
+    """KTO puts any reply after any prompt, and cuts that to `dataset.max_length` and the model's positions."""
     chat_template: str | None
     """The template that the training data was rendered with, if any. Of a tokenizer's several, the default one."""
     stop_token_ids: tuple[int, ...]
@@ -54,6 +56,7 @@ def load_corpus(
     vocab_size: int,
     seed: int,
     kind: RowKind = PLAIN_ROWS,
+    positions: int | None = None,
 ) -> Corpus:
     """Every rank calls this by itself and gets the same result. One process per node does the tokenising."""
     _check_roles(train, validation)
@@ -99,22 +102,20 @@ def load_corpus(
     mix = _weighted(parts, [config.weight for config in train if config.weight is not None])
     if held_out:
         _report_overlap(mix, held_out)
+    stores, limit = [part.store for part in (*mix, *held_out)], max(config.max_length for config in train)
+    joined = max(one.summary.longest_prompt for one in stores) + max(one.summary.longest_reply for one in stores)
+    joined = min(joined, limit, positions or limit)
     return Corpus(
         train=mix,
         validation=tuple(held_out) or None,
-        longest=_longest([*mix, *held_out], max(job.config.max_length for job in (*train_jobs, *validation_jobs))),
+        longest=max(joined, *(int(store.lengths.max()) for store in stores)),
+        longest_joined=joined,
         chat_template=next(iter(templates), None),
         stop_token_ids=tuple(sorted({token for part in mix for token in part.store.summary.stop_token_ids})),
         fingerprint=_fingerprint(mix, seed),
         validation_fingerprint=_fingerprint(tuple(held_out), seed),
         kind=kind,
     )
-
-
-def _longest(parts: Sequence[Part], max_length: int) -> int:
-    prompt = max(part.store.summary.longest_prompt for part in parts)
-    reply = max(part.store.summary.longest_reply for part in parts)
-    return max(min(prompt + reply, max_length), *(int(part.store.lengths.max()) for part in parts))
 
 
 def _check_roles(train: Sequence[DatasetConfig], validation: Sequence[DatasetConfig]) -> None:

@@ -107,6 +107,7 @@ class Miniature:
         (loss + sum(auxiliary)).backward()
         self._loss = loss.item()
         self.gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+        self.unused = {name for name, weight in model.named_parameters() if weight.grad is None}
 
 
 @contextmanager

@@ -150,7 +150,7 @@ class Probe:
         unused = [
             (name, parameter)
             for name, parameter in model.model.named_parameters()
-            if parameter.requires_grad and parameter not in in_blocks and name not in self._miniature.gradients
+            if parameter.requires_grad and parameter not in in_blocks and name in self._miniature.unused
         ]
         for _, parameter in unused:
             parameter.requires_grad_(False)

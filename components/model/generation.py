@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from meshtune.components.device.backends import has_bf16, own_backends
 from meshtune.components.errors import UserError, first_line, import_extra
 from meshtune.components.model.balance import for_inference
+from meshtune.components.model.settings import position_table_size
 from meshtune.components.model.source import ModelSource
 
 _TOKENS_PER_BATCH = 4096
@@ -37,9 +38,7 @@ class Generator:
             peft = import_extra("peft", extra="lora", needed_for="A LoRA run")
             model = peft.PeftModel.from_pretrained(model, str(adapter))
         self._model = model.to(self._device).eval()
-        text_config = source.config.get_text_config()
-        has_position_table = not getattr(text_config, "rope_parameters", None)
-        self._most_positions = getattr(text_config, "max_position_embeddings", None) if has_position_table else None
+        self._most_positions = position_table_size(source.config)
 
     def answers(self, prompts: Sequence[list[int]], limits: Sequence[int]) -> Iterator[tuple[int, list[int]]]:
         """Each prompt's index, and at most its limit of new tokens, without the one that stopped it. Shortest first."""

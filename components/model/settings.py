@@ -98,10 +98,14 @@ def rope_depends_on_length(config: PreTrainedConfig, longest: int) -> bool:
     return any(longest > rope.get("original_max_position_embeddings", longest) for rope in switching)
 
 
+def position_table_size(config: PreTrainedConfig) -> int | None:
+    """None for a model that has no such table, and so takes any length."""
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return limit if limit and limit > 0 and not has_rope(config) else None
+
+
 def check_positions_fit(config: PreTrainedConfig, longest: int) -> None:
-    text_config = config.get_text_config()
-    limit = getattr(text_config, "max_position_embeddings", None)
-    if limit and 0 < limit < longest and not has_rope(config):
+    if (limit := position_table_size(config)) and limit < longest:
         raise UserError(
             f"The model has {limit} positions, but the longest sample has {longest} tokens. {_length_advice(limit)}"
         )

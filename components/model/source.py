@@ -92,9 +92,10 @@ class ModelSource:
                 f"method.name: reward needs a model that AutoModelForSequenceClassification loads, and transformers "
                 f"has no such class for '{self.config.model_type}'. Choose another model."
             )
-        config = copy.deepcopy(self.config)
-        config.num_labels, config.dtype = 1, torch.promote_types(self.dtype, dtype)
-        return replace(self, config=config, opened_config=config, has_scalar_head=True)
+        config, opened = copy.deepcopy((self.config, self.opened_config))  # Still one object, if they were.
+        for one in filter(None, (config, opened)):
+            one.num_labels, one.dtype = 1, torch.promote_types(self.dtype, dtype)
+        return replace(self, config=config, opened_config=opened, has_scalar_head=True)
 
     @property
     def _own_classifier(self) -> bool:

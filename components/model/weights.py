@@ -78,13 +78,12 @@ def by_layer(names: Iterable[str]) -> dict[str, list[str]]:
 def _pretrained(scratch: PreTrainedModel, source: ModelSource, seed: int, skipped: Collection[str]) -> NamedTensors:
     home, contents = str(source.name), {file: _contents(file) for file in source.weight_files()}
     file_of = {key: file for file, keys in contents.items() for key in keys}
-    if source.has_scalar_head:
-        unneeded = _vocabulary_head_keys(source, file_of)
-        file_of = {key: file for key, file in file_of.items() if key not in unneeded}
+    read_as = {key: key for key in file_of} | (_vocabulary_head(source, file_of) if source.has_scalar_head else {})
+    file_of = {key: file for key, file in file_of.items() if read_as[key]}
     # Against the whole model, so that every pipeline rank, and a check of the first layers, has the same verdict.
     is_whole = source.config is source.opened_config
     whole = scratch if is_whole else build_empty(replace(source, config=source.opened_config))
-    check_stored_keys(whole, {key: contents[file][key] for key, file in file_of.items()}, home)
+    check_stored_keys(whole, {read_as[key]: contents[file][key] for key, file in file_of.items()}, home)
 
     ties = tied_names(scratch)
     conversions = get_model_conversion_mapping(scratch)
@@ -95,7 +94,7 @@ def _pretrained(scratch: PreTrainedModel, source: ModelSource, seed: int, skippe
         if layer in skipped:
             missing -= {name for name in missing if layer_of(name) == layer}
             continue
-        stored = _read(keys, file_of)
+        stored = {read_as[key]: tensor for key, tensor in _read(keys, file_of).items()}
         # In the stored dtype a tensor stays a view of the mapped file, and a rank touches only its own slice.
         dtypes = {tensor.dtype for tensor in stored.values() if tensor.is_floating_point()}
         dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
@@ -124,11 +123,15 @@ def _pretrained(scratch: PreTrainedModel, source: ModelSource, seed: int, skippe
         raise UserError(f"model: '{home}' lacks {len(missing)} of the model's weights, such as {min(missing)}.")
 
 
-def _vocabulary_head_keys(source: ModelSource, keys: Collection[str]) -> set[str]:
+def _vocabulary_head(source: ModelSource, keys: Collection[str]) -> dict[str, str]:
+    """Its keys, which a reward model leaves out: "". If one is all that is stored of the embedding, that one's name."""
     model = build_empty(replace(source, has_scalar_head=False))
     head = next(name for name, module in model.named_modules() if module is output_head(model))
     renamed = renamed_keys(model, keys)
-    return {renamed.get(name, name) for name in model.state_dict() if name.startswith(f"{head}.")}
+    stand_ins = {name: tied for name, tied in tied_names(model).items() if renamed.get(tied, tied) not in keys}
+    return {
+        renamed.get(name, name): stand_ins.get(name, "") for name in model.state_dict() if name.startswith(f"{head}.")
+    }
 
 
 def _new_head(name: str, model: PreTrainedModel, seed: int) -> Tensor:

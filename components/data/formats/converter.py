@@ -80,7 +80,7 @@ class Converter:
             cells = {column: cell for column, cell in cells.items() if column_key(column) not in self._ignored}
         record = Record(cells)
         name = self.format or self._choose(origin, record)
-        self._unused.check(origin, record, self._formats[name].has_turns)
+        self._unused.check(origin, record, self._formats[name].has_turns and not self._judges_a_reply)
         found = self._formats[name].convert(record, self._templates)
         examples = list(found) if isinstance(found, Pair) else [found]
         for index, example in enumerate(examples):
@@ -154,7 +154,8 @@ class Converter:
             if key not in ("system", "messages") and template.source in record.cells:
                 raise UserError(f'{self._section}.{key} is a template. For the column, write "{{{template.source}}}".')
         if self._rating:
-            self._rating.check_first_row(origin, record, misfit.is_pair(record))
+            taken = [column for template in self._templates.values() for column in template.columns]
+            self._rating.find_column(origin, record, taken, misfit.is_pair(record))
         if self._pairs and self._config.format == "auto" and holds_tokens(record, self._templates):
             self._candidates = ["tokenized"]
         name = self._first_fit(record.cells)

@@ -15,6 +15,7 @@ from tests.ranks import run_on_ranks
 from tests.tiny_models import random_rows, save_tiny_model, write_rows
 from tests.tokenizers import chat_tokenizer, plain_tokenizer
 from tests.unit_tests.methods.helpers import (
+    CP,
     LORA,
     PP,
     TP,
@@ -127,12 +128,17 @@ def test_plan_counts_the_teachers_weights(tmp_path):
     assert taught.weights - alone.weights == 4 * reference.load(tmp_path / "teacher").num_parameters()
     assert taught.peak > alone.peak + taught.weights - alone.weights
     assert main(["plan", "-c", str(job.yaml), "--world-size", "2"]) == 0
+    plain = load_config(job.yaml, [f"method.teacher={save_tiny_model('qwen3_next', tmp_path / 'plain')}", CP])
+    with pytest.raises(UserError, match=r"method\.teacher: distributed\.cp_size"):
+        Estimator(plain, "cpu").estimate(plain, 2, 1)
 
 
 def test_what_does_not_fit_is_refused_with_an_example(tmp_path):
     job = distill_job(tmp_path, changes={"vocab_size": 400}, vocab_size=400)
     small = save_tiny_model("llama", tmp_path / "small", vocab_size=100)
     assert job.refusals([f"method.teacher={small}"])[0].startswith("method.teacher: its vocabulary of 100")
+    reference.load_classifier(job.model).save_pretrained(tmp_path / "reward")
+    assert "a classifier or a reward model" in job.refusals([f"method.teacher={tmp_path}/reward"])[0]
     plain_tokenizer().save_pretrained(job.model)
     chat_tokenizer().save_pretrained(tmp_path / "teacher")
     assert "it has id 383 for the token '<|im_end|>', and the model has no id" in job.refusals([""])[0]

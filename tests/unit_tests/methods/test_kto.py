@@ -37,7 +37,10 @@ def test_the_reference_is_the_model_as_it_starts_and_mismatched_rows_are_cut_too
     other = save_tiny_model("llama", tmp_path / "other", initializer_range=0.1)
     cut, whole = (job.expected(method=kto_formula(other, max_length=length)) for length in (24, None))
     assert cut.metrics[0]["kl"] != pytest.approx(whole.metrics[0]["kl"], rel=1e-2)
-    reference.assert_same_training(job.trace(f"dataset.max_length=24 method.reference={other}"), cut)
+    held = f"validation_dataset.path={tmp_path}/rows.jsonl validation_dataset.max_length=99"
+    reference.assert_same_training(job.trace(f"dataset.max_length=24 method.reference={other} {held}"), cut)
+    job = with_method(Job.create(tmp_path, "gpt2", rows, batch_size=4, n_positions=24), name="kto")
+    reference.assert_same_training(job.trace(), job.expected(method=kto_formula(job.model, max_length=24)))
 
 
 def test_no_row_of_an_odd_batch_is_matched_with_itself():
@@ -133,6 +136,8 @@ CHAT = [user("Hello"), assistant("one"), user("what?"), assistant("two")]
             1,
             ["two"],
         ),
+        ({"q": "Hello", "label": "yes", "thumbs_up": False}, {"prompt": "{q}", "completion": "{label}"}, 0, ["yes"]),
+        ({"messages": CHAT, "label": False, "kto_tag": True}, {"label": "{kto_tag}"}, 1, ["two"]),
         ({"messages": CHAT, "label": "billing", "ok": 0}, {"label": "{ok}"}, 0, ["two"]),
     ],
 )
@@ -146,6 +151,7 @@ def test_the_label_is_found_and_judges_what_follows_the_prompt(tmp_path, row, ke
     [
         ({"messages": CHAT}, {}, "Name the label with dataset.label"),
         (TEXT_PAIRS[0], {}, "set method.name: dpo"),
+        ({"messages": CHAT, "label": 1, "kto_tag": 0}, {}, "both 'label' and 'kto_tag' could be"),
         ({"messages": CHAT, "label": 3}, {}, "d.jsonl:1: the label should be true or false"),
         ({"messages": CHAT, "label": None}, {}, "d.jsonl:1: the label should be true or false"),
         ({"text": "Fine.", "label": 1}, {}, "no format fits"),

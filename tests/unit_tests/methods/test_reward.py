@@ -3,6 +3,7 @@ import json
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import meshtune
@@ -113,12 +114,46 @@ def test_where_the_end_token_is_the_padding_stock_code_and_the_command_score_ali
         capsys.readouterr()
         assert main(["score", str(job.output), str(file)]) == 0
         lines = list(map(json.loads, capsys.readouterr().out.splitlines()))
-        assert [line[key] for line in lines] == pytest.approx(scores, abs=1e-5) and lines[1][
-            "origin"
-        ] == f"{file.name}:2"
+        assert [line[key] for line in lines] == pytest.approx(scores, abs=1e-5) and lines[1]["row"] == 2
     with pytest.raises(SystemExit, match="2"):
         main(["generate", str(job.output), "--prompt", "Hello"])
     assert "Use `meshtune score`" in capsys.readouterr().err
+
+
+def test_score_keeps_the_runs_prompt_and_gives_each_row_one_line(tmp_path, capsys):
+    rows = [{"q": pair["prompt"], "good": pair["chosen"], "bad": pair["rejected"], "gap": 1} for pair in TEXT_PAIRS[:3]]
+    job = text_job(tmp_path, rows)
+    keys = [
+        "dataset.prompt='Rate: {q}'",
+        "dataset.chosen='{good}'",
+        "dataset.rejected='{bad}'",
+        "dataset.margin='{gap}'",
+    ]
+    model = meshtune.train(
+        job.yaml, ["method=reward", *keys, "model.overrides.max_position_embeddings=64"]
+    ).load_model()
+    texts = [f"Rate: {row['q']}{row['good']}<|eos|>" for row in rows]
+    expected = [reference.reward_of(model, ids).item() for ids in plain_tokenizer(adds_bos=True)(texts)["input_ids"]]
+    rows[1:1] = [rows[0] | {"good": ""}, rows[0] | {"good": "tea " * 70}]
+    for key, columns in (
+        ("chosen", {"good": "good", "bad": "bad"}),
+        ("score", {"good": "good"}),
+        ("score", {"completion": "good"}),
+    ):
+        others = [{"q": row["q"], "label": 0} | {name: row[own] for name, own in columns.items()} for row in rows]
+        capsys.readouterr()
+        assert main(["score", str(job.output), str(write_rows(tmp_path / "other.jsonl", others))]) == 0
+        found = [json.loads(line)[key] for line in capsys.readouterr().out.splitlines()]
+        assert found == pytest.approx([expected[0], None, None, *expected[1:]], abs=1e-5)
+
+
+def test_a_tied_source_may_hold_its_embedding_under_the_heads_name(tmp_path, caplog):
+    job = reward_job(tmp_path)
+    weights = load_file(job.model / "model.safetensors")
+    weights["lm_head.weight"] = embedding = weights.pop("model.embed_tokens.weight").clone()
+    save_file({name: weight.clone() for name, weight in weights.items()}, job.model / "model.safetensors")
+    assert torch.equal(job.trainer().engine.sharder.whole("model.embed_tokens.weight"), embedding)
+    assert verify(load_config(job.yaml), steps=1, layers=1) and "extra tensor" not in caplog.text
 
 
 def test_trl_trains_the_same_model(tmp_path):

@@ -85,3 +85,9 @@ def test_dynamic_rope_is_refused_with_a_safe_length():
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
     with pytest.raises(UserError, match="max_length=20"):
         chosen("llama", rope_parameters=rope, max_position_embeddings=20)
+
+
+def test_a_weight_that_the_small_copy_lacks_is_still_trained(tmp_path):
+    """The copy is as wide as this model's embedding, so it needs no projection between the two."""
+    job = Job.create(tmp_path, "opt", word_embed_proj_dim=32)
+    reference.assert_same_training(job.trace(), job.expected())
