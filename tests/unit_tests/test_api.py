@@ -206,7 +206,9 @@ def test_the_process_is_left_as_it_was_found(job, fresh_settings):
         assert state["process group"] and "LRU_CACHE_CAPACITY" in state["environment"]
 
 
-def test_ctrl_c_saves_and_then_interrupts_the_caller(job):
+def test_ctrl_c_saves_and_then_interrupts_the_caller(job, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores the signal.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(KeyboardInterrupt):
         meshtune.train(job.yaml, callbacks=[lambda line: line["step"] == 1 and signal.raise_signal(signal.SIGINT)])
     assert job.checkpoint_names() == ["step_2"]

@@ -53,11 +53,11 @@ def test_each_step_in_bf16_starts_from_the_updated_weights_and_from_no_gradient(
     job, overrides = Job.create(tmp_path, "qwen2"), f"precision=bf16 {SINGLES} optimizer.lr=0.1"
     trained, fresh = job.trainer(overrides), job.trainer(overrides)
     trained.apply_gradients(1, trained.compute_gradients(1))
-    state = trained.sharder.model.model.state_dict()
+    state = trained.engine.sharder.model.model.state_dict()
     assert {weight.dtype for weight in state.values()} == {torch.float32}
-    fresh.sharder.load(state.items())
+    fresh.engine.sharder.load(state.items())
     assert trained.compute_gradients(2) == fresh.compute_gradients(2)
-    gradients = ({name: shard.grad for name, shard in one.sharder.trainable.items()} for one in (trained, fresh))
+    gradients = ({name: shard.grad for name, shard in one.engine.sharder.trainable.items()} for one in (trained, fresh))
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 

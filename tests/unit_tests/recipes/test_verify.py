@@ -141,7 +141,9 @@ def test_a_planted_fault_exits_with_1_and_is_named(job, monkeypatch, capsys, pla
 
 def scale_the_gradients(patch):
     forward_backward = Step.forward_backward
-    patch.setattr(Step, "forward_backward", lambda self, batches, scale: forward_backward(self, batches, 1.2 * scale))
+    patch.setattr(
+        Step, "forward_backward", lambda self, own, scale, *rest: forward_backward(self, own, 1.2 * scale, *rest)
+    )
 
 
 def test_bf16s_noise_in_the_routing_does_not_hide_a_wrong_scale(tmp_path):
