@@ -3,10 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint format install gpu-check gpu-kit gpu-compile
+.PHONY: demo demo-rl test lint format install gpu-check gpu-kit gpu-compile
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo/demo.py
+
+demo-rl: $(INSTALLED)
+	$(BIN)/python examples/demo/demo_rl.py
 
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal

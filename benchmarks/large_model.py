@@ -32,7 +32,7 @@ def measure_rank(folder: Path, strategy: str) -> None:
         record.export()
 
     started = time.monotonic()
-    record.end_step(1, val_loss=None, save=True)
+    record.end_step(1, save=True)
     stall = time.monotonic() - started
     record.close()
     figures = trainer.mesh.max(load.rise_gib, export.peak_gib - load.start_gib, stall, time.monotonic() - started)

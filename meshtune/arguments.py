@@ -47,6 +47,12 @@ def command_parser() -> argparse.ArgumentParser:
         "--tolerance", type=_fraction, metavar="X", help="largest relative error (default: 3e-4 in fp32)"
     )
 
+    evaluate = add("evaluate", "Run a config's validation on any model, and print its metrics as JSON.")
+    evaluate.add_argument(
+        "model", type=_path_or_name, metavar="MODEL", help="a run, a checkpoint, a folder or a hub id"
+    )
+    _add_launch_options(evaluate)
+
     data = add("data", "Show the tokens and labels that would be trained.")
     data.add_argument("--dump", type=_path, metavar="FILE", help="write each sample's input_ids and labels as JSONL")
 

@@ -1,5 +1,6 @@
 """What each command calls. Heavy imports wait until the config has been found good."""
 
+import json
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -101,6 +102,14 @@ def _verify(config: Config, arguments: Namespace) -> None:
         raise RunError("The layout differs from the reference.")
 
 
+def _evaluate(config: Config, arguments: Namespace) -> None:
+    from meshtune.recipes.evaluate import evaluate
+
+    metrics = evaluate(arguments.model, config)
+    if process.rank() == 0:
+        print(json.dumps(metrics), flush=True)
+
+
 def _sweep(arguments: Namespace, command: list[str]) -> None:
     if process.under_launcher() or getattr(arguments, "nnodes", 1) > 1:
         raise UserError(
@@ -172,6 +181,7 @@ def _score(arguments: Namespace) -> None:
 _COMMANDS: dict[str, Command] = {
     "train": partial(_on_ranks, _train),
     "verify": partial(_on_ranks, _verify),
+    "evaluate": partial(_on_ranks, _evaluate),
     "slurm": _submit,
     "generate": _generate,
     "score": _score,

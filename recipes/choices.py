@@ -1,17 +1,22 @@
 """What follows from a config and its model. `train`, `plan` and `data` have to agree on it."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
 
+import numpy as np
 import torch
 
 from meshtune.components.config.distributed import ParallelDims
-from meshtune.components.config.method import RowKind, reference_key
+from meshtune.components.config.method import reference_key
 from meshtune.components.config.schema import Config, ModelConfig, PeftConfig
+from meshtune.components.data.batching.global_batch import GlobalBatches
 from meshtune.components.data.batching.split import BatchSplitter
 from meshtune.components.data.corpus import Corpus, load_corpus
+from meshtune.components.data.sample import Sample
 from meshtune.components.device.backends import has_bf16
 from meshtune.components.errors import UserError
 from meshtune.components.methods import method_class
@@ -29,17 +34,40 @@ logger = logging.getLogger(__name__)
 
 def corpus_of(config: Config, source: ModelSource) -> Corpus:
     sections = config.datasets, config.validation_datasets, config.packed_sequence
-    kind = RowKind.of(config.method)
+    kind, positions = config.row_kind, position_table_size(source.config)
     corpus = load_corpus(
         *sections,
         tokenizer=source.tokenizer,
         vocab_size=source.vocab_size,
         seed=config.seed,
         kind=kind,
-        positions=position_table_size(source.config),
+        positions=positions,
     )
     method_class(config.method).check_data(config.method, corpus)
-    return corpus
+    if not kind.prompts:
+        return corpus
+    longest = min(corpus.longest + config.generation.max_new_tokens, positions or math.inf)
+    return replace(corpus, longest=int(max(corpus.longest + 1, longest)))
+
+
+def batches_of(config: Config, corpus: Corpus) -> GlobalBatches:
+    repeats = getattr(config.method, "num_iterations", 1)
+    return GlobalBatches(corpus.train, config.step_scheduler.global_batch_size, config.seed, repeats)
+
+
+def replies_per_prompt(config: Config) -> int:
+    return getattr(config.method, "num_generations", 1)
+
+
+def at_their_longest(config: Config, corpus: Corpus, samples: list[Sample]) -> list[Sample]:
+    """For an estimate: a step's samples, if all its rollouts differ and none stops early."""
+    if not corpus.kind.prompts:
+        return samples
+    rollouts = []
+    for prompt, index in product(samples, range(replies_per_prompt(config))):
+        reply = np.full(min(config.generation.max_new_tokens, corpus.longest - len(prompt)), index)
+        rollouts.append(Sample(np.append(prompt.input_ids, reply), np.append(prompt.labels, reply)))
+    return rollouts
 
 
 def with_the_methods_head(config: Config, source: ModelSource, dtype: torch.dtype) -> ModelSource:
@@ -91,14 +119,18 @@ def blaming_the_reference(config: Config) -> Iterator[None]:
 
 
 def named_reference(
-    config: Config, source: ModelSource, corpus: Corpus, commits: Mapping[str, str] | None = None
+    config: Config,
+    source: ModelSource,
+    corpus: Corpus,
+    commits: Mapping[str, str] | None = None,
+    default: ModelConfig | None = None,
 ) -> ModelSource | None:
     """The teacher, or the reference where that is not the model itself."""
-    if not config.method.reference:
-        return None
     keys = {"pretrained_model_name_or_path": config.method.reference, "trust_remote_code": source.trust_remote_code}
+    if not (section := ModelConfig.model_validate(keys) if config.method.reference else default):
+        return None
     with blaming_the_reference(config):
-        reference = ModelSource.open(ModelConfig.model_validate(keys), commits)
+        reference = ModelSource.open(section, commits)
         if any(name.endswith("ForSequenceClassification") for name in reference.config.architectures or ()):
             raise UserError("it is a classifier or a reward model, which predicts no tokens. Name a language model.")
         check_positions_fit(reference.config, corpus.longest)
@@ -130,3 +162,16 @@ def splitter_of(config: Config, source: ModelSource, dp_size: int, device_type: 
         share_prefixes=not dropouts(config, source),
         whole_samples=bool(coefficient(source.config)),
     )
+
+
+def reward_model(name: str, key: str, config: Config, dtype: torch.dtype) -> ModelSource:
+    keys = {"pretrained_model_name_or_path": name, "trust_remote_code": config.model.trust_remote_code}
+    try:
+        source = ModelSource.open(ModelConfig.model_validate(keys))
+    except UserError as error:
+        cause = str(error).removeprefix("model.pretrained_model_name_or_path: ")
+        raise UserError(f"{key}: {cause} A function of your own is written file.py:name.") from None
+    is_classifier = any(kind.endswith("ForSequenceClassification") for kind in source.config.architectures or ())
+    if not is_classifier or source.config.num_labels != 1:
+        raise UserError(f"{key}: {name} gives no single score. Name a model such as method.name: reward trains.")
+    return replace(source, config=for_inference(without_dropout(source.config))).as_reward_model(dtype)

@@ -23,10 +23,13 @@ from meshtune.components.data import overview
 from meshtune.components.data.batching.global_batch import GlobalBatches, Part
 from meshtune.components.data.corpus import Corpus
 from meshtune.components.data.formats.pairs import SIDES
+from meshtune.components.data.formats.prompts import KeptRow
+from meshtune.components.data.reading.rows import excerpt
 from meshtune.components.data.sample import Sample
 from meshtune.components.errors import UserError
+from meshtune.components.generation.questions import Speech
 from meshtune.components.model.source import ModelSource
-from meshtune.recipes.choices import corpus_of, dropouts, group_size, splitter_of
+from meshtune.recipes.choices import at_their_longest, batches_of, corpus_of, dropouts, group_size, splitter_of
 
 _SAMPLES_SHOWN = 3
 _STEPS_SAMPLED = 50
@@ -55,16 +58,19 @@ def show_data(config: Config, dump: Path | None) -> None:
                 heading = f"{role}{sample.origin}{side}: {len(sample)} tokens, {sample.num_label_tokens} labelled"
                 console.print(f"\n{heading}", style="bold")
                 console.print(_sample_text(sample, model.tokenizer, coloured), soft_wrap=True)
+                if corpus.kind.prompts and (reference := Speech(model).question(sample).reference) is not None:
+                    console.print(f"The right reply, for rewards and metrics: {excerpt(reference)}")
 
     console.print("\nTokens per training sample", style="bold")
     console.print(_histogram(np.concatenate([part.store.lengths[part.samples] for part in corpus.train])))
     console.print()
     console.print(_counts(corpus))
     batch_size = config.step_scheduler.global_batch_size
-    batches = GlobalBatches(corpus.train, batch_size, config.seed)
+    batches = batches_of(config, corpus)
     unit = "pairs" if corpus.kind.pairs else "packs" if config.packed_sequence.packed_sequence_size else "samples"
+    unit = "prompts" if corpus.kind.prompts else unit
     console.print(f"\nSteps per epoch: {batches.steps_per_epoch:,}, at {batch_size} {unit} per step.")
-    console.print(_saving(config, model, batches))
+    console.print(_saving(config, model, corpus, batches))
 
 
 def _real(path: str) -> str:
@@ -72,18 +78,20 @@ def _real(path: str) -> str:
     return os.path.realpath(os.path.expanduser(path))  # noqa: PTH111
 
 
-def _saving(config: Config, model: ModelSource, batches: GlobalBatches) -> str:
+def _saving(config: Config, model: ModelSource, corpus: Corpus, batches: GlobalBatches) -> str:
     if dropouts(config, model):
         return "Shared prefixes save nothing, because dropout is on."
     device_type = "cuda" if torch.cuda.is_available() else "cpu"
     splitter = splitter_of(config, model, config.distributed.dp_size or 1, device_type, flat=True)
-    steps = [batches[step] for step in range(1, min(batches.steps_per_epoch, _STEPS_SAMPLED) + 1)]
+    count = min(batches.steps_per_epoch, _STEPS_SAMPLED)
+    steps = [at_their_longest(config, corpus, batches[step + 1]) for step in range(count)]
     tokens = sum(len(sample) for samples in steps for sample in samples)
     ranks = [of_rank for samples in steps for of_rank in splitter.split(samples, group_size(config))]
     computed = sum(len(batch) for of_rank in ranks for batch in of_rank)
+    and_lengths = " and no rollout stops early" * corpus.kind.prompts
     return (
         f"With shared prefixes, the first {len(steps)} step(s) compute {computed:,} of their {tokens:,} tokens: "
-        f"{1 - computed / tokens:.0%} fewer, if the model takes the fast path."
+        f"{1 - computed / tokens:.0%} fewer, if the model takes the fast path{and_lengths}."
     )
 
 
@@ -102,6 +110,8 @@ def _roles(first: Sample, kind: RowKind) -> list[str]:
 def _as_tokenized_row(row: list[Sample], kind: RowKind) -> dict[str, Any]:
     sides = [{"input_ids": side.input_ids.tolist(), "labels": side.labels.tolist()} for side in row]
     cells: dict[str, Any] = dict(zip(SIDES, sides, strict=True)) if kind.pairs else sides[0]
+    if kind.prompts:
+        return KeptRow.loads(row[0].row).cells | {"input_ids": cells["input_ids"]}
     if kind.rating == "label":
         return cells | {"label": bool(row[0].rating)}
     return cells | {"margin": row[0].rating} if row[0].rating else cells

@@ -1,23 +1,27 @@
 """What a run would need on any layout, from its data and its model's shapes. No weight is read and no rank started."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from meshtune.components.config.distributed import DistributedConfig, ParallelDims
+from meshtune.components.config.method import GrpoConfig
 from meshtune.components.config.schema import Config
-from meshtune.components.data.batching.global_batch import GlobalBatches
+from meshtune.components.data.batching.prefix_tree import common_prefix
 from meshtune.components.data.batching.split import GROUP_ALLOWANCE, BatchSplitter
 from meshtune.components.device.backends import own_backends
 from meshtune.components.engine.miniature import quietly
 from meshtune.components.engine.probe import Probe
 from meshtune.components.errors import UserError, first_line
+from meshtune.components.generation.sampler import MOST_REPLIES, Costs, default_budget
 from meshtune.components.launch.allocator import peak_memory_gib
 from meshtune.components.launch.process import silenced
 from meshtune.components.methods import method_class
 from meshtune.components.methods.trial import try_loss
 from meshtune.components.model.attention import tiles
+from meshtune.components.model.build import build_empty
 from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.patching.activations import measure_activations
 from meshtune.components.model.patching.stages import BlockOutputs
@@ -31,17 +35,22 @@ from meshtune.components.planning.footprint import Footprint, Load, Memory, Sett
 from meshtune.components.planning.layouts import slowdown
 from meshtune.recipes.choices import (
     as_trained,
+    at_their_longest,
+    batches_of,
     blaming_the_reference,
     compute_dtype,
     corpus_of,
     group_size,
     named_reference,
+    replies_per_prompt,
     splitter_of,
     with_the_methods_head,
 )
+from meshtune.recipes.sampling import Sampling
 
 _CPU = torch.device("cpu")
 _SAMPLES_TO_SPLIT = 1024
+_BUDGET_OF_A_LARGE_GPU = 10 * 2**30
 # A micro-batch takes about this many tokens' time, however small it is.
 _TOKENS_OF_OVERHEAD = {"cpu": 64, "cuda": 512}
 
@@ -65,13 +74,16 @@ class Estimator:
 
         self.corpus = corpus_of(config, source)
         check_positions_fit(source.config, self.corpus.longest)
-        self.batches = GlobalBatches(self.corpus.train, config.step_scheduler.global_batch_size, config.seed)
+        self.batches = batches_of(config, self.corpus)
         self.total_steps = config.step_scheduler.total_steps(self.batches.steps_per_epoch)
-        steps = min(self.total_steps, max(1, _SAMPLES_TO_SPLIT // max(1, len(self.batches[1]))))
-        self.first_batches = [self.batches[step] for step in range(1, steps + 1)]
+        steps = min(
+            self.total_steps, max(1, _SAMPLES_TO_SPLIT // max(1, len(self.batches[1]) * replies_per_prompt(config)))
+        )
+        self.first_batches = [at_their_longest(config, self.corpus, self.batches[step + 1]) for step in range(steps)]
 
-        if uses_scores := method_class(config.method).uses_scores:
+        if (uses_scores := method_class(config.method).uses_scores) and not self.corpus.kind.prompts:
             try_loss(config.method, self.first_batches[:1], self.corpus.longest_joined)
+        self._sampling = Sampling(config, source, self.corpus, self.dtype) if config.generates else None
         reference = named_reference(config, source, self.corpus)
         self._reference = None
         if reference:
@@ -84,6 +96,7 @@ class Estimator:
         trained, peft = as_trained(config, source)
         probe = Probe(trained, _CPU, peft=peft)
         self.model = probe.checked_model(probe.choose_path(self.corpus.longest))
+        self.resident_size = self._resident_size(config)
         # By now this process holds what a rank does before it loads: the libraries, the tokenizer and the data.
         runtime = peak_memory_gib(_CPU) * 2**30 if device == "cpu" else 0
         self._setting = Setting(device, self.dtype.itemsize, _optimizer_bytes(config), runtime)
@@ -113,7 +126,46 @@ class Estimator:
         work = (tokens / layout.cp_size / layout.tp_size + rounds * _TOKENS_OF_OVERHEAD[self._device]) / layout.pp_size
         time = work * slowdown(layout, world_size, nodes, load.micro_batches, repeats_work)
         memory = footprint.memory(layout, dims, load, self._stages(layout))
-        return Estimate(config, dims.dp_size, load, self._with_reference(memory, dims, load), time)
+        memory = self._with_sampling(self._with_reference(memory, dims, load), config, dims)
+        return Estimate(config, dims.dp_size, load, memory, time)
+
+    def _resident_size(self, config: Config) -> int:
+        """The parameters of GRPO's reference and of reward models, which stay in memory."""
+        models = [build_empty(source) for _, _, source in self._sampling.reward_models] if self._sampling else []
+        if isinstance(config.method, GrpoConfig) and config.method.beta:
+            models.append((self._reference or self.model).model)
+        return sum(model.num_parameters() for model in models)
+
+    def _with_sampling(self, memory: Memory, config: Config, dims: ParallelDims) -> Memory:
+        if self._sampling is None:
+            return memory
+        size, cuts = self.dtype.itemsize, dims.shard_size * dims.tp_size * dims.pp_size
+        resident = size * self.resident_size / cuts
+        memory = memory._replace(weights=memory.weights + resident, peak=memory.peak + resident)
+        if config.generation.vllm:
+            return memory
+        is_lent = cuts == 1 and config.distributed.strategy != "megatron_fsdp"
+        copied = [one for one in self.model.parameters() if not is_lent or (one.requires_grad and size < 4)]
+        sampling = size * sum(weight.numel() for weight in copied) + self._batch_of_replies(config, dims.world_size)
+        peak = memory.runtime + memory.weights + memory.gradients + memory.optimizer + sampling
+        return memory._replace(sampling=sampling, peak=max(memory.peak, peak))
+
+    def _batch_of_replies(self, config: Config, world_size: int) -> float:
+        assert self._sampling is not None
+        generation, costs, needs = config.generation, Costs.of(self._source.config, self.dtype), [0]
+        asked = [([question.ids for _, question in self._sampling.held_out], 1)]
+        if self.corpus.kind.prompts:
+            steps = range(1, len(self.first_batches) + 1)
+            asked += [([one.input_ids for one in self.batches[step]], replies_per_prompt(config)) for step in steps]
+        for prompts, each in (pair for pair in asked if pair[0]):
+            replies = min(math.ceil(len(prompts) * each / world_size), MOST_REPLIES[self._device])
+            common = min(common_prefix(prompts[0], other) for other in prompts) * self.model.path.flat
+            count = math.ceil(replies / each) if self.model.path.flat else replies
+            needs.append(costs.of_batch(count, max(map(len, prompts)), common, replies, generation.max_new_tokens))
+        # `plan` may be asked about GPUs on a machine that has none.
+        has_device = self._device == "cpu" or torch.cuda.is_available()
+        budget = default_budget(torch.device(self._device)) if has_device else _BUDGET_OF_A_LARGE_GPU
+        return min(max(needs), generation.memory_gib * 2**30 if generation.memory_gib else budget)
 
     def _with_reference(self, memory: Memory, dims: ParallelDims, load: Load) -> Memory:
         size = self.dtype.itemsize

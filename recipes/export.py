@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from meshtune.components.checkpoint import export
 from meshtune.components.checkpoint.assets import Assets, tokenizes_alike
+from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.checkpoint.resume import open_checkpoint
 from meshtune.components.checkpoint.state import weight_key
 from meshtune.components.checkpoint.storage import Pieces, Reader
@@ -42,6 +43,19 @@ def export_checkpoint(
         except OSError as error:
             raise UserError(f"--output: cannot write to {parent}: {error.strerror}. Name another folder.") from None
         folder, manifest = open_checkpoint(path, Mesh(torch.device("cpu")))
+    write_model(folder, manifest, output, trust_remote_code, merge, dtype_name, base_model)
+    logger.info("Step %d is in %s.", manifest.step, output)
+
+
+def write_model(
+    folder: Path,
+    manifest: Manifest,
+    output: Path,
+    trust_remote_code: bool,
+    merge: bool,
+    dtype_name: str | None = None,
+    base_model: str | None = None,
+) -> None:
     peft = PeftConfig.model_validate(manifest.config["peft"]) if manifest.config["peft"] else None
     if merge and peft is None:
         raise UserError(f"--merge: {folder} has no LoRA adapter. Leave the option out.")
@@ -91,7 +105,6 @@ def export_checkpoint(
         assets = Assets(saved, model)
     layers, metrics = map(read, by_layer(names).values()), RunFolder(folder).metrics.read_bytes()
     export.write(output.resolve(), layers, assets, dtype, None if merge else peft, manifest, metrics)
-    logger.info("Step %d is in %s.", manifest.step, output)
 
 
 def _from_the_source(saved: ModelSource, model: PreTrainedModel, section: ModelConfig) -> tuple[Assets, dict[str, str]]:

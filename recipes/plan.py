@@ -128,7 +128,11 @@ def _overrides(given: Config, wanted: Config) -> list[str]:
 def _facts(estimator: Estimator) -> Table:
     weights, seen, steps = list(estimator.model.parameters()), estimator.first_batches, estimator.total_steps
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)
-    if len(seen) == steps:
+    if estimator.corpus.kind.prompts:
+        about, samples = "up to about ", [sample for batch in seen for sample in batch]
+        counts = sum(map(len, samples)), sum(sample.num_label_tokens for sample in samples)
+        tokens, labels = (count * steps // len(seen) for count in counts)
+    elif len(seen) == steps:
         about, samples = "", [sample for batch in seen for sample in batch]
         tokens, labels = sum(map(len, samples)), sum(sample.num_label_tokens for sample in samples)
     else:
@@ -143,9 +147,11 @@ def _facts(estimator: Estimator) -> Table:
     table.add_row("Steps", f"{steps:,}, at {estimator.batches.steps_per_epoch:,} per epoch")
     table.add_row("Tokens", f"{about}{tokens:,}, of which {labels:,} are labelled")
     table.add_row("Longest sample", f"{estimator.corpus.longest:,} tokens")
+    if estimator.resident_size:
+        table.add_row("Frozen models", f"{estimator.resident_size:,} parameters, counted among the weights")
     if estimator.teacher:
         table.add_row("Teacher", f"{estimator.reference_size:,} parameters, counted among the weights")
-    elif estimator.reference_size:
+    elif estimator.reference_size and not estimator.corpus.kind.prompts:
         table.add_row("Reference", f"{estimator.reference_size:,} parameters, in memory only before the first step")
     return table
 
@@ -155,6 +161,7 @@ def _memory(estimate: Estimate) -> Table:
     notes = {
         "activations": f"for {load.micro_batches} micro-batch(es) of up to {load.tokens:,} tokens",
         "buffers": "gathered or bf16 weights, and gradients on their way to be summed",
+        "sampling": "a batch of replies, and a whole copy of the weights that a rank does not hold whole",
         "runtime": "Python, its libraries, and the allocator's slack",
         "peak": "in a step; the parts are not all at their largest at once",
         "checkpoint": "more, in host memory, while one is saved",
@@ -163,7 +170,7 @@ def _memory(estimate: Estimate) -> Table:
     for justify in ("left", "right", "left"):
         table.add_column(justify=justify)
     for name, size in estimate.memory._asdict().items():
-        if name != "checkpoint" or estimate.config.checkpoint.enabled:
+        if {"checkpoint": estimate.config.checkpoint.enabled, "sampling": size}.get(name, True):
             table.add_row(name, f"{size / _GIB:,.2f} GiB", notes.get(name), style="bold" if name == "peak" else None)
     return table
 

@@ -52,6 +52,8 @@ class PlainModel:
         if self._is_classifier:
             model.config.get_text_config().pad_token_id = None  # It then scores the last token, whichever that is.
         self._device = device
+        self.temperature = 1.0
+        """The labels' log-probabilities are those of the logits divided by it."""
         self._paths: dict[str, str] = {}
 
     def add_adapters(self, dim: int, alpha: float, dropout: float, modules_to_save: list[str], **others: Any) -> None:
@@ -134,7 +136,8 @@ class PlainModel:
         if self._is_classifier:
             return output.logits[0].double(), output
         # On the CPU, the fp32 softmax of a real vocabulary is off by 1e-5, which grows to 1e-3 in some gradients.
-        losses = torch.nn.functional.cross_entropy(output.logits[0, :-1].double(), labels[1:], reduction="none")
+        logits = output.logits[0, :-1].double() / self.temperature
+        losses = torch.nn.functional.cross_entropy(logits, labels[1:], reduction="none")
         return -losses[labels[1:] != -100], output
 
     def _balance(self, outputs: Iterable[Any]) -> tuple[float | None, list[Tensor]]:

@@ -1,7 +1,7 @@
 """What a run reads from its folder and writes to it: where it starts, its metrics, checkpoints, model and report."""
 
+import json
 import logging
-import math
 import sys
 import uuid
 from collections.abc import Sequence
@@ -13,12 +13,14 @@ from meshtune.components.checkpoint import export, state
 from meshtune.components.checkpoint.assets import Assets
 from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.checkpoint.resume import find_start
-from meshtune.components.checkpoint.saver import Saver, best_checkpoint
+from meshtune.components.checkpoint.saver import Saver
 from meshtune.components.checkpoint.storage import Reader
+from meshtune.components.config.generation import short_names
 from meshtune.components.config.loader import to_yaml
 from meshtune.components.config.method import reference_key
 from meshtune.components.config.tree import without_passwords
 from meshtune.components.errors import RunError, UserError, explaining_os_errors, first_line
+from meshtune.components.generation.rollouts import Rollouts
 from meshtune.components.loggers.console import ConsoleLogger
 from meshtune.components.loggers.mlflow import MlflowTracker
 from meshtune.components.loggers.tensorboard import TensorBoardTracker
@@ -28,11 +30,14 @@ from meshtune.components.model.lora import is_adapter_weight
 from meshtune.components.model.weights import fingerprint, source_keys
 from meshtune.components.run.callbacks import Callback, call_back
 from meshtune.components.run.folder import RunFolder
-from meshtune.components.run.metrics import JsonlLogger
+from meshtune.components.run.metrics import JsonlLogger, parse_metrics
+from meshtune.recipes.best_step import BestStep
 from meshtune.recipes.report import RunReport
 from meshtune.recipes.trainer import Trainer
 
 logger = logging.getLogger(__name__)
+
+_ROLLOUTS = "rollouts.json"
 
 
 class RunRecord:
@@ -59,11 +64,15 @@ class RunRecord:
             earlier = start.manifest
             self._manifest = replace(self._manifest, step=earlier.step, attempt=earlier.attempt, run_id=run_id)
 
+        lines = parse_metrics((start.folder / folder.metrics.name).read_bytes()) if start else []
+        saved = [] if config.overwrite else [int(path.name[len("step_") :]) for path in folder.saved_checkpoints()]
+        self._best = BestStep(config, folder, lines, trainer.mesh.share([one for one in saved if one <= self.step])[0])
+
         final = folder.final_facts()
         is_exported = (final.get("attempt"), final.get("step")) == (self._manifest.attempt, self.step)
-        is_finished = is_exported and self.step >= trainer.total_steps and not config.overwrite
-        best_val_loss = math.inf if config.overwrite else best_checkpoint(folder, up_to=self.step)[0]
-        self.is_finished, self._best_val_loss = trainer.mesh.share((is_finished, best_val_loss))[0]
+        is_over = self.step >= trainer.total_steps or self.is_out_of_patience
+        is_finished = is_exported and self._best.is_exported and is_over and not config.overwrite
+        self.is_finished = trainer.mesh.share(is_finished)[0]
         if not self.is_finished:
             folder.check_is_writable()
 
@@ -78,6 +87,14 @@ class RunRecord:
     def step(self) -> int:
         """The last step that the weights have seen."""
         return self._manifest.step
+
+    @property
+    def is_fresh(self) -> bool:
+        return self._start is None
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        return self._best.is_out_of_patience
 
     def load_weights(self) -> None:
         trainer, start = self._trainer, self._start
@@ -97,6 +114,8 @@ class RunRecord:
             state.restore(
                 trainer.engine.sharder, trainer.engine.optimizer, Reader(start.folder), start.manifest.optimizer_values
             )
+            if (start.folder / _ROLLOUTS).exists():
+                trainer.rollouts = Rollouts(*json.loads((start.folder / _ROLLOUTS).read_bytes()))
             logger.info("Resuming from %s.", start.folder)
         trainer.mesh.barrier()  # Every rank has read what it needs before rank 0 changes the folder.
 
@@ -114,7 +133,8 @@ class RunRecord:
             self._to_close.callback(lambda: self._trackers.close(self._outcome))
             report = RunReport(self._folder, self._trainer)
             self._to_close.callback(self._write_report, report)
-            console = self._to_close.enter_context(closing(ConsoleLogger(self.step, manifest.total_steps)))
+            tasks = [f"val_{name}" for name in short_names(config.evaluation.metrics)] if config.evaluation else []
+            console = self._to_close.enter_context(closing(ConsoleLogger(self.step, manifest.total_steps, tasks)))
             self._loggers += [self._jsonl, console]
 
     def close(self) -> None:
@@ -135,15 +155,27 @@ class RunRecord:
         self._trackers.log(metrics)
         call_back(self._callbacks, metrics, self._trainer.mesh)
 
-    def end_step(self, step: int, val_loss: float | None, save: bool) -> None:
+    def log_validation(self, step: int, metrics: dict[str, float]) -> None:
+        line = {"step": step} | {f"val_{name}": value for name, value in metrics.items()}
+        self._best.note(line)
+        self.log(**line)
+
+    def end_step(self, step: int, save: bool) -> None:
         self._saver.check()
-        self._manifest = replace(self._manifest, step=step, attempt=self._attempt, val_loss=val_loss)
-        if val_loss is not None and val_loss < self._best_val_loss:
-            self._best_val_loss = val_loss
-            save = save or self._config.checkpoint.keep_best
-        if save and self._config.checkpoint.enabled:
-            self._check_weights()  # Such a checkpoint would displace one that the run can go on from.
-            self._saver.save(self._manifest, {self._folder.metrics.name: self._metric_lines, **self._reference_files})
+        self._manifest = replace(self._manifest, step=step, attempt=self._attempt)
+        rollouts, records = self._trainer.rollouts, {}
+        if rollouts and self._trainer.mesh.rank == 0:
+            with explaining_os_errors():
+                self._folder.rollouts.mkdir(exist_ok=True)
+                self._folder.rollout_file(step).write_text("".join(json.dumps(line) + "\n" for line in rollouts.lines))
+        if not (self._config.checkpoint.enabled and (save or self._best.to_keep(or_step=step) == step)):
+            return
+        self._check_weights()  # Such a checkpoint would displace one that the run can go on from.
+        if rollouts and step % self._trainer.batches.repeats:  # The weights that they came from are gone.
+            records[_ROLLOUTS] = json.dumps(rollouts).encode()
+        self._best.note_checkpoint(step)
+        records |= {self._folder.metrics.name: self._metric_lines, **self._reference_files}
+        self._saver.save(self._manifest, records, self._best.to_keep())
 
     def export(self) -> None:
         # The model is far smaller than its checkpoint, and may fit where that did not. `close` reports the failure.
@@ -168,8 +200,12 @@ class RunRecord:
             pass
         if failure := sharder.mesh.share(failure)[0]:
             raise RunError(failure)
-        self._outcome = "finished"
         logger.info("The model is in %s.", self._folder.final)
+        if sharder.mesh.rank == 0 and self._config.checkpoint.keep_best:
+            self._saver.check()
+            self._best.export()
+        self._best.say()
+        self._outcome = "finished"
 
     def say_how_to_go_on(self, reason: str) -> None:
         self._saver.wait()
@@ -205,7 +241,8 @@ class RunRecord:
 
     def _chosen_trackers(self) -> list[Tracker]:
         config, manifest = self._config, self._manifest
-        run = TrackedRun(manifest.run_id, self._folder.path, without_passwords(manifest.config), self.step + 1)
+        first_step = 0 if config.evaluation and self.is_fresh else self.step + 1
+        run = TrackedRun(manifest.run_id, self._folder.path, without_passwords(manifest.config), first_step)
         trackers: list[Tracker] = []
         if config.wandb and config.wandb.enable:
             trackers.append(WandbTracker(config.wandb, run))
@@ -220,7 +257,8 @@ class RunRecord:
         if config.checkpoint.keep_best and self._trainer.corpus.validation is None:
             raise UserError("checkpoint.keep_best needs a validation_dataset, or dataset.validation_share.")
         for source in filter(None, (self._trainer.source, self._trainer.reference_source)):
-            if (model := source.base_model) and Path(model).is_relative_to(folder.final.resolve()):
+            replaced = (path.resolve() for path in (folder.final, folder.best))
+            if (model := source.base_model) and any(map(Path(model).is_relative_to, replaced)):
                 raise UserError(f"output_dir: this run would replace {model}, which it starts from. Choose another.")
         self._trainer.mesh.barrier()  # Rank 0 has made the folder by now.
         if config.checkpoint.enabled and not all(self._trainer.mesh.share(folder.path.is_dir())):

@@ -48,12 +48,17 @@ class FinetuneRecipe:
         trainer, record, scheduler = self._trainer, self._record, self._config.step_scheduler
         with self._host.borrowed(), self._lock, StopRequest() as stop, closing(record):
             if record.is_finished:
-                logger.info("This run is finished at step %d. Raise max_steps or num_epochs to go on.", record.step)
+                key = "evaluation.patience" if record.is_out_of_patience else "max_steps or num_epochs"
+                logger.info("This run is finished at step %d. Raise %s to go on.", record.step, key)
                 return
             logger.info("Training %s.", trainer)
             record.open()
+            if self._config.evaluation and record.is_fresh:
+                record.log_validation(0, trainer.validate(0))
+                record.end_step(0, save=False)
 
-            for step in range(record.step + 1, trainer.total_steps + 1):
+            # A run may have been killed between its last validation and its export.
+            for step in range(record.step + 1, 0 if record.is_out_of_patience else trainer.total_steps + 1):
                 step_started = time.monotonic()
                 result = trainer.compute_gradients(step)
                 trainer.apply_gradients(step, result)
@@ -81,14 +86,11 @@ class FinetuneRecipe:
                 )
 
                 is_last = step == trainer.total_steps or elapsed >= (scheduler.max_time or math.inf)
-                val_loss = None
                 if trainer.corpus.validation is not None and (is_last or _is_due(step, scheduler.val_every_steps)):
-                    validation = {f"val_{name}": value for name, value in trainer.validate().items()}
-                    val_loss = validation.pop("val_loss")
-                    record.log(step=step, val_loss=val_loss, **validation)
+                    record.log_validation(step, trainer.validate(step))
+                is_last = is_last or record.is_out_of_patience
 
-                save = is_last or bool(signal_number) or _is_due(step, scheduler.ckpt_every_steps)
-                record.end_step(step, val_loss, save)
+                record.end_step(step, is_last or bool(signal_number) or _is_due(step, scheduler.ckpt_every_steps))
                 if is_last:
                     break
                 if signal_number:
@@ -96,7 +98,7 @@ class FinetuneRecipe:
                     raise Stopped(int(signal_number))
 
             record.export()
-            if record.step < trainer.total_steps:
+            if record.step < trainer.total_steps and not record.is_out_of_patience:
                 record.say_how_to_go_on("step_scheduler.max_time is up")
 
 

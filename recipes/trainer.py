@@ -4,15 +4,14 @@ import gc
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor
 
 from meshtune.components.config.distributed import DistributedConfig
-from meshtune.components.config.schema import Config, OptimizerConfig, PeftConfig
-from meshtune.components.data.batching.global_batch import GlobalBatches
+from meshtune.components.config.schema import Config, ModelConfig, OptimizerConfig, PeftConfig
 from meshtune.components.data.progress import progress
 from meshtune.components.data.sample import Sample
 from meshtune.components.device.backends import own_backends
@@ -20,16 +19,19 @@ from meshtune.components.engine.batch import StepResult
 from meshtune.components.engine.engine import Engine
 from meshtune.components.engine.reference_scores import ReferenceScores
 from meshtune.components.errors import RunError
+from meshtune.components.generation.rollouts import Rollouts
 from meshtune.components.launch import process
 from meshtune.components.launch.allocator import expand_segments, limit_kernel_caches
 from meshtune.components.methods import method_class
 from meshtune.components.methods.trial import try_loss
-from meshtune.components.model.settings import check_positions_fit
+from meshtune.components.model.balance import for_inference
+from meshtune.components.model.settings import check_positions_fit, without_dropout
 from meshtune.components.model.source import ModelSource
 from meshtune.components.optim.optimizer import check_optimizer, learning_rate
 from meshtune.components.parallel.mesh import build_mesh, local_device
 from meshtune.recipes.choices import (
     as_trained,
+    batches_of,
     blaming_the_reference,
     compute_dtype,
     corpus_of,
@@ -39,13 +41,22 @@ from meshtune.recipes.choices import (
     splitter_of,
     with_the_methods_head,
 )
+from meshtune.recipes.sampling import Sampling
+from meshtune.recipes.validation import Validation
 
 logger = logging.getLogger(__name__)
 
 
 class Trainer:
     @own_backends()
-    def __init__(self, config: Config, source: ModelSource, reference_commits: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        source: ModelSource,
+        reference_commits: Mapping[str, str] | None = None,
+        start: ModelConfig | None = None,
+    ) -> None:
+        """With `start`, the model that a run of this config starts from, `source` is another one to evaluate."""
         self.config = config
         device = local_device()
         self.dtype = compute_dtype(config, device.type)
@@ -59,24 +70,36 @@ class Trainer:
         # Data and downloads come before the process group, so that ranks waiting for them cannot time out.
         self.corpus = corpus_of(config, source)
         check_positions_fit(source.config, self.corpus.longest)
-        self.batches = GlobalBatches(self.corpus.train, config.step_scheduler.global_batch_size, config.seed)
+        self.batches = batches_of(config, self.corpus)
         self.total_steps = config.step_scheduler.total_steps(self.batches.steps_per_epoch)
-        self.reference_source = named_reference(config, source, self.corpus, reference_commits)
+        self.reference = ReferenceScores()
+        self.rollouts: Rollouts | None = None
+        scorer = self._score_with_the_reference if self.corpus.kind.prompts else self.reference
+        settings = config.method, scorer, self._score_now, self.corpus.longest_joined, config.generation
+        self.method = method_class(config.method)(*settings)
+        default = start if self.scores_ahead else None
+        self.reference_source = named_reference(config, source, self.corpus, reference_commits, default)
+        self.sampling = Sampling(config, source, self.corpus, self.dtype) if config.generates else None
+        self._validation = Validation(config, self.corpus, self.method, self.sampling)
         for model in filter(None, (source, self.reference_source)):
             model.weight_files()
-        self.reference = ReferenceScores()
-        self.method = method_class(config.method)(
-            config.method, self.reference, self._score_now, self.corpus.longest_joined
-        )
-        if self.method.uses_scores:  # On each size of batch that the run will have.
-            kinds = self.batches[1], self.batches[self.batches.steps_per_epoch], self._validation_samples()
+        for _, _, model in self.sampling.reward_models if self.sampling else ():
+            model.weight_files()
+        if self.method.uses_scores and not self.corpus.kind.prompts:  # On each size of batch that the run will have.
+            kinds = self.batches[1], self.batches[self.batches.steps_per_epoch], *self._validation.samples()
             try_loss(config.method, filter(None, kinds), self.corpus.longest_joined)
 
         self.mesh = build_mesh(config.distributed, config.dist_env, device)
-        trained, peft = as_trained(config, source)
-        self.engine = self._engine(trained, config.distributed, peft, config.optimizer)
+        self._only_evaluates = start is not None
+        if self._only_evaluates:
+            self.engine = self._engine(source, self._frozen_layout, config.peft, None)
+        else:
+            trained, peft = as_trained(config, source)
+            self.engine = self._engine(trained, config.distributed, peft, config.optimizer)
+        if self.sampling:
+            self.sampling.start(self.engine)
 
-        if dropout := dropouts(config, source):
+        if start is None and (dropout := dropouts(config, source)):
             logger.warning(
                 "Dropout is on (%s): its masks, and so the results, differ between layouts and micro-batch sizes, "
                 "and shared prefixes are computed for each sample. model.overrides can set the model's to 0.",
@@ -98,18 +121,28 @@ class Trainer:
         self.engine.load_initial_weights(self.config.seed)
 
     @property
+    def scores_ahead(self) -> bool:
+        """Whether the reference does its work before the first step. Rollouts do not exist by then."""
+        return self.method.uses_reference and not self.corpus.kind.prompts
+
+    @property
     def lacks_reference_scores(self) -> bool:
-        return self.method.uses_reference and any(map(self.reference.lacks_any, self._batches_to_score()))
+        return self.scores_ahead and any(map(self.reference.lacks_any, self._batches_to_score()))
 
     @own_backends()
     def load_reference(self, batches: Sequence[list[Sample]] | None = None) -> None:
-        """Load the teacher, or have the reference score `batches`: by default, all that the run will need.
+        """Load the frozen models that stay, or have the reference score `batches`: by default, all that will be needed.
 
         The engine has to hold its initial weights.
         """
-        if self.reference_source and not self.method.uses_scores:
-            with blaming_the_reference(self.config):
+        with blaming_the_reference(self.config):
+            if self.reference_source and not self.method.uses_scores:
                 self.engine.learn_from(self._frozen(self.reference_source))
+            elif self.method.uses_reference and not (self.scores_ahead or self._only_evaluates):
+                start = replace(self.source, config=for_inference(without_dropout(self.source.config)))
+                self._live_reference = self._frozen(self.reference_source or start)
+        if self.sampling:
+            self.sampling.load_reward_models(self._frozen)
         if not self.lacks_reference_scores:
             return
         count = len(batches) if batches else sum(1 for _ in self._batches_to_score())
@@ -125,12 +158,24 @@ class Trainer:
         gc.collect()  # A model's hooks make cycles.
 
     @own_backends()
+    def samples(self, step: int) -> list[Sample]:
+        """For a method that samples, the first call draws them from the weights as they are."""
+        if not (self.sampling and self.corpus.kind.prompts):
+            return self.batches[step]
+        first = step - (step - 1) % self.batches.repeats
+        if self.rollouts is None or self.rollouts.step != first:
+            self.rollouts = self.sampling.rollouts(first, self.batches[step], self._state(step - 1))
+        return self.rollouts.samples
+
+    @own_backends()
     def compute_gradients(self, step: int) -> StepResult:
-        samples = self.batches[step]
-        if not any(sample.num_label_tokens for sample in samples):
+        samples = self.samples(step)
+        if not (labels := sum(sample.num_label_tokens for sample in samples)):
             logger.warning("Step %d has no labelled token, so it changes nothing. Rows: %s", step, _rows(samples))
             return StepResult(0.0, 0.0, sum(map(len, samples)), 0, 0, 0, {})
         result = self.engine.forward_backward(self.method(samples), seed=(self.config.seed, step))
+        if self.rollouts:  # Those that the method has left out count too, so that the update never depends on that.
+            result = result._replace(num_label_tokens=labels, metrics=self.rollouts.metrics | result.metrics)
         if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
             own = "Check method.loss for an empty sample or a division by zero. " * (
                 self.config.method.name == "custom"
@@ -152,21 +197,14 @@ class Trainer:
         return learning_rate(self.config.lr_scheduler, self.config.optimizer.lr, step, self.total_steps)
 
     @own_backends()
-    def validate(self) -> dict[str, float]:
-        """The loss and the metrics of all validation data, as if it were one global batch."""
-        if self.method.uses_scores:
-            batch = self.method(self._validation_samples())
-            return batch.means(self._score_now(batch.samples))
-        batches = (batch for batch in map(self.method, self._validation_batches()) if batch.denominator)
-        sums, counts = zip(*((self.engine.evaluate(batch), batch.denominator) for batch in batches), strict=True)
-        return {name: sum(of_batch[name] for of_batch in sums) / sum(counts) for name in sums[0]}
+    def validate(self, step: int = 0) -> dict[str, float]:
+        """Of the weights after `step`."""
+        return self._validation(self.engine, self._score_now, self._state(step))
 
-    def _validation_batches(self) -> Iterator[list[Sample]]:
-        batches = GlobalBatches(self.corpus.validation or (), self.config.step_scheduler.global_batch_size, 0)
-        return (batches[index] for index in range(1, batches.steps_per_epoch + 1))
-
-    def _validation_samples(self) -> list[Sample]:
-        return list(chain(*self._validation_batches()))
+    def _state(self, steps_done: int) -> dict[str, float]:
+        """What TRL's `trainer_state` has."""
+        epoch = steps_done / self.batches.steps_per_epoch
+        return {"global_step": steps_done, "max_steps": self.total_steps, "epoch": epoch}
 
     def _cut(self, samples: Sequence[Sample]) -> list[list[Sample]]:
         """Into runs of the size of a global batch."""
@@ -175,8 +213,10 @@ class Trainer:
 
     def _batches_to_score(self) -> Iterator[list[Sample]]:
         """Those of validation, those of training until every sample has come once, and what the method makes."""
-        held_out = self._validation_samples()
-        yield from self._cut(held_out) + self._cut(self.method.also_scored(held_out))
+        for held_out in self._validation.samples():
+            yield from self._cut(held_out) + self._cut(self.method.also_scored(held_out))
+        if self._only_evaluates:
+            return
         epochs = max(math.ceil(part.num_units / part.quota) for part in self.corpus.train)
         distinct = min(self.total_steps, epochs * self.batches.steps_per_epoch)
         yield from (self.batches[step] for step in range(1, distinct + 1))
@@ -186,10 +226,18 @@ class Trainer:
     def _score_now(self, samples: Sequence[Sample]) -> list[Tensor]:
         return [score for part in self._cut(samples) for score in self.engine.score(part, group_size(self.config))]
 
-    def _frozen(self, source: ModelSource) -> Engine:
+    def _score_with_the_reference(self, samples: Sequence[Sample]) -> list[Tensor]:
+        return self._live_reference.score(samples, temperature=self.config.generation.temperature)
+
+    @property
+    def _frozen_layout(self) -> DistributedConfig:
         # Megatron-FSDP needs weights to train, and the user's TP plan may be for another family.
-        plain = {"strategy": "fsdp2", "tp_plan": None, "use_hf_tp_plan": False}
-        engine = self._engine(source, self.config.distributed.model_copy(update=plain), None, None)
+        return self.config.distributed.model_copy(
+            update={"strategy": "fsdp2", "tp_plan": None, "use_hf_tp_plan": False}
+        )
+
+    def _frozen(self, source: ModelSource) -> Engine:
+        engine = self._engine(source, self._frozen_layout, None, None)
         engine.load_initial_weights(self.config.seed)
         return engine
 

@@ -1,5 +1,6 @@
 """`meshtune verify`: a few steps of the user's own run, each beside the plain reference. It writes no files."""
 
+import copy
 import logging
 import math
 import os
@@ -12,6 +13,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from meshtune.components.config.method import GrpoConfig
 from meshtune.components.config.schema import Config
 from meshtune.components.config.targets import optimizer_class
 from meshtune.components.data.sample import Sample
@@ -62,6 +64,9 @@ def verify(config: Config, steps: int = 3, layers: int | None = None, tolerance:
     if config.peft and config.peft.dropout:
         logger.info("Dropout is off for this check (peft.dropout): its masks depend on the layout.")
         config = config.model_copy(update={"peft": config.peft.model_copy(update={"dropout": 0})})
+    if config.generation.vllm:
+        logger.info("The ranks sample for themselves in this check, so that vLLM's weights stay as they are.")
+        config = config.model_copy(update={"generation": config.generation.model_copy(update={"vllm": None})})
     trainer = Trainer(config, _comparable(ModelSource.open(config.model), layers))
     if trainer.reference_source:
         # A student is often its teacher's first layers. Cut to one depth, the two would be the same model.
@@ -129,13 +134,18 @@ class _Judge:
         trainer, model = self._trainer, self._plain
         if named := trainer.reference_source:
             model = _plain_model(named, trainer.mesh.device)
+        elif trainer.method.uses_reference and not trainer.scores_ahead:
+            model = copy.deepcopy(model)
+        if isinstance(trainer.config.method, GrpoConfig):
+            model.temperature = self._plain.temperature = trainer.config.generation.temperature
         self._teacher = None if trainer.method.uses_scores else model
         self._methods: dict[torch.dtype, Method] = {}
         for dtype in {torch.float32, trainer.dtype}:
             scores, score = ReferenceScores(), partial(_plain_scores, model, dtype)
-            scores.compute(batches if trainer.method.uses_reference else [], score)
+            scores.compute(batches if trainer.scores_ahead else [], score)
             policy = partial(_plain_scores, self._plain, dtype)
-            self._methods[dtype] = replace(trainer.method, reference=scores, policy=policy)
+            reference = scores if trainer.scores_ahead else score
+            self._methods[dtype] = replace(trainer.method, reference=reference, policy=policy)
 
     def check_step(
         self, step: int, result: StepResult, gradients: dict[str, Tensor], weights: dict[str, Tensor]
@@ -156,6 +166,7 @@ class _Judge:
         errors = _errors({name: gradients.get(name, expected[name].new_zeros(())) for name in names}, expected)
         norms = f"gradient norm {result.grad_norm:.6f}, reference {norm:.6f}"
         findings = [
+            *self._check_sampler(step),
             Finding(f"loss {result.loss:.6f}, reference {loss:.6f}", _relative(result.loss, loss, terms), loss_limit),
             *self._check_balance(result, balance, loss_limit),
             Finding(norms, _relative(result.grad_norm, norm), norm_limit),
@@ -163,12 +174,13 @@ class _Judge:
             self._check_update(step, {name: gradients[name] for name in self._updated}, weights),
         ]
         self._report(f"Step {step}", findings)
-        self._steps_checked += 1
+        self._steps_checked += bool(norm or not trainer.rollouts)
         self._adopt(weights)
 
     def conclude(self) -> bool:
         if not self._steps_checked:
-            raise UserError("None of the steps has a labelled token, so there is nothing to verify. Raise --steps.")
+            lacks = "rollouts whose rewards differ" if self._trainer.rollouts else "a labelled token"
+            raise UserError(f"None of the steps has {lacks}, so there is nothing to verify. Raise --steps.")
         if self._failures:
             print(f"FAIL: {self._trainer.mesh} does not train as one device does: {self._failures[0].what}.")
         else:
@@ -176,11 +188,25 @@ class _Judge:
         return not self._failures
 
     def _expected(self, step: int, dtype: torch.dtype) -> Expected:
-        batch = self._methods[dtype](self._trainer.batches[step])
+        batch = self._methods[dtype](self._trainer.samples(step))
         loss = batch.loss
         formula = (lambda scores: loss(batch.samples, scores)["loss"] / batch.denominator) if loss else None
         teacher = PlainTeacher(self._teacher, *batch.divergence) if self._teacher and batch.divergence else None
         return self._plain.loss_and_gradients(_arrays(batch.samples), self._names, formula, dtype, teacher)
+
+    def _check_sampler(self, step: int) -> list[Finding]:
+        """That the rollouts were drawn from these weights."""
+        trainer, plain = self._trainer, copy.copy(self._plain)
+        if not trainer.rollouts or trainer.rollouts.step != step:
+            return []
+        plain.temperature, samples = trainer.config.generation.temperature, trainer.rollouts.samples
+        found = torch.tensor([value for line in trainer.rollouts.lines for value in line["sampler_log_probs"]])
+        expected, limit = {"": torch.cat(_plain_scores(plain, torch.float32, samples))}, FP32_TOLERANCE
+        if trainer.dtype == torch.bfloat16:
+            limit = BF16_MARGIN * _errors({"": torch.cat(_plain_scores(plain, trainer.dtype, samples))}, expected)[""]
+        return [
+            Finding("the sampler's log-probabilities", _errors({"": found}, expected)[""], self._tolerance or limit)
+        ]
 
     @staticmethod
     def _check_balance(result: StepResult, expected: float | None, limit: float) -> list[Finding]:

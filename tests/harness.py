@@ -129,6 +129,7 @@ def record(trainer):
             {name: metrics.pop(name) for name in ("balance_loss", "max_expert_load") if name in metrics}
         )
         trace.metrics.append(metrics)
+        trace.rollouts.append(trainer.rollouts and trainer.rollouts.lines)
         trace.gradients.append({name: sharder.whole(name, gradient=True).cpu() for name in names})
         trainer.apply_gradients(step, result)
     trace.final = {name: sharder.whole(name).cpu() for name in names}

@@ -24,6 +24,7 @@ class Trace:
     gradients: list = field(default_factory=list)
     initial: dict = field(default_factory=dict)
     final: dict = field(default_factory=dict)
+    rollouts: list = field(default_factory=list)
     held: dict = field(default_factory=dict)
     """The share of each weight that this rank held."""
 
@@ -65,8 +66,8 @@ def add_balance_gradients(model, rows):
     return {"balance_loss": balance.item(), "max_expert_load": busiest / (len(by_layer[0]) * top_k / experts)}
 
 
-def label_log_probs(model, row):
-    logits = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1].double()
+def label_log_probs(model, row, temperature=1):
+    logits = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1].double() / temperature
     labels = torch.tensor(row["labels"][1:])
     return logits.log_softmax(-1)[labels != -100].gather(1, labels[labels != -100, None])[:, 0]
 
@@ -242,3 +243,55 @@ def assert_same_training(found, expected, case=""):
         assert not wrong, f"{where}: {wrong}"
         assert abs(found.norms[step] / expected.norms[step] - 1) <= GRADIENT_TOLERANCE, f"{where}: norm"
     assert update_error(found, expected) <= UPDATE_TOLERANCE, f"{case}: weights"
+
+
+def grpo_advantages(rollouts, scale_rewards="group", baseline="mean"):
+    rewards, found = torch.tensor([row["reward"] for row in rollouts], dtype=torch.float64), []
+    for index, row in enumerate(rollouts):
+        members = [other for other, it in enumerate(rollouts) if it["group"] == row["group"]]
+        compared = [other for other in members if baseline == "mean" or other != index]
+        scales = {"group": rewards[members].std() + 1e-4, "batch": rewards.std() + 1e-4, "none": 1}
+        found.append(float((rewards[index] - rewards[compared].mean()) / scales[scale_rewards]))
+    return found
+
+
+class Grpo:
+    """The papers' formulas on a run's rollouts. It notes the log-probabilities of those that it has not seen yet."""
+
+    def __init__(self, frozen=None, temperature=1, max_new_tokens=None, **settings):
+        self.frozen, self.temperature, self.max_new_tokens, self.settings = (
+            frozen,
+            temperature,
+            max_new_tokens,
+            settings,
+        )
+        self.steps, self.clipped = 0, 0
+
+    def __call__(self, model, rollouts):
+        setting = self.settings.get
+        now = [label_log_probs(model, row, self.temperature) for row in rollouts]
+        if self.steps % setting("num_iterations", 1) == 0:
+            self.old = [scores.detach() for scores in now]
+        self.steps += 1
+        advantages = grpo_advantages(rollouts, setting("scale_rewards", "group"), setting("baseline", "mean"))
+        low, high = 1 - setting("epsilon", 0.2), 1 + setting("epsilon_high", setting("epsilon", 0.2))
+        losses = []
+        for row, new, old, advantage in zip(rollouts, now, self.old, advantages, strict=True):
+            if setting("mask_truncated_completions") and row["truncated"]:
+                continue
+            ratio = (new - old).exp()
+            if setting("importance_sampling_level") == "sequence":
+                ratio = ratio.prod() ** (1 / len(new)) * torch.ones_like(new)
+            bounded = ratio.clamp(max=high) if advantage > 0 else ratio.clamp(min=low)
+            self.clipped += int((bounded != ratio).sum()) * bool(advantage)
+            losses.append(-bounded * advantage)
+            if setting("beta"):
+                with torch.no_grad():
+                    theirs = label_log_probs(self.frozen, row, self.temperature)
+                losses[-1] = losses[-1] + setting("beta") * ((theirs - new).exp() - (theirs - new) - 1)
+        by_name = {
+            "dapo": torch.cat(losses).mean(),
+            "grpo": sum(terms.mean() for terms in losses) / len(rollouts),
+            "dr_grpo": torch.cat(losses).sum() / (len(rollouts) * (self.max_new_tokens or 1)),
+        }
+        return by_name[setting("loss", "dapo")], {}

@@ -34,7 +34,6 @@ class Manifest:
     """Where the frozen weights are: a hub id or an absolute path."""
     restored_from: str | None = None
     """The `checkpoint.restore_from` that this line of checkpoints started at."""
-    val_loss: float | None = None
     optimizer_values: dict[str, Any] = field(default_factory=dict)
     files: dict[str, list[int]] = field(default_factory=dict)
     """Each file's size and CRC-32."""

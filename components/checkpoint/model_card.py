@@ -19,6 +19,7 @@ _METHODS = {
     "kto": "Kahneman-Tversky optimization (KTO)",
     "reward": "a pairwise loss, as a reward model",
     "distill": "distillation from a teacher",
+    "grpo": "group relative policy optimization (GRPO)",
     "custom": "a loss of its author's own",
 }
 
@@ -27,11 +28,12 @@ def write_model_card(folder: Path, manifest: Manifest, metric_lines: bytes, is_a
     metrics = latest(parse_metrics(metric_lines))
     progress = {key: metrics[key] for key in ("step", "epoch", "loss", "val_loss") if key in metrics}
     method = manifest.config.get("method") or {"name": "sft"}  # Runs from before there were others have no such key.
+    samples = method["name"] == "grpo" or method.get("on_policy", False)
     facts = {
         "Method": method,
         "Base model": manifest.config["model"] | {"revision": manifest.base_commit},
         "Data": {key: manifest.config[key] for key in ("dataset", "validation_dataset", "packed_sequence")},
-        "Settings": {key: manifest.config[key] for key in _SETTINGS},
+        "Settings": {key: manifest.config[key] for key in (*_SETTINGS, *["generation"] * samples)},
         "Final metrics": progress | {key: metrics[key] for key in method_metrics(metrics)},
     }
     library = "peft" if is_adapter else "transformers"

@@ -18,8 +18,16 @@ from meshtune.components.run.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-_MAKE_IT_ANOTHER_RUN = ("seed", "step_scheduler.global_batch_size", "peft", "optimizer._target_", "method.name")
-_CHANGE_THE_RESULT = ("optimizer", "lr_scheduler", "clip_grad_norm", "precision", "method")
+_MAKE_IT_ANOTHER_RUN = (
+    "seed",
+    "step_scheduler.global_batch_size",
+    "peft",
+    "optimizer._target_",
+    "method.name",
+    "method.num_iterations",
+)
+_OF_REPLIES = ("generation.max_new_tokens", "generation.temperature", "generation.top_p")
+_CHANGE_THE_RESULT = ("optimizer", "lr_scheduler", "clip_grad_norm", "precision", "method", *_OF_REPLIES)
 _SECOND_MODEL = ("method.reference", "method.teacher")  # It goes by its content, so that it may move.
 _WAY_OUT = "Put that back to go on. For a new run, choose another output_dir or add --overwrite."
 
@@ -142,6 +150,13 @@ def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) 
     of_the_loss = [change for change in _changes(before, now, ("method",)) if not change.startswith(_SECOND_MODEL)]
     if compares_losses and of_the_loss:
         raise UserError(f"{'; '.join(of_the_loss)}, so checkpoint.keep_best cannot compare losses. {_WAY_OUT}")
+
+    of_the_measure = _changes(before, now, ("evaluation.limit", "generation.max_new_tokens")) + of_the_loss
+    if start.manifest.validation_fingerprint != current.validation_fingerprint:
+        of_the_measure.append("validation_dataset has changed")
+    was, is_now = (config.get("evaluation") or {} for config in (before, now))
+    if was and is_now and (compares_losses or is_now["patience"]) and of_the_measure:
+        raise UserError(f"{'; '.join(of_the_measure)}, so the best step cannot be told any more. {_WAY_OUT}")
 
     if start.manifest.step > current.total_steps:
         raise UserError(

@@ -1,11 +1,9 @@
 """Saving checkpoints in the background. Training waits only for the copy to host memory."""
 
 import logging
-import math
 import shutil
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +17,7 @@ from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.checkpoint.staging import own_share
 from meshtune.components.checksums import size_and_checksum
 from meshtune.components.config.schema import CheckpointConfig
-from meshtune.components.errors import RunError, UserError, root_cause
+from meshtune.components.errors import RunError, root_cause
 from meshtune.components.parallel.sharder import Sharder
 from meshtune.components.run import atomic
 from meshtune.components.run.folder import RunFolder
@@ -38,9 +36,10 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._failure: RunError | None = None
 
-    def save(self, manifest: Manifest, records: dict[str, bytes]) -> None:
+    def save(self, manifest: Manifest, records: dict[str, bytes], best_step: int | None = None) -> None:
         """Every rank calls this at the same step. Rank 0's `records` become files of the checkpoint."""
         self.wait()
+        self._best = None if best_step is None else self._run.checkpoint(best_step)
         tensors, values = state.snapshot(self._sharder, self._optimizer, self._share)
         arguments = replace(manifest, optimizer_values=values), tensors, records
         self._thread = threading.Thread(target=self._write_or_record_failure, args=arguments, daemon=True)
@@ -110,18 +109,6 @@ class Saver:
         return {key: value for outcome in outcomes for key, value in outcome.items()}
 
     def _prune(self) -> None:
-        best = best_checkpoint(self._run)[1] if self._config.keep_best else None
         for folder in self._run.saved_checkpoints()[self._config.keep_last :] if self._config.keep_last else ():
-            if folder != best:
+            if folder != self._best:
                 atomic.discard(folder)
-
-
-def best_checkpoint(run: RunFolder, up_to: float = math.inf) -> tuple[float, Path | None]:
-    """The lowest validation loss among the run's checkpoints, and the one that has it."""
-    lowest, best = math.inf, None
-    for folder in reversed(run.saved_checkpoints()):
-        with suppress(UserError):
-            manifest = Manifest.read(folder)
-            if manifest.step <= up_to and manifest.val_loss is not None and manifest.val_loss < lowest:
-                lowest, best = manifest.val_loss, folder
-    return lowest, best

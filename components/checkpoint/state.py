@@ -91,6 +91,14 @@ def restore(sharder: Sharder, optimizer: Optimizer, reader: Reader, values: dict
     sharder.after_update()
 
 
+def restore_weights(sharder: Sharder, reader: Reader) -> None:
+    """Those that the checkpoint has."""
+    stored = reader.described()
+    own = {weight_key(name): _pieces(sharder, name, tensor) for name, tensor in sharder.tensors.items()}
+    reader.load({key: pieces for key, pieces in own.items() if key in stored})
+    sharder.after_update()
+
+
 def _is_per_element(value: Tensor, weight_shape: torch.Size) -> bool:
     return value.shape == weight_shape and value.ndim > 0
 

@@ -10,7 +10,7 @@ from meshtune.components.config.section import Section
 
 Format = Literal[
     "auto", "messages", "sharegpt", "alpaca", "prompt_completion", "text", "squad", "hellaswag", "tokenized",
-    "megatron", "explicit", "implicit", "openai", "orca",
+    "megatron", "explicit", "implicit", "openai", "orca", "prompt",
 ]  # fmt: skip
 FORMAT_KEYS = ("format", "prompt", "completion", "text", "messages", "chosen", "rejected")
 """Together, these say what a row holds."""
@@ -22,7 +22,7 @@ INHERITED_KEYS = (
 """What validation data takes from the training data. So it does `chat_template`, even where its own is null."""
 _FILE_KEYS = ("revision", "encoding", "quoting")
 _FORMATS_THAT_USE = {
-    "prompt": ("auto", "prompt_completion", "squad", "explicit"),
+    "prompt": ("auto", "prompt_completion", "squad", "explicit", "prompt"),
     "completion": ("auto", "prompt_completion", "squad"),
     "text": ("auto", "text"),
     "messages": ("auto", "messages", "sharegpt"),

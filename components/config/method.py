@@ -2,8 +2,9 @@
 
 from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from meshtune.components.config.generation import OF_A_REPLY, Names, check_names
 from meshtune.components.config.section import Section
 from meshtune.components.errors import suggest
 
@@ -102,23 +103,68 @@ class DistillConfig(Section):
     kd_ratio: float = Field(default=1, ge=0, le=1)
     """The divergence's share of the loss. The rest is the labels' cross-entropy."""
     on_policy: bool = False
-    """Only false: the replies are those of the data."""
+    """Whether the student samples the replies itself, to the data's prompts."""
 
     @property
     def reference(self) -> str:
         return self.teacher
 
-    @field_validator("on_policy")
-    @classmethod
-    def _is_off_policy(cls, on_policy: bool) -> bool:
-        if on_policy:
-            raise ValueError("meshtune distils on the data's replies, and does not sample its own. Use false")
-        return on_policy
-
     @model_validator(mode="after")
     def _beta_has_an_effect(self) -> Self:
         if self.beta != 0.5 and self.divergence != "jsd":
             raise ValueError(f"divergence: {self.divergence} has no beta. Remove it, or use divergence: jsd")
+        return self
+
+
+class GrpoConfig(Section):
+    """[Group relative policy optimization](grpo.md)."""
+
+    name: Literal["grpo"] = "grpo"
+    pairs: ClassVar[bool] = False
+    on_policy: ClassVar[bool] = True
+    rewards: Names
+    """Each is `exact_match`, `final_number`, `token_f1`, `valid_json`, `file.py:function`, or a reward model's folder
+    or hub id."""
+    reward_weights: tuple[float, ...] | None = None
+    """One for each reward. Default: 1."""
+    num_generations: int = Field(default=8, ge=2)
+    """Rollouts for each prompt."""
+    loss: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
+    """A mean over all tokens, a mean of the rollouts' means, or a sum over the most tokens that there could be."""
+    baseline: Literal["mean", "leave_one_out"] = "mean"
+    """What a reward is compared with: its group's mean, or that of the others in it (RLOO)."""
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    """Whose standard deviation an advantage is divided by."""
+    beta: NonNegativeFloat = 0
+    """The weight of the KL divergence from the reference. Above 0, the reference stays in memory."""
+    reference: str | None = None
+    """A hub id or a folder. Default: the model as the run starts."""
+    num_iterations: PositiveInt = 1
+    """Steps that are trained on each batch of rollouts."""
+    epsilon: PositiveFloat = 0.2
+    """The probability ratio is clipped this far below 1."""
+    epsilon_high: PositiveFloat | None = None
+    """And this far above. Default: `epsilon`."""
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    """`sequence` gives a whole rollout one ratio, as GSPO does."""
+    mask_truncated_completions: bool = False
+    """Leave rollouts that did not stop by themselves out of the loss."""
+
+    @field_validator("rewards")
+    @classmethod
+    def _are_known(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if not names:
+            raise ValueError("is empty. Name one, such as exact_match")
+        if "macro_f1" in names:
+            raise ValueError("has macro_f1, which judges a whole dataset. For a single reply, use exact_match")
+        return check_names(names, OF_A_REPLY)
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
+            raise ValueError(f"has {len(self.rewards)} rewards, so reward_weights needs as many numbers")
+        if self.reference and not self.beta:
+            raise ValueError("has a reference, which does nothing while beta is 0. Set beta, or remove it")
         return self
 
 
@@ -137,7 +183,15 @@ class CustomConfig(Section):
 
 
 MethodConfig = (
-    SftConfig | DpoConfig | SimpoConfig | OrpoConfig | KtoConfig | RewardConfig | DistillConfig | CustomConfig
+    SftConfig
+    | DpoConfig
+    | SimpoConfig
+    | OrpoConfig
+    | KtoConfig
+    | RewardConfig
+    | DistillConfig
+    | GrpoConfig
+    | CustomConfig
 )
 
 
@@ -148,10 +202,19 @@ class RowKind(NamedTuple):
     """Whether it gives two samples: the chosen one, then the rejected one."""
     rating: str | None = None
     """The key of `dataset` that says how good its reply is: `label` or `margin`."""
+    prompts: bool = False
+    """Whether it gives only a prompt, which the model replies to."""
+    keeps_cells: bool = False
+    """Whether its cells are kept, for rewards or metrics."""
 
     @classmethod
     def of(cls, method: MethodConfig) -> Self:
-        return cls(method.pairs, getattr(method, "rating", None))
+        prompts = getattr(method, "on_policy", False)
+        return cls(method.pairs, getattr(method, "rating", None), prompts, keeps_cells=prompts)
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.pairs or self.rating or self.prompts)
 
 
 PLAIN_ROWS = RowKind()

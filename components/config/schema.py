@@ -18,7 +18,8 @@ from pydantic import (
 
 from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig, with_inherited_keys
 from meshtune.components.config.distributed import DistEnvConfig, DistributedConfig
-from meshtune.components.config.method import PLAIN_ROWS, MethodConfig, RowKind, SftConfig, method_section
+from meshtune.components.config.generation import EvaluationConfig, GenerationConfig
+from meshtune.components.config.method import MethodConfig, RowKind, SftConfig, method_section
 from meshtune.components.config.section import Section
 from meshtune.components.config.slurm import SlurmConfig
 from meshtune.components.config.trackers import MlflowConfig, TensorBoardConfig, WandbConfig
@@ -66,7 +67,8 @@ def _seconds(duration: Any) -> Any:
 
 class StepSchedulerConfig(Section):
     global_batch_size: PositiveInt = 32
-    """Samples per optimizer step; pairs, for a preference method; packs, when packing is on."""
+    """Samples per optimizer step; pairs, for a preference method; prompts, for one that samples; packs, when packing
+    is on."""
     local_batch_size: PositiveInt | Literal["auto"] = "auto"
     """Samples or pairs per micro-batch. `auto` fills `token_budget`."""
     token_budget: PositiveInt | None = None
@@ -150,7 +152,7 @@ class CheckpointConfig(Section):
     keep_last: PositiveInt | None = 2
     """`null` keeps all."""
     keep_best: bool = False
-    """Also save and keep the checkpoint with the lowest validation loss."""
+    """Also save and keep the checkpoint with the best `evaluation.best_metric`, and write its model to `best/`."""
 
 
 class PeftConfig(Section):
@@ -205,6 +207,9 @@ class Config(Section):
     validation_dataset: DatasetConfig | tuple[DatasetConfig, ...] | None = None
     """It is read as `dataset` is, except for the keys that it sets. Never shuffled or packed, and without `weight`
     and `validation_share`."""
+    evaluation: EvaluationConfig | None = None
+    """Absent: validation gives the loss alone, and does not run before the first step."""
+    generation: GenerationConfig = GenerationConfig()
     step_scheduler: StepSchedulerConfig = StepSchedulerConfig()
     distributed: DistributedConfig = DistributedConfig()
     dist_env: DistEnvConfig = DistEnvConfig()
@@ -230,6 +235,19 @@ class Config(Section):
     def validation_datasets(self) -> tuple[DatasetConfig, ...]:
         return _as_tuple(self.validation_dataset or ())
 
+    @property
+    def row_kind(self) -> RowKind:
+        kind = RowKind.of(self.method)
+        return kind._replace(keeps_cells=True) if self.evaluation and self.evaluation.of_replies else kind
+
+    @property
+    def generates(self) -> bool:
+        return self.row_kind.keeps_cells
+
+    @property
+    def best_metric(self) -> str:
+        return (self.evaluation or EvaluationConfig()).best_metric
+
     @field_validator("validation_dataset", mode="before")
     @classmethod
     def _is_read_as_the_training_data(cls, sections: Any, info: ValidationInfo) -> Any:
@@ -253,9 +271,19 @@ class Config(Section):
             raise ValueError("checkpoint.keep_best needs checkpoint.enabled: true")
         if self.peft and self.peft.use_dora and self.distributed.tp_size > 1:
             raise ValueError("peft.use_dora needs each weight's whole rows. Use distributed.tp_size=1, or plain LoRA")
-        if self.packed_sequence.packed_sequence_size and (kind := RowKind.of(self.method)) != PLAIN_ROWS:
-            rows = "pairs" if kind.pairs else "KTO's rows"
+        if self.packed_sequence.packed_sequence_size and not (kind := self.row_kind).is_plain:
+            rows = "pairs" if kind.pairs else "prompts" if kind.prompts else "KTO's rows"
             raise ValueError(f"packed_sequence does not take {rows}, which run without padding anyway. Remove it")
+        if self.evaluation and not (self.validation_dataset or any(data.validation_share for data in self.datasets)):
+            raise ValueError("evaluation needs a validation_dataset, or dataset.validation_share")
+        if self.evaluation and self.evaluation.metrics and self.method.name == "reward":
+            raise ValueError("evaluation.metrics are of text, and a reward model writes none. Remove them")
+        if self.evaluation and "token_accuracy" in self.evaluation.metrics and self.row_kind.prompts:
+            raise ValueError(
+                "evaluation.metrics: token_accuracy needs the data's replies, which this method leaves out"
+            )
+        if self.generation.vllm and not self.generates:
+            raise ValueError("generation.vllm has nothing to sample: it is for rollouts and for evaluation.metrics")
         if self.lr_scheduler.min_lr > self.optimizer.lr:
             raise ValueError(f"lr_scheduler.min_lr is above optimizer.lr. Use at most {self.optimizer.lr}")
         return self

@@ -30,7 +30,7 @@ class Corpus:
     train: Mix
     validation: Mix | None
     longest: int
-    """Tokens in the longest sample of either, or `longest_joined` if that is more."""
+    """Tokens in the longest sample of either, or in the longest that the run makes itself."""
     longest_joined: int
     """KTO puts any reply after any prompt, and cuts that to `dataset.max_length` and the model's positions."""
     chat_template: str | None
@@ -84,7 +84,7 @@ def load_corpus(
     parts, held_out, templates = [], [], set()
     for job in train_jobs:
         store, label = _open(job), job.source.label
-        kept, held = _hold_out(store, job.config, seed)
+        kept, held = _hold_out(store, job.config, seed, kind)
         part = _part(label, store, kept, pairs, job.config.shuffle)
         parts.append(_packed(part, pack_size, seed) if pack_size else part)
         if len(held):
@@ -132,7 +132,11 @@ def _open(job: Preparation) -> TokenStore:
     how = " (detected)" if job.config.format == "auto" else ""
     if summary.format not in ("text", "tokenized", "megatron"):
         how += ", with the chat template" if summary.used_chat_template else ", joined without a chat template"
-    given = f"{len(store) // 2:,} pairs" if job.kind.pairs else f"{len(store):,} samples"
+    given = (
+        f"{len(store) // 2:,} pairs"
+        if job.kind.pairs
+        else f"{len(store):,} {'prompts' if job.kind.prompts else 'samples'}"
+    )
     logger.info("%s: format %s%s; %s rows give %s.", label, summary.format, how, f"{summary.rows:,}", given)
     for remark in summary.remarks:
         logger.info("%s", remark)
@@ -143,14 +147,16 @@ def _open(job: Preparation) -> TokenStore:
     return store
 
 
-def _hold_out(store: TokenStore, config: DatasetConfig, seed: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _hold_out(
+    store: TokenStore, config: DatasetConfig, seed: int, kind: RowKind
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The samples to train on, and those to validate on. The samples of one row stay together."""
     held = np.zeros(len(store), dtype=bool)
     if config.validation_share:
         rows = np.unique(store.rows)
         count = max(1, round(len(rows) * config.validation_share))
         held = np.isin(store.rows, rows[permutation(len(rows), seed, "hold out")[:count]])
-        if not store.label_counts[~held].any():
+        if not (store.lengths if kind.prompts else store.label_counts)[~held].any():
             raise UserError(f"dataset.validation_share leaves nothing of {config.origin} to train on. Lower it.")
     return np.flatnonzero(~held), np.flatnonzero(held)
 

@@ -42,7 +42,11 @@ def passages(sample: Sample, tokenizer: PreTrainedTokenizerBase | None) -> Itera
     for labelled, run in groupby(tokens, key=lambda token: token[1] != IGNORE_INDEX):
         ids = [token_id for token_id, _ in run]
         passage = str(ids) if tokenizer is None else str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
-        if (excess := len(passage) - _LONGEST_PASSAGE) > 100:
-            half = _LONGEST_PASSAGE // 2
-            passage = f"{passage[:half]} [{excess:,} more characters] {passage[-half:]}"
-        yield "\n".join(map(printable, passage.split("\n"))), labelled
+        yield shortened(passage), labelled
+
+
+def shortened(text: str) -> str:
+    if (excess := len(text) - _LONGEST_PASSAGE) > 100:
+        half = _LONGEST_PASSAGE // 2
+        text = f"{text[:half]} [{excess:,} more characters] {text[-half:]}"
+    return "\n".join(map(printable, text.split("\n")))

@@ -3,10 +3,10 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.config.dataset import DatasetConfig
@@ -14,11 +14,12 @@ from meshtune.components.config.method import RowKind
 from meshtune.components.data.formats.columns import ColumnTemplate, Record
 from meshtune.components.data.formats.converter import Converter
 from meshtune.components.data.formats.examples import Chat, Document, Example, Message
+from meshtune.components.data.formats.prompts import before_last_reply
 from meshtune.components.data.reading.own_code import call_target
 from meshtune.components.data.reading.rows import BrokenRow, DataFile, Reading
 from meshtune.components.data.reading.sources import READERS, ending, find_source, read_file
 from meshtune.components.data.reading.text_files import bounded_lines, open_text
-from meshtune.components.data.sample import IGNORE_INDEX, Sample
+from meshtune.components.data.sample import Sample
 from meshtune.components.data.tokenizing.chat_template import Templates
 from meshtune.components.data.tokenizing.labelling import Labeller
 from meshtune.components.errors import UserError
@@ -44,7 +45,8 @@ class Prompter:
     ) -> None:
         """`system` replaces the run's system prompt."""
         labelling = dataset.model_copy(update={"train_on": "last_reply"})
-        self._labeller = Labeller(labelling, "dataset", tokenizer, chat_template)
+        self._labeller = Labeller(labelling, "dataset", tokenizer, chat_template, kind.prompts)
+        self._is_open_ended = kind.prompts
         self._template = ColumnTemplate(dataset.prompt or "{prompt}", "dataset.prompt")
 
         # The rows show what the config does not: the detected format, and a system prompt that they bring along.
@@ -79,8 +81,10 @@ class Prompter:
             return self._tokens(Document(turns[-1]["content"])).input_ids[:-1].tolist()  # Less its EOS.
         system = self._system_prompt(record or Record({}))
         opening = [{"role": "system", "content": system}] if system.strip() else []
-        chat = Chat([*opening, *turns, self._any_reply], separator=self._separator, options=self._options)
-        return before_last_reply(self._tokens(chat))
+        chat = Chat([*opening, *turns], separator=self._separator, options=self._options)
+        if self._is_open_ended:
+            return self._tokens(chat).input_ids.tolist()
+        return before_last_reply(self._tokens(replace(chat, messages=[*chat.messages, self._any_reply])))
 
     def read(self, path: Path) -> list[Prompt]:
         """A prompt per line of a text file, or per row of a table that has the template's columns."""
@@ -125,13 +129,6 @@ class Prompter:
 
     def _tokens(self, example: Chat | Document) -> Sample:
         return self._labeller.finish([self._labeller.draft(example)])[0]
-
-
-def before_last_reply(sample: Sample) -> list[int]:
-    """Empty for a sample that is labelled throughout."""
-    is_label = np.append(False, sample.labels != IGNORE_INDEX)
-    starts = np.flatnonzero(is_label[1:] & ~is_label[:-1])
-    return sample.input_ids[: starts[-1] if len(starts) else 0].tolist()
 
 
 def _first_examples(dataset: DatasetConfig, tokenizer: PreTrainedTokenizerBase, kind: RowKind) -> list[Example]:

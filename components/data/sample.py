@@ -19,7 +19,9 @@ class Sample:
     origin: str = ""
     """Where the user finds it, such as `train.csv:17`."""
     rating: float = 0.0
-    """What its row says of it: KTO's label as 1 or 0, or a pair's margin."""
+    """How good it is: KTO's label as 1 or 0, a pair's margin, or a rollout's advantage."""
+    row: str = ""
+    """What rewards and metrics need of its row, as the JSON of a `KeptRow`."""
 
     def __len__(self) -> int:
         return len(self.input_ids)

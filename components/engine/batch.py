@@ -26,6 +26,10 @@ class Batch(NamedTuple):
     """Whether the loss is a sum over the groups. It may then be given any few of them, which saves a forward pass."""
     divergence: Divergence | None = None
     """In the place of `loss`: how the model is compared with the engine's teacher at each label."""
+    temperature: float = 1
+    """The scores are those of the logits divided by it."""
+    needs_scores: bool = True
+    """False for a loss whose value and slopes are the same at any scores. They are then not computed."""
 
     def means(self, scores: list[Tensor]) -> dict[str, float]:
         assert self.loss is not None

@@ -19,7 +19,8 @@ from meshtune.components.data.sample import Sample
 from meshtune.components.engine.batch import Batch, StepResult
 from meshtune.components.engine.layout_check import check_layout
 from meshtune.components.engine.probe import Probe
-from meshtune.components.engine.scores import Scores, SlopeWeighted
+from meshtune.components.engine.replica import Replica
+from meshtune.components.engine.scores import CountingHits, Scores, SlopeWeighted
 from meshtune.components.engine.teacher import Teacher
 from meshtune.components.errors import UserError
 from meshtune.components.launch.allocator import keep_freed_memory
@@ -61,6 +62,7 @@ class Engine:
         tp_plan, pipeline = check_layout(model, distributed, mesh, probe)
         self.sharder, self.step = parallelize(model, distributed, mesh, dtype, tp_plan, pipeline, compile_blocks)
         self.splitter = replace(splitter, flat=path.flat)
+        self.replica = Replica(source, path, peft, self.sharder)
         self._teacher: Teacher | None = None
         if optimizer is not None:
             # A pipeline stage may have nothing to train, and an optimizer refuses an empty list.
@@ -81,25 +83,30 @@ class Engine:
         self._teacher = Teacher(teacher.step, self.mesh)
         self.splitter = replace(self.splitter, flat=self.splitter.flat and teacher.splitter.flat)
 
-    def score(self, samples: Sequence[Sample], group_size: int = 1) -> list[Tensor]:
+    def score(self, samples: Sequence[Sample], group_size: int = 1, temperature: float = 1) -> list[Tensor]:
         """The log-probabilities of each sample's labels."""
-        scores = Scores(samples, self.mesh)
+        scores = Scores(samples, self.mesh, temperature)
         if any(scores.counts):
             self.step.evaluate(self._split(samples, group_size)[self.mesh.dp_rank], scores)
         return scores.gathered()
 
-    def evaluate(self, batch: Batch) -> dict[str, float]:
+    def evaluate(self, batch: Batch, count_hits: bool = False) -> dict[str, float]:
         """The sums of a batch that has no `loss` of scores."""
         own = self._split(batch.samples, 1)[self.mesh.dp_rank]
         taught = self._taught(batch, own)
-        loss_sum = self.step.evaluate(own, taught or cross_entropy)
-        return {name: total.item() for name, total in {"loss": loss_sum, **(taught.sums() if taught else {})}.items()}
+        counting = CountingHits(taught or cross_entropy, self.mesh) if count_hits else None
+        sums = {"loss": self.step.evaluate(own, counting or taught or cross_entropy)}
+        sums |= (taught.sums() if taught else {}) | (counting.sums() if counting else {})
+        return {name: total.item() for name, total in sums.items()}
 
     def forward_backward(self, batch: Batch, seed: Sequence[int]) -> StepResult:
         """Leaves the gradients of the batch's loss. `seed` is for dropout."""
         by_rank = self._split(batch.samples, batch.group_size)
         own, everyones, tokens = by_rank[self.mesh.dp_rank], list(chain(*by_rank)), sum(map(len, batch.samples))
-        score = partial(self.score, group_size=batch.group_size)
+        if not everyones:  # No label asks for a pass.
+            self.sharder.set_zero_gradients()
+            return StepResult(0.0, 0.0, tokens, 0, 0, 0, {})
+        score = partial(self.score, group_size=batch.group_size, temperature=batch.temperature)
         weighted = SlopeWeighted(batch, everyones, self.mesh, score) if batch.loss else None
         taught = self._taught(batch, own)
         with self._seeded(seed):

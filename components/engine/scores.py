@@ -16,28 +16,46 @@ from torch import Tensor
 from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.data.sample import Sample
 from meshtune.components.engine.batch import Batch
-from meshtune.components.loss.cross_entropy import cross_entropy_sum, log_probs
-from meshtune.components.loss.lazy_logits import LazyLogits
+from meshtune.components.loss.cross_entropy import cross_entropy_sum, likeliest_tokens, log_probs
+from meshtune.components.loss.lazy_logits import LazyLogits, at_temperature
 from meshtune.components.model.forward_context import on_device
+from meshtune.components.model.language_model import Objective
 from meshtune.components.parallel.mesh import Mesh
 
 
 class Scores:
     """An objective that notes the log-probability of each label of a global batch, on the rank that predicts it."""
 
-    def __init__(self, samples: Sequence[Sample], mesh: Mesh) -> None:
+    def __init__(self, samples: Sequence[Sample], mesh: Mesh, temperature: float) -> None:
         self.counts, self._mesh = [sample.num_label_tokens for sample in samples], mesh
+        self._temperature = temperature
         self.own = torch.zeros(sum(self.counts), dtype=torch.float64, device=mesh.device)
 
     def __call__(self, logits: Tensor | LazyLogits, micro_batch: MicroBatch) -> Tensor:
         arrays = micro_batch.labels[:, 1], micro_batch.label_rows, micro_batch.requests[:, 2]
         targets, rows, numbers = (on_device(array, logits.device) for array in arrays)
-        self.own[numbers] = log_probs(logits, targets)[rows].double()
+        self.own[numbers] = log_probs(at_temperature(logits, self._temperature), targets)[rows].double()
         return torch.zeros((), device=logits.device)
 
     def gathered(self) -> list[Tensor]:
         """Each sample's, on every rank."""
         return list(self._mesh.total(self.own).cpu().split(self.counts))
+
+
+class CountingHits:
+    """Another objective, which also counts the labels that are the model's likeliest token."""
+
+    def __init__(self, objective: Objective, mesh: Mesh) -> None:
+        self._objective, self._mesh = objective, mesh
+        self._hits = torch.zeros((), dtype=torch.float64, device=mesh.device)
+
+    def __call__(self, logits: Tensor | LazyLogits, micro_batch: MicroBatch) -> Tensor:
+        targets, counts = on_device(micro_batch.labels[:, 1:].T, logits.device)
+        self._hits += (counts * (likeliest_tokens(logits) == targets)).sum()
+        return self._objective(logits, micro_batch)
+
+    def sums(self) -> dict[str, Tensor]:
+        return {"token_accuracy": self._mesh.total(self._hits)}
 
 
 class SlopeWeighted:
@@ -46,7 +64,7 @@ class SlopeWeighted:
     def __init__(
         self, batch: Batch, everyones: Sequence[MicroBatch], mesh: Mesh, score: Callable[[list[Sample]], list[Tensor]]
     ) -> None:
-        self._batch, self._scores = batch, Scores(batch.samples, mesh)
+        self._batch, self._scores = batch, Scores(batch.samples, mesh, batch.temperature)
         self._cp_group = mesh.cp_group if mesh.cp_size > 1 else None
         counts = self._scores.counts
         self._starts = np.cumsum([0, *counts])
@@ -54,9 +72,13 @@ class SlopeWeighted:
         self._slopes = np.zeros(len(self._group_of), np.float32)
 
         spread = np.bincount(np.concatenate(list(map(self._groups_in, everyones))), minlength=len(counts))
-        self._is_whole = (spread[: len(counts) // batch.group_size] == 1) & batch.is_separable
+        is_whole = spread[: len(counts) // batch.group_size] == 1
+        self._is_whole = is_whole & batch.is_separable & batch.needs_scores
         ahead = self._samples_of(np.flatnonzero(~self._is_whole))
-        self._ahead = dict(zip(ahead, score([batch.samples[index] for index in ahead]), strict=True)) if ahead else {}
+        if ahead and batch.needs_scores:
+            self._ahead = dict(zip(ahead, score([batch.samples[index] for index in ahead]), strict=True))
+        else:
+            self._ahead = {index: torch.zeros(counts[index], dtype=torch.float64) for index in ahead}
         self._set_slopes(self._ahead)
 
     def __call__(self, logits: Tensor | LazyLogits, micro_batch: MicroBatch) -> Tensor:
@@ -69,6 +91,7 @@ class SlopeWeighted:
             self._set_slopes({index: scores[index] for index in self._samples_of(groups[self._is_whole[groups]])})
         weights = np.bincount(micro_batch.label_rows, self._slopes[micro_batch.requests[:, 2]]).astype(np.float32)
         targets = on_device(micro_batch.labels[:, 1], logits.device)
+        logits = at_temperature(logits, self._batch.temperature)
         return cross_entropy_sum(logits, targets, on_device(weights, logits.device))
 
     def means(self) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -15,7 +16,8 @@ _SECONDS_TO_ESTIMATE_FROM = 3600
 
 
 class ConsoleLogger:
-    def __init__(self, steps_done: int, total_steps: int) -> None:
+    def __init__(self, steps_done: int, total_steps: int, task_metrics: Sequence[str] = ()) -> None:
+        self._task_metrics = task_metrics
         self._total_steps, self._time_left = total_steps, TimeRemainingColumn(table_column=Column(no_wrap=True))
         self._bar = Progress(
             "step",
@@ -35,7 +37,9 @@ class ConsoleLogger:
 
     def log(self, metrics: Metrics) -> None:
         step = int(metrics["step"])
-        own = "".join(f"  {name} {value:.3f}" for name, value in headline(metrics, "val_loss" in metrics).items())
+        shown = {name: metrics[name] for name in self._task_metrics if name in metrics}
+        shown |= headline(metrics, "val_loss" in metrics)
+        own = "".join(f"  {name} {value:.3f}" for name, value in shown.items())
         if "val_loss" in metrics:
             logger.info("step %d/%d  val_loss %.4f%s", step, self._total_steps, metrics["val_loss"], own)
             return

@@ -41,6 +41,22 @@ def log_probs(logits: Tensor | LazyLogits, targets: Tensor) -> Tensor:
     return -torch.cat([losses(chunk, targets[rows], None, logits.transform, head.group)[0] for rows, chunk in chunks])
 
 
+@torch.no_grad()
+def likeliest_tokens(logits: Tensor | LazyLogits) -> Tensor:
+    if isinstance(logits, Tensor):
+        return logits.argmax(1)
+    head = logits.own_head()
+    chunks = logits_in_chunks(logits.hidden, head, False, CHUNK_ROWS[logits.device.type])
+    values, tokens = map(torch.cat, zip(*(chunk.max(1) for _, chunk in chunks), strict=True))
+    if head.group is None:
+        return tokens
+    largest = values.clone()
+    dist.all_reduce(largest, dist.ReduceOp.MAX, head.group)
+    tokens = torch.where(values == largest, tokens + head.first, len(logits.weight))
+    dist.all_reduce(tokens, dist.ReduceOp.MIN, head.group)
+    return tokens
+
+
 def _losses(logits: Tensor, targets: Tensor) -> Tensor:
     if logits.ndim == 1:  # A scalar head's outputs take the place of log-probabilities.
         return -logits.float()

@@ -69,6 +69,13 @@ class LazyLogits(NamedTuple):
         return Head(weight.to_local(), bias.to_local() if isinstance(bias, DTensor) else None, first, mesh.get_group())
 
 
+def at_temperature(logits: Tensor | LazyLogits, temperature: float) -> Tensor | LazyLogits:
+    if isinstance(logits, Tensor):
+        return logits if temperature == 1 else logits.float() / temperature
+    scale, cap = logits.transform
+    return logits._replace(transform=LogitTransform(scale / temperature, cap and cap / temperature))
+
+
 def logits_in_chunks(hidden: Tensor, head: Head, compiled: bool, most_rows: int) -> Iterator[tuple[slice, Tensor]]:
     """Some rows and their logits, which the next chunk's overwrite."""
     count, weight = max(1, len(hidden)), head.weight

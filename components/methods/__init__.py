@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from meshtune.components.config.generation import GenerationConfig
 from meshtune.components.config.method import MethodConfig
 from meshtune.components.data.corpus import Corpus
 from meshtune.components.data.sample import Sample
@@ -23,6 +24,8 @@ class Method:
     """The model as it is now. Each call is a forward pass."""
     max_length: int
     """For samples that the method makes itself."""
+    generation: GenerationConfig = GenerationConfig()  # noqa: RUF009  It is frozen.
+    """How the samples came about, if they are rollouts."""
 
     uses_scores = True
     """False where the loss is a sum over the labels that the engine knows: a cross-entropy or a divergence."""

@@ -52,6 +52,8 @@ class ForwardContext:
         """This rank's tokens that something is predicted from. None stands for all of them."""
         self.occurrences: NDArray[np.int64] = np.empty(0, np.int64)
         """How many samples each of this rank's tokens stands for."""
+        self.cache: Callable[..., Tensor | None] | None = None
+        """While sampling: it is shown each attention's inputs, and gives the output once it holds the prompts."""
         self._memo: dict[Hashable, Any] = {}
 
     def gather(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -36,7 +36,7 @@ def parallelize(
     inventory = Inventory({name: tensor.shape for name, tensor in stock.state_dict().items()})
     _store_frozen_weights_as(dtype, stock)
     local_share = split_the_work(model, mesh, tp_plan, config.splits_sequence, context_parallel=mesh.cp_size > 1)
-    _fit_expert_kernel(stock)
+    fit_expert_kernel(stock)
     for block in blocks(stock).values():
         if compile_blocks:
             wrappers.compile_forward(block)
@@ -73,7 +73,7 @@ def _store_frozen_weights_as(dtype: torch.dtype, model: nn.Module) -> None:
             parameter.data = parameter.data.to(dtype)
 
 
-def _fit_expert_kernel(model: PreTrainedModel) -> None:
+def fit_expert_kernel(model: PreTrainedModel) -> None:
     """The grouped matmul needs rows of whole 16-byte words, which a small or cut expert may not have."""
     experts = [shards.local(module.down_proj) for module in model.modules() if is_experts(module)]
     if any(size % 8 for weight in experts for size in weight.shape[1:]):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from meshtune.components.model.build import allocate
 from meshtune.components.model.language_model import LanguageModel
@@ -86,12 +87,27 @@ class Sharder:
                 shards.fill(self.tensors[name], whole)
         self.after_update()
 
-    def whole(self, name: str, dtype: torch.dtype | None = None, gradient: bool = False) -> Tensor:
-        """A weight, or its gradient. A collective; valid on rank 0."""
+    def whole(
+        self, name: str, dtype: torch.dtype | None = None, gradient: bool = False, to_all: bool = False
+    ) -> Tensor:
+        """A copy of a weight, or of its gradient. A collective; valid on rank 0, or with `to_all` on every rank."""
         weight, values = self.everything[name], None
         if self.is_first_holder(name):
             values = self.trainable[name].grad if gradient else weight
-        return shards.gather(weight, values, self.mesh, dtype).view(self.shapes[name])
+        return shards.gather(weight, values, self.mesh, dtype, to_all).view(self.shapes[name])
+
+    def everywhere(self, name: str, dtype: torch.dtype | None) -> Tensor:
+        """A whole weight on every rank, which is no copy where each has it already. A collective."""
+        weight = self.everything[name]
+        if self.mesh.pp_size > 1 or isinstance(weight, DTensor):
+            return self.whole(name, dtype, to_all=True)
+        return weight.detach().to(dtype or weight.dtype)
+
+    def set_zero_gradients(self) -> None:
+        """In the place of a step's passes."""
+        for name, shard in self.trainable.items():
+            shard.data = shards.local(self.tensors[name])
+            shard.grad = torch.zeros_like(shard)
 
     def gradient_norm(self) -> Tensor:
         """The whole model's, with each element counted once, whatever meshes the weights are on."""

@@ -1,5 +1,7 @@
 """A rank's part of a tensor, whichever sharder and plan split it. The DTensor is the only record of placement."""
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -41,17 +43,19 @@ def fill(tensor: Tensor, whole: Tensor) -> None:
         local(tensor).copy_(whole.view(tensor.shape)[box(tensor)])
 
 
-def gather(tensor: Tensor, values: Tensor | None, mesh: Mesh, dtype: torch.dtype | None = None) -> Tensor:
-    """A whole copy of `values`, which is split as `tensor` is. A collective, whose result is valid on rank 0.
+def gather(
+    tensor: Tensor, values: Tensor | None, mesh: Mesh, dtype: torch.dtype | None = None, to_all: bool = False
+) -> Tensor:
+    """A whole copy of `values`, which is split as `tensor` is. A collective.
 
-    A rank that has no values to give passes None.
+    The result is valid on rank 0, or with `to_all` on every rank. A rank that has no values to give passes None.
     """
     whole = torch.zeros(tensor.shape, dtype=dtype or tensor.dtype, device=mesh.device)
     if values is not None and local(values).numel() and is_first_replica(tensor, mesh):
         whole[box(tensor)] = local(values)
     if mesh.world_size > 1:
         # One rank has each byte and the others have zeros, so the sum is exact for every dtype and uneven split.
-        dist.reduce(whole.view(-1).view(torch.uint8), dst=0)
+        (dist.all_reduce if to_all else partial(dist.reduce, dst=0))(whole.view(-1).view(torch.uint8))
     return whole
 
 

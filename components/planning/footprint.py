@@ -40,6 +40,7 @@ class Memory(NamedTuple):
     optimizer: float
     activations: float
     buffers: float
+    sampling: float
     runtime: float
     peak: float
     checkpoint: float
@@ -161,7 +162,7 @@ class Footprint:
         resting = runtime + weights + optimizer
         peak = resting + max(gradients * gradients_stay + activations + at_head, gradients + at_end)
         saved = (_FP32 + self._setting.optimizer_bytes) * trained / dims.shard_size
-        return Memory(weights, gradients, optimizer, activations, max(at_head, at_end), runtime, peak, saved)
+        return Memory(weights, gradients, optimizer, activations, max(at_head, at_end), 0, runtime, peak, saved)
 
     def kept_by_block(self, config: DistributedConfig, load: Load, own: list[int]) -> list[float]:
         """What each block keeps of one micro-batch, unless it is recomputed."""

@@ -5,15 +5,21 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from meshtune.components.data.overview import shortened
 from meshtune.components.errors import UserError
 from meshtune.components.report import chart, summary
 from meshtune.components.report.run import Run, Series
 from meshtune.components.run import atomic
 from meshtune.components.run.folder import REPORT_HEADER, is_report
-from meshtune.components.run.metrics import ACCURACY, MARGIN, method_metrics
+from meshtune.components.run.metrics import ACCURACY, LENGTH, MARGIN, method_metrics
 
 _LOSSES = {"loss": "Loss", "val_loss": "Validation loss"}
 _OF_METHODS = {
+    "reward": "Reward",
+    LENGTH: "Reply length, tokens",
+    "entropy": "Entropy",
+    "kl": "KL divergence",
+    "completions/clipped_ratio": "Share of replies that are cut off",
     ACCURACY: "Pair accuracy",
     MARGIN: "Reward margin",
     "rewards/chosen": "Chosen reward",
@@ -57,6 +63,7 @@ def render(runs: Sequence[Run]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    templates.filters |= {"shortened": shortened, "number": chart.number}
     names = summary.names(runs)
     return REPORT_HEADER + templates.get_template("page.html").render(
         runs=runs,

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -19,6 +20,8 @@ from meshtune.components.run import atomic
 from meshtune.components.run.folder import RunFolder
 
 logger = logging.getLogger(__name__)
+
+_ROLLOUTS_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,13 @@ class Facts:
         atomic.write_text(path, json.dumps(asdict(self), indent=1))
 
 
+@dataclass(frozen=True)
+class ShownRollout:
+    prompt: str
+    completion: str
+    reward: float | None
+
+
 class Series(NamedTuple):
     steps: NDArray[np.int64]
     """Ascending, each once."""
@@ -58,6 +68,8 @@ class Run:
     config: dict[str, str]
     metrics: dict[str, Series]
     facts: Facts
+    rollouts: dict[int, list[ShownRollout]] = field(default_factory=dict)
+    """A few of the first step's and of the last one's."""
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
@@ -72,7 +84,12 @@ class Run:
             config = flattened(folder.read_config())
         with _left_out_if_damaged(folder.facts), suppress(FileNotFoundError):
             facts = TypeAdapter(Facts).validate_python(json.loads(folder.facts.read_bytes()))
-        return cls(folder.path, config, metrics, facts)
+        steps, rollouts = folder.rollout_steps(), {}
+        for step in steps[:1] + steps[1:][-1:]:
+            with _left_out_if_damaged(path := folder.rollout_file(step)), path.open("rb") as file:
+                lines = map(json.loads, islice(file, _ROLLOUTS_SHOWN))
+                rollouts[step] = TypeAdapter(list[ShownRollout]).validate_python(list(lines))
+        return cls(folder.path, config, metrics, facts, rollouts)
 
     @property
     def last_step(self) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 
 from meshtune.components.report.chart import number
 from meshtune.components.report.run import Run
+from meshtune.components.run.best import best_of
 from meshtune.components.run.metrics import headline
 
 Rows = dict[str, list[str]]
@@ -53,6 +54,7 @@ def figures(run: Run) -> dict[str, str]:
         "Last loss": number(values["loss"][-1]) if "loss" in values else "",
         "Last validation loss": number(values["val_loss"][-1]) if "val_loss" in values else "",
         **{f"Last {re.sub('^val_', 'validation ', name)}": number(value) for name, value in own.items()},
+        "Best step": _best_step(run),
         "Tokens": number(tokens) if tokens else "",
         "Time in steps": _duration(seconds) if seconds else "",
         "Tokens per second": number(tokens / seconds) if tokens and seconds else "",
@@ -89,6 +91,14 @@ def agreement(run: Run, first: Run) -> dict[str, str]:
             cells[heading] = f"{_share(gap)} at step {step:,}" if gap else "identical"
             cells.setdefault("Shared steps", f"{len(gaps.steps):,}")
     return dict(sorted(cells.items(), key=lambda cell: cell[0] == "Shared steps"))
+
+
+def _best_step(run: Run) -> str:
+    metric = run.config.get("evaluation.best_metric", "val_loss")
+    is_wanted = "evaluation.best_metric" in run.config or run.config.get("checkpoint.keep_best") == "true"
+    pairs = zip(*run.metrics[metric], strict=True) if is_wanted and metric in run.metrics else ()
+    best = best_of(({"step": step, metric: value} for step, value in pairs), metric)
+    return f"{best.step:,}, with {metric} {number(best.value)}" if best else ""
 
 
 def _method(run: Run) -> str:

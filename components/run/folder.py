@@ -35,6 +35,8 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.rows = self.path / "rows"
         self.final = self.path / "final"
+        self.best = self.path / "best"
+        self.rollouts = self.path / "rollouts"
         self.facts = self.path / "run_facts.json"
         self.report = self.path / "report.html"
         # The system releases this lock when its process ends, however it ends.
@@ -75,7 +77,7 @@ class RunFolder:
 
     def check_is_writable(self) -> None:
         """Before the work. A resumed run's lock file may well be writable in a folder that is not."""
-        for path in filter(os.path.lexists, (self.path, self.checkpoints, self.final)):
+        for path in filter(os.path.lexists, (self.path, self.checkpoints, self.final, self.rollouts)):
             if not os.access(path, os.R_OK | os.W_OK | os.X_OK):
                 raise UserError(
                     f"output_dir: cannot write to {path}. Change its permissions, or choose another output_dir and "
@@ -89,6 +91,13 @@ class RunFolder:
         """Newest first. One that is still being written, or that was set aside, has another name."""
         steps = [re.fullmatch(r"step_(\d+)", path.name) for path in self.checkpoints.glob("step_*")]
         return [self.checkpoint(step) for step in sorted((int(match[1]) for match in steps if match), reverse=True)]
+
+    def rollout_file(self, step: int) -> Path:
+        return self.rollouts / f"step_{step}.jsonl"
+
+    def rollout_steps(self) -> list[int]:
+        steps = (re.fullmatch(r"step_(\d+)\.jsonl", path.name) for path in self.rollouts.glob("step_*"))
+        return sorted(int(match[1]) for match in steps if match)
 
     def read_metrics(self) -> list[dict[str, float]]:
         return parse_metrics(self.metrics.read_bytes(), self.metrics)
@@ -105,11 +114,7 @@ class RunFolder:
         return self.read_config() if _starts_with(self.config, _CONFIG_HEADER) else None
 
     def final_facts(self) -> dict[str, Any]:
-        """Which weights `final/` holds. Empty if there is none, or if no run wrote it."""
-        try:
-            return json.loads((self.final / "training.json").read_text())
-        except (OSError, ValueError):
-            return {}
+        return model_facts(self.final)
 
     def results(self) -> list[Path]:
         """What starting afresh would destroy."""
@@ -130,6 +135,10 @@ class RunFolder:
         ):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
         metrics = (checkpoint / "metrics.jsonl").read_text(encoding="utf-8") if checkpoint else ""
+        if model_facts(self.best).get("step", -1) > (-1 if overwrite else step):
+            atomic.discard(self.best) if overwrite else _set_aside(self.best)
+        for later in filter(step.__lt__, self.rollout_steps()):
+            self.rollout_file(later).unlink()
         if overwrite:
             atomic.discard(self.final)
         elif self.final.is_dir() and self.final_facts().get("step", math.inf) > step:
@@ -149,6 +158,14 @@ class RunFolder:
             self.report.unlink()
         atomic.write_text(self.metrics, metrics)
         atomic.write_text(self.config, _CONFIG_HEADER + config_yaml)
+
+
+def model_facts(folder: Path) -> dict[str, Any]:
+    """Which weights `final/` or `best/` holds. Empty if there is none, or if no run wrote it."""
+    try:
+        return json.loads((folder / "training.json").read_text())
+    except (OSError, ValueError):
+        return {}
 
 
 def usable_path(path: str | Path, key: str) -> Path:

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 Metrics = Mapping[str, float]
 """One line: a training step's, or a validation's."""
 
-ACCURACY, MARGIN = "rewards/accuracies", "rewards/margins"
+ACCURACY, MARGIN, LENGTH = "rewards/accuracies", "rewards/margins", "completions/mean_length"
 _OF_EVERY_METHOD = (
     *("step", "epoch", "loss", "grad_norm", "lr", "num_tokens", "num_label_tokens", "num_computed_tokens"),
     *("step_seconds", "tokens_per_second", "tflops", "mfu", "peak_memory_gib", "peak_reserved_gib"),
@@ -78,7 +78,10 @@ def headline(metrics: Metrics, validation: bool) -> dict[str, float]:
     prefix = "val_" if validation else ""
     if prefix + ACCURACY in metrics:
         names = {prefix + ACCURACY: f"{prefix}accuracy", prefix + MARGIN: f"{prefix}margin"}
+    elif prefix + "reward" in metrics and prefix + LENGTH in metrics:
+        names = {prefix + "reward": f"{prefix}reward", prefix + LENGTH: f"{prefix}length"}
     else:
         own = [key for key in method_metrics(metrics) if key.startswith("val_") == validation]
+        own = [key for key in own if not key.startswith("val_completions/")]
         names = {key: printable(key) for key in own[:_MOST_IN_A_HEADLINE]}
     return {name: metrics[key] for key, name in names.items() if isinstance(metrics.get(key), int | float)}

@@ -50,9 +50,10 @@ Mix = tuple[Part, ...]
 class GlobalBatches:
     """`batches[step]` is a pure function of the data, the seed and the step. Steps and epochs count from 1."""
 
-    def __init__(self, data: Mix, batch_size: int, seed: int) -> None:
-        self._parts, self._batch_size, self._seed = data, batch_size, seed
-        self.steps_per_epoch = -(-sum(part.quota for part in data) // batch_size)
+    def __init__(self, data: Mix, batch_size: int, seed: int, repeats: int = 1) -> None:
+        """Each batch is that of `repeats` steps in a row."""
+        self._parts, self._batch_size, self._seed, self.repeats = data, batch_size, seed, repeats
+        self.steps_per_epoch = -(-sum(part.quota for part in data) // batch_size) * repeats
         self._order: tuple[int, NDArray[np.int64]] | None = None
 
     def epoch(self, step: int) -> int:
@@ -64,7 +65,7 @@ class GlobalBatches:
         epoch = self.epoch(step)
         if self._order is None or self._order[0] != epoch:
             self._order = epoch, self._epoch_order(epoch)
-        start = (step - 1) % self.steps_per_epoch * self._batch_size
+        start = (step - 1) % self.steps_per_epoch // self.repeats * self._batch_size
         batch = self._order[1][start : start + self._batch_size].tolist()
         return [sample for place, unit in batch for sample in self._parts[place].unit(unit)]
 

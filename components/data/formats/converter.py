@@ -15,6 +15,7 @@ from meshtune.components.data.formats.columns import ColumnTemplate, Record, is_
 from meshtune.components.data.formats.examples import Chat, Example, Pair
 from meshtune.components.data.formats.messages import parse_chat
 from meshtune.components.data.formats.pairs import PAIR_FORMATS, SIDES, holds_plain_text, holds_tokens
+from meshtune.components.data.formats.prompts import PROMPT_FORMATS, split_off_reply
 from meshtune.components.data.formats.ratings import Rating
 from meshtune.components.data.formats.tool_calls import parse_tools
 from meshtune.components.data.formats.unused_columns import UnusedColumns
@@ -35,6 +36,8 @@ class Converted(NamedTuple):
     notes: set[str]
     """What the user should know about the row."""
     rating: float
+    kept: str = ""
+    """For `Sample.row`."""
 
 
 class Converter:
@@ -42,6 +45,7 @@ class Converter:
 
     def __init__(self, config: DatasetConfig, section: str, kind: RowKind) -> None:
         self._config, self._section, self._pairs = config, section, kind.pairs
+        self._kind = kind
         self._formats, self._judges_a_reply = _formats_of(kind), kind.rating == "label"
         sources = {key: getattr(config, key) for key in ("system", "prompt", "completion", "text", *SIDES, *_RATINGS)}
         self._templates = {
@@ -80,7 +84,8 @@ class Converter:
             cells = {column: cell for column, cell in cells.items() if column_key(column) not in self._ignored}
         record = Record(cells)
         name = self.format or self._choose(origin, record)
-        self._unused.check(origin, record, self._formats[name].has_turns and not self._judges_a_reply)
+        trains_replies = self._formats[name].has_turns and not (self._judges_a_reply or self._kind.prompts)
+        self._unused.check(origin, record, trains_replies)
         found = self._formats[name].convert(record, self._templates)
         examples = list(found) if isinstance(found, Pair) else [found]
         for index, example in enumerate(examples):
@@ -94,7 +99,13 @@ class Converter:
                 raise UserError(f"{key} is set, but {origin} is {name} data, with no turns. Remove it.")
             elif isinstance(example, Sample) and self._config.shifted_labels:
                 examples[index] = with_aligned_labels(example, record.notes)
-        return Converted(examples, record.notes, self._rating.of(record) if self._rating else 0.0)
+        converted = Converted(examples, record.notes, self._rating.of(record) if self._rating else 0.0)
+        if not self._kind.keeps_cells:
+            return converted
+        prompt, kept = split_off_reply(examples[0], record)
+        if self._kind.prompts and isinstance(prompt, Chat) and all(turn["role"] != "user" for turn in prompt.messages):
+            raise BrokenRow("the chat has no user's turn for the model to reply to")
+        return converted._replace(examples=[prompt] if self._kind.prompts else examples, kept=kept.dumps())
 
     def conclude(self) -> None:
         if self.format:
@@ -132,7 +143,8 @@ class Converter:
         if self._pairs:
             return [name for name in PAIR_FORMATS if name != "tokenized" and not (name == "openai" and self._is_worded)]
         if "prompt" in self._templates or "completion" in self._templates:
-            return ["squad", "prompt_completion"]
+            may_lack_reply = self._kind.prompts and "completion" not in self._templates
+            return ["squad", "prompt_completion", *["prompt"] * may_lack_reply]
         return ["text"] if "text" in self._templates else list(self._formats)
 
     def _set_chat_column(self, column: str) -> None:
@@ -169,7 +181,7 @@ class Converter:
             last = self._candidates[-1]
             needs = f"format {last} needs the columns {', '.join(map(repr, self._needed(last)))}"
             problem = "no format fits" if self.reading.detects else needs
-            cause = misfit.explain(record, self._section, self._templates, problem, chats, self._pairs)
+            cause = misfit.explain(record, self._section, self._templates, problem, chats, self._kind)
             raise UserError(f"{origin}: {cause}")
         used = [*self._needed(name), *self._formats[name].optional, *(self._rating.columns if self._rating else ())]
         self._system_columns = [
@@ -191,7 +203,7 @@ class Converter:
         return name
 
     def _check_pairing(self, origin: str, record: Record, name: str) -> None:
-        if not self._pairs and misfit.is_pair(Record(dict.fromkeys(self.unused_columns))):
+        if not (self._pairs or self._kind.prompts) and misfit.is_pair(Record(dict.fromkeys(self.unused_columns))):
             self.hint = f" {misfit.USE_DPO}"
             self.reading.warn(f"{origin} has a chosen and a rejected reply, which are not used.{self.hint}")
         # Replies that happen to start alike would pass for texts that start with their prompt.
@@ -206,6 +218,8 @@ class Converter:
 def _formats_of(kind: RowKind) -> dict[str, Format]:
     if kind.pairs:
         return PAIR_FORMATS
+    if kind.prompts:
+        return PROMPT_FORMATS
     return {name: found for name, found in FORMATS.items() if not (kind.rating and name in _UNRATED)}
 
 
@@ -224,9 +238,14 @@ def check_method(config: DatasetConfig, section: str, kind: RowKind) -> None:
     if kind.rating == "label" and (config.text or config.train_on == "all" or config.format in _UNRATED):
         key = "text" if config.text else "train_on" if config.train_on == "all" else "format"
         raise UserError(f"{section}.{key} leaves no prompt with a reply, which KTO's label has to judge. Remove it.")
+    if kind.prompts and (config.text or config.format in ("text", "megatron")):
+        key = "text" if config.text else "format"
+        raise UserError(f"{section}.{key} is for documents, but the method needs prompts. Use {section}.prompt.")
+    if config.format == "prompt" and not kind.prompts:
+        raise UserError(f"{section}.format: prompt has no replies to train on. It is for method.name: grpo.")
     keys = ("completion", "text") if pairs else SIDES
     wrong = [f"{key} is set" for key in keys if getattr(config, key) is not None]
-    if config.format != "auto" and config.format not in (PAIR_FORMATS if pairs else (*FORMATS, "megatron")):
+    if config.format != "auto" and config.format not in (PAIR_FORMATS if pairs else (*FORMATS, "megatron", "prompt")):
         wrong.append(f"format is {config.format}")
     if wrong and pairs:
         raise UserError(f"{section}.{wrong[0]}, which is not for pairs. {misfit.needs_pairs(section)}")

@@ -1,5 +1,6 @@
 """What to tell a user whose rows fit no format. A hint that is followed has to give a run that makes sense."""
 
+from meshtune.components.config.method import RowKind
 from meshtune.components.data.dialects import MEDIA_KEYS, is_turn
 from meshtune.components.data.formats.columns import Record, Templates, is_empty
 from meshtune.components.data.formats.pairs import OPENAI_SIDES, SIDES
@@ -13,7 +14,7 @@ USE_DPO = "To train on preference pairs, set method.name: dpo, or method.pairs: 
 
 
 def explain(
-    record: Record, section: str, templates: Templates, problem: str, whole_chats: list[str], pairs: bool
+    record: Record, section: str, templates: Templates, problem: str, whole_chats: list[str], kind: RowKind
 ) -> str:
     """`whole_chats` are the columns that hold both a prompt and a reply."""
     found = f"The columns are: {', '.join(map(excerpt, list(record.cells)[:30])) or 'none'}."
@@ -26,8 +27,11 @@ def explain(
                 hint = "Write {{ and }} for braces that are text."
             return f"{section}.{key} names the column {missing[0]!r}, which is not there. {found} {hint}"
     columns = [column for column in showable if not _is_bookkeeping(column)]
-    if pairs:
+    if kind.pairs:
         return f"{problem}. {found} {needs_pairs(section)}"
+    if kind.prompts:
+        prompt = likely_prompt(record, columns) or "column"
+        return f'{problem}. {found} Say which holds the prompt, as in {section}.prompt: "{{{prompt}}}".'
     advice = _advice(record, section, columns, whole_chats)
     return f"{problem}. {found} {f'{USE_DPO} Or train on one reply. ' if is_pair(record) else ''}{advice}"
 

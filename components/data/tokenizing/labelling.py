@@ -37,9 +37,15 @@ class Draft(NamedTuple):
 
 class Labeller:
     def __init__(
-        self, config: DatasetConfig, section: str, tokenizer: PreTrainedTokenizerBase, chat_template: Templates | None
+        self,
+        config: DatasetConfig,
+        section: str,
+        tokenizer: PreTrainedTokenizerBase,
+        chat_template: Templates | None,
+        prompts: bool = False,
     ) -> None:
-        self._config, self._section = config, section
+        """With `prompts`, chats have no last reply, and their samples end where it would start."""
+        self._config, self._section, self._prompts = config, section, prompts
         self._tokenizer, self._chat_template = tokenizer, chat_template
         self._encoder = TextEncoder(tokenizer)
         spellings = sorted(self._encoder.special_tokens.keys() - _REASONING_TAGS, key=len, reverse=True)
@@ -98,7 +104,7 @@ class Labeller:
 
     def _render(self, chat: Chat) -> Rendering:
         replies = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        if not replies and self._config.train_on != "all":
+        if not (replies or self._prompts) and self._config.train_on != "all":
             raise BrokenRow("the chat has no assistant turn to train on")
         trained = [turn for turn in replies if turn not in chat.untrained]
         options = self._config.chat_template_kwargs | chat.options
@@ -108,7 +114,8 @@ class Labeller:
         assert self._chat_template is not None
         source = choose_template(self._chat_template, bool(tools), f"{self._section}.chat_template")
         finder = self._finder(source, json.dumps(options, default=str))
-        rendering = finder.render(chat, set(trained[-1:] if self._config.train_on == "last_reply" else trained))
+        trained = trained[-1:] if self._config.train_on == "last_reply" else trained
+        rendering = finder.render_prompt(chat) if self._prompts else finder.render(chat, set(trained))
         for option in options:
             if option not in source:
                 rendering.notes.add(f"get the option {excerpt(option)}, which the chat template does not read")
@@ -129,14 +136,14 @@ class Labeller:
                 f"{self._config.origin} has chats, tools or chat_template_kwargs, but no chat template to render them. "
                 f"Set {self._section}.chat_template to a Jinja string or file, or use an instruction-tuned model."
             )
-        *system, prompt, reply = (message["content"] for message in chat.messages)
+        *system, prompt, reply = [message["content"] for message in chat.messages] + [""] * self._prompts
         context = "".join(text if text[-1].isspace() else f"{text}\n\n" for text in system) + prompt
         parse, label_all = bool(self._config.parse_special_tokens), self._config.train_on == "all"
         if self._config.join == "tokens":
             return Draft(self._plain(context, parse), True, label_all, reply=self._plain(reply, parse))
         # A space belongs to the word after it, as tokenizers see it. A line break belongs to the prompt.
         start = len(context) + len(chat.separator.rstrip(" "))
-        rendering = self._plain(context + chat.separator + reply, parse)
+        rendering = self._plain((context + chat.separator + reply)[: start if self._prompts else None], parse)
         rendering.spans.append((start, len(rendering.text)))
         return Draft(rendering, True, label_all)
 
@@ -178,9 +185,11 @@ class Labeller:
                 starts, tail = [start for start, _ in spans], [] if ids[-1:] == eos else eos
             else:
                 starts, tail = [len(ids)], reply
-            ids = prefix + ids + tail
+            ids = prefix + ids + ([] if self._prompts else tail)
             spans = [(len(prefix) + start, len(ids)) for start in starts]
         input_ids = np.array(ids, dtype=np.int64)
+        if self._prompts:
+            return Sample(input_ids, np.full_like(input_ids, IGNORE_INDEX))
         if draft.label_all:
             return Sample(input_ids, input_ids)
         labels = np.full(len(ids), IGNORE_INDEX, dtype=np.int64)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.config.dataset import DatasetConfig
-from meshtune.components.config.method import PLAIN_ROWS, RowKind
+from meshtune.components.config.method import RowKind
 from meshtune.components.data.formats.converter import Converter
 from meshtune.components.data.formats.misfit import needs_pairs
 from meshtune.components.data.progress import progress
@@ -54,8 +54,9 @@ class Preparation:
         if wanted != "auto" and (wanted == "megatron") != found:
             kind = "is" if found else "is not"
             raise UserError(f"{self.section}.format is {wanted}, but {self.config.path} {kind} a .bin and .idx pair.")
-        if found and self.kind != PLAIN_ROWS:
-            need = needs_pairs(self.section) if self.kind.pairs else "KTO needs replies with a label."
+        if found and not self.kind.is_plain:
+            need = "The method needs prompts." if self.kind.prompts else "KTO needs replies with a label."
+            need = needs_pairs(self.section) if self.kind.pairs else need
             raise UserError(f"{self.config.path} is Megatron data, which holds documents. {need}")
         if found:
             if templates := [key for key in _NEED_COLUMNS if getattr(self.config, key)]:
@@ -94,6 +95,7 @@ class _Place(NamedTuple):
     row: int
     origin: str
     rating: float
+    kept: str
 
 
 class _Build:
@@ -123,8 +125,8 @@ class _Build:
                 break
             self._summary.rows += 1
             try:
-                examples, notes, rating = self._converter.convert(Row(origin, cells))
-                place = _Place(row, origin, rating)
+                examples, notes, rating, kept = self._converter.convert(Row(origin, cells))
+                place = _Place(row, origin, rating, kept)
                 if samples := [example for example in examples if isinstance(example, Sample)]:
                     self._store(place, samples, notes)
                     continue
@@ -153,7 +155,7 @@ class _Build:
         job = self._job
         if job.tokenizer is None:
             raise UserError(f"{job.config.origin} holds text, but the model has no tokenizer. Set model.tokenizer.")
-        return Labeller(job.config, job.section, job.tokenizer, job.chat_template)
+        return Labeller(job.config, job.section, job.tokenizer, job.chat_template, job.kind.prompts)
 
     def _tokenise(self, batch: list[tuple[_Place, list[Draft]]]) -> None:
         finished = iter(self._labeller.finish([draft for _, drafts in batch for draft in drafts]))
@@ -172,7 +174,7 @@ class _Build:
     def _store(self, place: _Place, whole: list[Sample], notes: set[str], has_reply: bool = False) -> None:
         """`whole` is the row's sample, or the two of its pair. They are kept or dropped together."""
         summary, max_length, kind = self._summary, self._config.max_length, self._job.kind
-        row, origin, rating = place
+        row, origin, rating, cells = place
         for sample in whole:
             check_vocabulary(sample, self._job.vocab_size)
         for note in sorted(notes):
@@ -181,23 +183,25 @@ class _Build:
             for low, high in split_document(len(whole[0]), max_length):
                 self._writer.add(Sample(whole[0].input_ids[low:high], whole[0].labels[low:high], origin), row)
             return
-        kept = [Sample(sample.input_ids[:max_length], sample.labels[:max_length], origin, rating) for sample in whole]
+        kept = [Sample(one.input_ids[:max_length], one.labels[:max_length], origin, rating, cells) for one in whole]
         limit = f"{self._job.length_key} ({max_length})"
-        if kind.rating == "margin" and max(map(len, whole)) > max_length:
+        if (kind.prompts or kind.rating == "margin") and max(map(len, whole)) > max_length:
             summary.dropped_rows += 1
-            summary.note(f"are dropped, as a reward model has to see their end, which is beyond {limit}", origin)
+            reader = "the model" if kind.prompts else "a reward model"
+            summary.note(f"are dropped, as {reader} has to see their end, which is beyond {limit}", origin)
             return
-        if not all(sample.num_label_tokens for sample in kept):
+        if not kind.prompts and not all(sample.num_label_tokens for sample in kept):
             is_cut_off = has_reply or all(sample.num_label_tokens for sample in whole)
             if kind.pairs:
                 cause = "chosen or rejected has no labelled reply" + (f" within {limit}" if is_cut_off else "")
             else:
                 cause = f"no label is left within {limit}" if is_cut_off else "every reply has weight 0"
-            if is_cut_off or kind != PLAIN_ROWS or self._converter.format != "tokenized":
+            if is_cut_off or not kind.is_plain or self._converter.format != "tokenized":
                 summary.dropped_rows += 1
                 summary.note(f"are dropped, as {cause}", origin)
                 return
             summary.note("have no label", origin)
+            kept = [replace(kept[0], row="")]  # It is never judged, and `evaluation` must not change the digest.
         if max(map(len, whole)) > max_length:
             summary.cut_rows += 1
             summary.note(f"are cut to {limit}, and lose their end", origin)
@@ -238,11 +242,12 @@ class _Build:
         summary.format = self._converter.format or ""
         if not summary.rows:
             raise UserError(f"{label} holds no rows.")
-        if not self._writer.label_count:
+        is_left = summary.rows > summary.dropped_rows + summary.skipped_rows
+        if not (is_left if self._job.kind.prompts else self._writer.label_count):
             raise UserError(
                 " ".join([f"{label} has no token to train on.", *summary.sentences()]) + self._converter.hint
             )
-        if unused := ", ".join(map(excerpt, self._converter.unused_columns[:20])):
+        if not self._job.kind.prompts and (unused := ", ".join(map(excerpt, self._converter.unused_columns[:20]))):
             remark = f"{label}: columns that are not used: {unused}."
             if summary.format == "text" and self._config.format == "auto" and self._config.text is None:
                 remark += f" To train on replies, set {self._job.section}.prompt and {self._job.section}.completion."

@@ -9,6 +9,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
@@ -67,7 +68,18 @@ class ReplyFinder:
             rendering.notes.add("list tools that the chat template does not show")
         return rendering
 
-    def _render_marked(self, chat: Chat) -> tuple[Rendering, list[tuple[int, Mark]]]:
+    def render_prompt(self, chat: Chat) -> Rendering:
+        """With the template's generation prompt, and the markers that may end the reply."""
+        chat = replace(chat, messages=list(map(self._template.with_reasoning_apart, chat.messages)))
+        rendering, _ = self._render_marked(chat, generation_prompt=True)
+        endings = self._grammar.reply_ending, *([self._grammar.call_ending] if chat.tools else [])
+        rendering.stops = {
+            stop for ending in endings for stop in ending.stops if stop not in self._grammar.inner_markers
+        }
+        return rendering
+
+    def _render_marked(self, chat: Chat, generation_prompt: bool = False) -> tuple[Rendering, list[tuple[int, Mark]]]:
+        render = partial(self._template.render, generation_prompt=generation_prompt)
         # Some templates read switches out of the system turn. It borders no reply, so it can do without marks.
         for unmarked in range(1 + (chat.messages[0]["role"] == "system")):
             marks: list[Mark] = []
@@ -75,10 +87,10 @@ class ReplyFinder:
             marked = [item if turn < unmarked else _mark(item, turn, marks) for turn, item in enumerate(shielded)]
             tools, options = self._shield(chat.tools), self._shield(chat.options)
             if (tools, options) == (chat.tools, chat.options):
-                text, marked_text = self._template.render([chat.messages, marked], tools)
+                text, marked_text = render([chat.messages, marked], tools)
             else:
-                (text,) = self._template.render([chat.messages], chat.tools)
-                (marked_text,) = self._template.render([marked], tools, options)
+                (text,) = render([chat.messages], chat.tools)
+                (marked_text,) = render([marked], tools, options)
             pieces = _MARKS.split(marked_text)
             if "".join(pieces[::2]) == text:
                 break

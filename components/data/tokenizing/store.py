@@ -16,7 +16,7 @@ from meshtune.components.checksums import size_and_checksum
 from meshtune.components.data.sample import Sample
 
 _INDEX = {"origin": pa.string(), "row": pa.int64(), "length": pa.int32(), "labelled": pa.int32(), "digest": pa.uint64()}
-_INDEX |= {"rating": pa.float64(), "last": pa.int32(), "largest": pa.int32()}
+_INDEX |= {"rating": pa.float64(), "last": pa.int32(), "largest": pa.int32(), "kept": pa.large_string()}
 _TOKENS = {"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())}
 _TOKENS_PER_BATCH = 1 << 20
 
@@ -60,7 +60,7 @@ class TokenStore:
         self.summary = Summary(**json.loads((folder / "summary.json").read_text(encoding="utf-8")))
         self._table = pa.ipc.open_file(pa.memory_map(str(folder / "samples.arrow"))).read_all()
         index = pa.ipc.open_file(pa.memory_map(str(folder / "index.arrow"))).read_all()
-        self._origins = index["origin"]
+        self._origins, self._kept = index["origin"], index["kept"]
         self.lengths: NDArray[np.int32] = index["length"].to_numpy()
         self.label_counts: NDArray[np.int32] = index["labelled"].to_numpy()
         self.rows: NDArray[np.int64] = index["row"].to_numpy()
@@ -76,7 +76,8 @@ class TokenStore:
 
     def __getitem__(self, index: int) -> Sample:
         input_ids, labels = (self._table[key][index].values.to_numpy().astype(np.int64) for key in _TOKENS)
-        return Sample(input_ids, labels, self._origins[index].as_py(), float(self.ratings[index]))
+        origin, kept = self._origins[index].as_py(), self._kept[index].as_py()
+        return Sample(input_ids, labels, origin, float(self.ratings[index]), kept)
 
 
 class StoreWriter:
@@ -99,13 +100,21 @@ class StoreWriter:
         if sample.rating:
             self._digest.update(repr(sample.rating).encode())
         labelled = sample.num_label_tokens
+        if not labelled:  # A prompt's cells decide its rewards, and so what is trained.
+            self._digest.update(sample.row.encode())
         self.label_count += labelled
         values: dict[str, Any] = {"origin": sample.origin, "row": row, "length": len(sample), "labelled": labelled}
         values |= {"rating": sample.rating, "last": input_ids[-1], "largest": max(input_ids.max(), labels.max())}
-        values |= {"digest": int.from_bytes(digest), **(place or {"input_ids": input_ids, "labels": labels})}
+        values |= {
+            "kept": sample.row,
+            "digest": int.from_bytes(digest),
+            **(place or {"input_ids": input_ids, "labels": labels}),
+        }
         for key, value in values.items():
             self._pending[key].append(value)
-        self._pending_tokens += len(sample) + 64  # A sample's bookkeeping weighs about as much as 64 tokens.
+        self._pending_tokens += (
+            len(sample) + len(sample.row) // 8 + 64
+        )  # A sample's bookkeeping weighs about as much as 64 tokens.
         if self._pending_tokens >= _TOKENS_PER_BATCH:
             self.flush()
 

@@ -45,6 +45,8 @@ def flat_attention(
 
     context = current_context()
     options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap, s_aux)
+    if context.cache is not None and (output := context.cache(query, key, value, options)) is not None:
+        return output, None
     key, value = context.gather(key, value)
     if context.block_sparse and not dropout:
         return block_sparse.attend(query, key, value, context, options), None

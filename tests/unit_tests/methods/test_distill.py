@@ -143,7 +143,6 @@ def test_what_does_not_fit_is_refused_with_an_example(tmp_path):
     chat_tokenizer().save_pretrained(tmp_path / "teacher")
     assert "it has id 383 for the token '<|im_end|>', and the model has no id" in job.refusals([""])[0]
     for keys, message in {
-        "method.on_policy=true": "method.on_policy: .* Use false",
         "method.beta=0.1": "forward_kl has no beta",
         "method.kd_ratio=2": "method.kd_ratio",
         "method=distill": "method.teacher",

@@ -129,7 +129,7 @@ def save_again(job, overrides):
     recipe = FinetuneRecipe(load_config(job.yaml, overrides.split()))
     recipe.setup()
     recipe._record.open()
-    recipe._record.end_step(2, None, save=True)
+    recipe._record.end_step(2, save=True)
     recipe._record.close()
 
 

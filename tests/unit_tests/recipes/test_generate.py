@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM
 from meshtune import load_config
 from meshtune.cli import main
 from meshtune.components.config.method import RowKind
-from meshtune.components.data.prompts import Prompter, before_last_reply
-from meshtune.components.model.generation import Generator
+from meshtune.components.data.formats.prompts import before_last_reply
+from meshtune.components.data.prompts import Prompter
+from meshtune.components.generation.sampler import LocalSampler
 from meshtune.components.model.source import ModelSource
 from meshtune.recipes.choices import corpus_of
 from tests.harness import Job
@@ -59,13 +60,13 @@ def test_a_prompt_and_files_of_prompts_get_the_taught_answers(generate, tmp_path
 
 
 def test_a_chat_remembers_its_turns_until_told_to_forget(generate, monkeypatch):
-    asked, answers = [], Generator.answers
+    asked, replies = [], LocalSampler.replies
 
-    def noting(generator, prompts, limits):
-        asked.append(chat_tokenizer().decode(prompts[0]))
-        return answers(generator, prompts, limits)
+    def noting(sampler, requests, decoding):
+        asked.append(chat_tokenizer().decode(requests[0].prompt))
+        return replies(sampler, requests, decoding)
 
-    monkeypatch.setattr(Generator, "answers", noting)
+    monkeypatch.setattr(LocalSampler, "replies", noting)
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello world\n\nThank you\n/new\nHello world\n"))
     said = generate("--max-new-tokens", 4)
     assert said[0] == said[-1] == "one"

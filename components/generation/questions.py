@@ -1,0 +1,85 @@
+"""A row as a question for the model, and the model's reply as text."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from meshtune.components.config.method import RowKind
+from meshtune.components.data.batching.global_batch import Mix, Part
+from meshtune.components.data.formats.prompts import KeptRow, before_last_reply
+from meshtune.components.data.sample import Sample
+from meshtune.components.errors import UserError
+from meshtune.components.generation.requests import Reply, Request
+from meshtune.components.model.settings import position_table_size
+from meshtune.components.model.source import ModelSource
+
+
+class Question(NamedTuple):
+    ids: NDArray[np.int64]
+    origin: str
+    row: KeptRow
+    reference: str | None
+    """The right reply, if the row has one. Like `Answer.verbatim`, it has its special tokens."""
+
+
+class Answer(NamedTuple):
+    question: Question
+    reply: Reply
+    text: str
+    """Without special tokens, as TRL gives it to a reward."""
+    verbatim: str
+    """With them, since a class's label may be one."""
+
+
+class Speech:
+    """How a model's tokens become text, and where its replies end."""
+
+    def __init__(self, source: ModelSource, trained_stops: Sequence[int] = ()) -> None:
+        self.tokenizer: PreTrainedTokenizerBase | None = source.tokenizer
+        self._positions = position_table_size(source.config)
+        known: Any = source.generation_config().eos_token_id
+        stops = {*trained_stops, *(known if isinstance(known, list | tuple) else [known])}
+        stops.add(self.tokenizer.eos_token_id if self.tokenizer else None)
+        self.stop_ids: tuple[int, ...] = tuple(sorted(stops - {None}))
+
+    def text(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        """Without a tokenizer, the ids with spaces between them."""
+        if self.tokenizer is None:
+            return " ".join(map(str, ids))
+        return self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
+
+    def until_stop(self, ids: list[int]) -> list[int]:
+        return ids[: next((place for place, token in enumerate(ids) if token in self.stop_ids), len(ids))]
+
+    def question(self, sample: Sample) -> Question:
+        """From a prompt, or from a sample that holds its last reply."""
+        row, ids = KeptRow.loads(sample.row), sample.input_ids
+        reference = row.reference
+        if sample.num_label_tokens:
+            ids, reply = np.split(ids, [len(before_last_reply(sample))])
+            reference = reply.tolist()
+        text = self.text(self.until_stop(reference), False) if isinstance(reference, list) else reference
+        return Question(ids, sample.origin, row, text)
+
+    def request(self, prompt: NDArray[np.int64], limit: int, key: tuple[int, ...] = (0,)) -> Request:
+        if self._positions and len(prompt) >= self._positions:
+            raise UserError(f"A prompt has {len(prompt)} tokens, but the model has {self._positions} positions.")
+        return Request(prompt, min(limit, self._positions - len(prompt)) if self._positions else limit, key)
+
+    def answer(self, question: Question, reply: Reply) -> Answer:
+        return Answer(question, reply, self.text(reply.said), self.text(reply.said, False))
+
+
+def good_rows(parts: Mix, kind: RowKind) -> list[tuple[Part, int]]:
+    """Each row's sample, by its index in the store. Of a pair the chosen one, and for KTO only the desirable."""
+    rows = [(part, index) for part in parts for index in part.samples[:: 2 if kind.pairs else 1].tolist()]
+    return [(part, index) for part, index in rows if kind.rating != "label" or part.store.ratings[index]]
+
+
+def evenly_spread(rows: Sequence[Any], limit: int | None) -> list[Any]:
+    """Not the first ones, because files are often sorted by their answer."""
+    count = min(len(rows), limit or len(rows))
+    return [rows[place * len(rows) // count] for place in range(count)]

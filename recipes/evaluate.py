@@ -1,0 +1,74 @@
+"""`meshtune evaluate`: one validation of a config, on any model. It writes no files."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from meshtune.components.checkpoint import state
+from meshtune.components.checkpoint.manifest import Manifest
+from meshtune.components.checkpoint.resume import open_checkpoint
+from meshtune.components.checkpoint.storage import Reader
+from meshtune.components.config.generation import EvaluationConfig
+from meshtune.components.config.schema import Config, ModelConfig
+from meshtune.components.config.validation import validate
+from meshtune.components.errors import UserError
+from meshtune.components.model.source import ModelSource
+from meshtune.components.model.weights import fingerprint
+from meshtune.components.parallel.mesh import Mesh
+from meshtune.components.run.folder import RunFolder, usable_path
+from meshtune.recipes.finished_run import weights_at
+from meshtune.recipes.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate(model: str, config: Config) -> dict[str, float]:
+    """The config's own model is needed only as the default reference of a method that has one."""
+    if not (config.validation_datasets or any(dataset.validation_share for dataset in config.datasets)):
+        raise UserError("The config has no validation data. Name a file, as in validation_dataset.path=test.jsonl.")
+    changes: dict[str, Any] = {"evaluation": config.evaluation or EvaluationConfig(), "peft": None}
+    manifest = None
+    if checkpoint := _checkpoint_of(usable_path(model, "The model")):
+        checkpoint, manifest = open_checkpoint(checkpoint, Mesh(torch.device("cpu")))
+        changes |= _as_saved(manifest, config)
+    else:
+        changes["model"] = _section_for(model, config.model)
+    source = ModelSource.open(changes["model"], manifest.commits if manifest else None)
+    trainer = Trainer(config.model_copy(update=changes), source, start=config.model)
+    if manifest and fingerprint(trainer.source) != manifest.model_fingerprint:
+        raise UserError(f"{checkpoint} is not of '{source.name}' as that is now, or is of another kind of method.")
+    trainer.engine.load_initial_weights(manifest.config["seed"] if manifest else config.seed)
+    trainer.load_reference()
+    if checkpoint:
+        state.restore_weights(trainer.engine.sharder, Reader(checkpoint))
+    return {f"val_{name}": value for name, value in trainer.validate(manifest.step if manifest else 0).items()}
+
+
+def _checkpoint_of(path: Path) -> Path | None:
+    """A run's newest has the weights that the run measured. `final/` may hold them rounded."""
+    if (path / "manifest.json").exists():
+        return path
+    run = RunFolder(path)
+    newest = next(iter(run.saved_checkpoints()), None)
+    if newest is None or Manifest.read(newest).step < run.final_facts().get("step", 0):
+        return None
+    logger.info("Evaluating %s.", newest)
+    return newest
+
+
+def _as_saved(manifest: Manifest, config: Config) -> dict[str, Any]:
+    saved = validate(manifest.config)
+    changes = {"trust_remote_code": config.model.trust_remote_code}
+    changes |= weights_at(manifest.base_model) if manifest.base_model else {}
+    return {"model": saved.model.model_copy(update=changes), "peft": saved.peft}
+
+
+def _section_for(model: str, configured: ModelConfig) -> ModelConfig:
+    if model == configured.pretrained_model_name_or_path:
+        return configured
+    name = str(final) if (final := RunFolder(model).final).is_dir() else model
+    return ModelConfig(
+        **weights_at(name), tokenizer=configured.tokenizer, trust_remote_code=configured.trust_remote_code
+    )

@@ -1,0 +1,131 @@
+"""A run's sampler and judges: rollouts for its steps, and greedy answers for its validations."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from meshtune.components.config.method import GrpoConfig
+from meshtune.components.config.schema import Config
+from meshtune.components.data.corpus import Corpus
+from meshtune.components.data.sample import IGNORE_INDEX, Sample
+from meshtune.components.engine.engine import Engine
+from meshtune.components.errors import UserError
+from meshtune.components.generation.judges import Judges, Verdicts, mean_of, weighted_sum
+from meshtune.components.generation.questions import Answer, Question, Speech, evenly_spread, good_rows
+from meshtune.components.generation.requests import Decoding, Sampler
+from meshtune.components.generation.reward_model import RewardModel
+from meshtune.components.generation.rollouts import Rollouts
+from meshtune.components.generation.sampler import LocalSampler
+from meshtune.components.methods.advantages import advantages
+from meshtune.components.model.source import ModelSource
+from meshtune.components.run.metrics import LENGTH
+from meshtune.recipes.choices import replies_per_prompt, reward_model
+
+
+class Sampling:
+    def __init__(self, config: Config, source: ModelSource, corpus: Corpus, dtype: torch.dtype) -> None:
+        """Checks all that needs no weights."""
+        self._config, self.speech = config, Speech(source, corpus.stop_token_ids)
+        method, evaluation = config.method, config.evaluation
+        self.rewards = Judges(method.rewards if isinstance(method, GrpoConfig) else (), "method.rewards", self.speech)
+        self.metrics = Judges(evaluation.of_replies if evaluation else (), "evaluation.metrics", self.speech)
+        self.rewards.check(
+            self.speech.question(part.store[index]) for part, index in good_rows(corpus.parts, corpus.kind)
+        )
+
+        rows = [(part, self.speech.question(part.store[index])) for part, index in self._held_out(corpus)]
+        self.held_out = [(part, question) for part, question in rows if len(question.ids)]
+        """The validation rows that get a reply, each with its dataset."""
+        if corpus.validation and not self.held_out:
+            raise UserError(
+                "evaluation.metrics need rows with a prompt and a good reply, but the validation data has none. "
+                "For chats that are trained whole, set validation_dataset.train_on: last_reply."
+            )
+        if self.held_out:
+            self.metrics.check(question for _, question in self.held_out)
+        self.reward_models = [
+            (judges, name, reward_model(name, judges.key, config, dtype))
+            for judges in (self.rewards, self.metrics)
+            for name in judges.reward_models
+        ]
+
+    def start(self, engine: Engine) -> None:
+        self._engine, generation = engine, self._config.generation
+        # The vLLM sampler is built here.
+        self._sampler: Sampler = LocalSampler(engine.replica, generation.memory_gib)
+
+    def load_reward_models(self, frozen: Callable[[ModelSource], Engine]) -> None:
+        for judges, name, source in self.reward_models:
+            judges.reward_models[name] = RewardModel(source, frozen(source), self.speech)
+
+    def greedy_answers(self) -> list[Answer]:
+        return self._answers([(question, (0,)) for _, question in self.held_out], Decoding(self.speech.stop_ids))
+
+    def rollouts(self, step: int, prompts: Sequence[Sample], state: dict[str, float]) -> Rollouts:
+        config, count = self._config, replies_per_prompt(self._config)
+        method, generation = config.method, config.generation
+        questions = enumerate(map(self.speech.question, prompts))
+        keyed = [(question, (config.seed, step, row, index)) for row, question in questions for index in range(count)]
+        answers = self._answers(keyed, Decoding(self.speech.stop_ids, generation.temperature, generation.top_p))
+        lines = [self._line(index // count, answer) for index, answer in enumerate(answers)]
+        tokens = sum(len(answer.reply.ids) for answer in answers)
+        metrics = lengths_of(answers) | {"entropy": sum(answer.reply.entropy for answer in answers) / tokens}
+        if not isinstance(method, GrpoConfig):
+            return Rollouts(step, lines, metrics)
+
+        verdicts = self.rewards(answers, self._engine.mesh, **state)
+        rewards = weighted_sum(verdicts.values, method.reward_weights)
+        leads, of_groups = advantages(rewards, method)
+        columns = {"reward": rewards, "advantage": leads} | {f"rewards/{k}": v for k, v in verdicts.values.items()}
+        for index, line in enumerate(lines):
+            line |= {
+                name: None if np.isnan(values[index]) else float(values[index]) for name, values in columns.items()
+            }
+            line |= {f"extra/{name}": cells[index] for name, cells in verdicts.extras.items()}
+        rollouts = Rollouts(step, lines, mean_of("reward", rewards) | metrics | of_groups | means_of(verdicts))
+        if method.num_iterations > 1:
+            scores = self._engine.score(rollouts.samples, temperature=generation.temperature)
+            for line, score in zip(lines, scores, strict=True):
+                line["old_log_probs"] = score.tolist()
+        return rollouts
+
+    def _held_out(self, corpus: Corpus) -> list[Any]:
+        evaluation = self._config.evaluation
+        return evenly_spread(good_rows(corpus.validation or (), corpus.kind), evaluation.limit if evaluation else None)
+
+    def _answers(self, keyed: Sequence[tuple[Question, tuple[int, ...]]], decoding: Decoding) -> list[Answer]:
+        limit = self._config.generation.max_new_tokens
+        replies = self._sampler.replies([self.speech.request(one.ids, limit, key) for one, key in keyed], decoding)
+        return [self.speech.answer(question, reply) for (question, _), reply in zip(keyed, replies, strict=True)]
+
+    def _line(self, group: int, answer: Answer) -> dict[str, Any]:
+        prompt, reply = answer.question.ids.tolist(), answer.reply
+        return {
+            "group": group,
+            "prompt": self.speech.text(prompt, skip_special_tokens=False),
+            "completion": answer.text,
+            "input_ids": prompt + reply.ids,
+            "labels": [IGNORE_INDEX] * len(prompt) + reply.ids,
+            "reward": None,
+            "advantage": None,
+            "truncated": reply.is_truncated,
+            "origin": answer.question.origin,
+            "sampler_log_probs": reply.log_probs,
+        }
+
+
+def lengths_of(answers: Sequence[Answer]) -> dict[str, float]:
+    return {
+        LENGTH: sum(len(answer.reply.ids) for answer in answers) / len(answers),
+        "completions/clipped_ratio": sum(answer.reply.is_truncated for answer in answers) / len(answers),
+    }
+
+
+def means_of(verdicts: Verdicts) -> dict[str, float]:
+    """Each reward's mean, and what the functions have logged. They cannot take the place of the run's own metrics."""
+    means = {
+        k: v for name, values in verdicts.values.items() for k, v in mean_of(f"rewards/{name}/mean", values).items()
+    }
+    return means | {f"extra/{name}": value for name, value in verdicts.metrics.items()}

@@ -1,0 +1,129 @@
+"""What a validation measures: the method's loss, as if all validation data were one global batch, and task metrics."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, chain, pairwise
+
+import numpy as np
+from torch import Tensor
+
+from meshtune.components.config.method import GrpoConfig
+from meshtune.components.config.schema import Config
+from meshtune.components.data.batching.global_batch import GlobalBatches, Mix
+from meshtune.components.data.corpus import Corpus
+from meshtune.components.data.sample import IGNORE_INDEX, Sample
+from meshtune.components.engine.batch import Batch
+from meshtune.components.engine.engine import Engine
+from meshtune.components.errors import UserError
+from meshtune.components.generation.judges import mean_of, weighted_sum
+from meshtune.components.generation.questions import Answer, good_rows
+from meshtune.components.methods import Method
+from meshtune.recipes.sampling import Sampling, lengths_of, means_of
+
+Found = tuple[dict[str, float], list[float | None]]
+"""The whole's metrics, and each dataset's loss."""
+
+
+@dataclass
+class Validation:
+    config: Config
+    corpus: Corpus
+    method: Method
+    sampling: Sampling | None
+
+    def __call__(
+        self, engine: Engine, score: Callable[[Sequence[Sample]], list[Tensor]], state: dict[str, float]
+    ) -> dict[str, float]:
+        sampling, of_tasks = self.sampling, {}
+        answers = sampling.greedy_answers() if sampling else []
+        if sampling:
+            verdicts = sampling.metrics(answers, engine.mesh, **state)
+            of_tasks = {k: v for name, values in verdicts.values.items() for k, v in mean_of(name, values).items()}
+            of_tasks |= {f"extra/{name}": value for name, value in verdicts.metrics.items()}
+
+        if isinstance(self.config.method, GrpoConfig):
+            found, losses = self._of_rewards(engine, answers, self.config.method, state)
+        elif self.corpus.kind.prompts:
+            found, losses = self._of_sums(
+                engine, [self._in_batches(map(_as_sample, own)) for own in self._by_set(answers)]
+            )
+        elif self.method.uses_scores:
+            found, losses = self._of_scores(engine, score)
+        else:
+            found, losses = self._of_sums(engine, map(self._batches, self._sets.values()))
+        by_set = {
+            f"loss/{name}": loss for name, loss in zip(self._sets, losses, strict=True) if name and loss is not None
+        }
+        return {"loss": found.pop("loss")} | of_tasks | found | by_set | (lengths_of(answers) if answers else {})
+
+    def samples(self) -> list[list[Sample]]:
+        """All of them, and then those of each dataset that gets a loss of its own."""
+        by_set = [list(chain(*self._batches(parts))) for parts in self._sets.values()]
+        return by_set if len(by_set) == 1 else [list(chain(*by_set)), *by_set]
+
+    @cached_property
+    def _sets(self) -> dict[str, Mix]:
+        parts = self.corpus.validation or ()
+        if not self.config.evaluation or len(parts) < 2:
+            return {"": parts}
+        labels = Counter(part.label for part in parts)
+        numbered = enumerate(parts, start=1)
+        return {
+            part.label if labels[part.label] == 1 else f"{part.label} {number}": (part,) for number, part in numbered
+        }
+
+    def _batches(self, parts: Mix) -> Iterator[list[Sample]]:
+        batches = GlobalBatches(parts, self.config.step_scheduler.global_batch_size, 0)
+        return (batches[index] for index in range(1, batches.steps_per_epoch + 1))
+
+    def _in_batches(self, samples: Iterable[Sample]) -> list[list[Sample]]:
+        whole, size = list(samples), self.config.step_scheduler.global_batch_size
+        return [whole[start : start + size] for start in range(0, len(whole), size)]
+
+    def _by_set(self, values: Iterable[object]) -> list[list]:
+        """One value for each row that got a reply."""
+        assert self.sampling is not None
+        rows = list(zip(self.sampling.held_out, values, strict=True))
+        return [[value for (part, _), value in rows if part in parts] for parts in self._sets.values()]
+
+    def _of_sums(self, engine: Engine, by_set: Iterable[Iterable[list[Sample]]]) -> Found:
+        whole: Counter[str] = Counter()
+        losses, count_hits = [], self.config.evaluation is not None and not self.corpus.kind.prompts
+        for batches in by_set:
+            own: Counter[str] = Counter()
+            for batch in (batch for batch in map(self.method, batches) if batch.denominator):
+                own.update({"count": batch.denominator, **engine.evaluate(batch, count_hits)})
+            losses.append(own["loss"] / own["count"] if own else None)
+            whole.update(own)
+        return {name: total / whole["count"] for name, total in whole.items() if name != "count"}, losses
+
+    def _of_scores(self, engine: Engine, score: Callable[[Sequence[Sample]], list[Tensor]]) -> Found:
+        whole, *by_set = map(self.method, self.samples())
+        scores = score(whole.samples)
+        found, bounds = whole.means(scores), pairwise(accumulate((len(one.samples) for one in by_set), initial=0))
+        losses: list[float | None] = [
+            one.means(scores[a:b])["loss"] for one, (a, b) in zip(by_set, bounds, strict=True)
+        ]
+        if self.config.evaluation and "token_accuracy" in self.config.evaluation.metrics:
+            good = [part.store[index] for part, index in good_rows(self.corpus.validation or (), self.corpus.kind)]
+            sums = [engine.evaluate(Batch(batch, 1), count_hits=True) for batch in self._in_batches(good)]
+            labels = sum(sample.num_label_tokens for sample in good)
+            found |= {"token_accuracy": sum(one["token_accuracy"] for one in sums) / labels} if labels else {}
+        return found, losses or [None]
+
+    def _of_rewards(self, engine: Engine, answers: list[Answer], method: GrpoConfig, state: dict[str, float]) -> Found:
+        """GRPO's own loss is about 0 for any model. What it minimises is minus the reward."""
+        assert self.sampling is not None
+        verdicts = self.sampling.rewards(answers, engine.mesh, **state)
+        rewards = weighted_sum(verdicts.values, method.reward_weights)
+        if not (mean := mean_of("reward", rewards)):
+            raise UserError("method.rewards gave None for every validation row. Let one of them judge these rows.")
+        losses = [mean_of("loss", 0 - np.array(own, float)).get("loss") for own in self._by_set(rewards)]
+        return {"loss": 0 - mean["reward"]} | mean | means_of(verdicts), losses
+
+
+def _as_sample(answer: Answer) -> Sample:
+    prompt, reply = answer.question.ids, answer.reply.ids
+    return Sample(np.append(prompt, reply), np.append(np.full_like(prompt, IGNORE_INDEX), reply))
