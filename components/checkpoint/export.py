@@ -40,13 +40,13 @@ def gathered_layers(sharder: Sharder, names: Iterable[str], dtype: torch.dtype) 
         }
 
 
-def merged_layers(sharder: Sharder, source: ModelSource, peft: PeftConfig) -> Layers:
+def merged_layers(sharder: Sharder, source: ModelSource, peft: PeftConfig, dtype: torch.dtype | None = None) -> Layers:
     """The same for all of the model, with its adapters folded in."""
-    model = build_empty(source)
+    model, dtype = build_empty(source), dtype or source.dtype
     lora.add_adapters(model, peft)
     for layer in gathered_layers(sharder, sharder.everything, torch.float32):
         merged = lora.merged(model, layer) if sharder.mesh.rank == 0 else {}
-        yield {name: tensor.to(stored_dtype(model, name, tensor, source.dtype)) for name, tensor in merged.items()}
+        yield {name: tensor.to(stored_dtype(model, name, tensor, dtype)) for name, tensor in merged.items()}
 
 
 def stored_dtype(model: PreTrainedModel, name: str, tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
@@ -101,19 +101,27 @@ def _only_finite(layers: Layers, model: PreTrainedModel, step: int) -> Layers:
         yield layer
 
 
-def _write_adapter(folder: Path, layers: Layers, assets: Assets, config: PeftConfig, manifest: Manifest) -> None:
-    contents = lora.adapter_file_contents(
-        assets.model, {name: tensor for layer in layers for name, tensor in layer.items()}
-    )
+def write_adapter_weights(folder: Path, layers: Layers, model: PreTrainedModel) -> None:
+    contents = lora.adapter_file_contents(model, {name: tensor for layer in layers for name, tensor in layer.items()})
     save_file(contents, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def write_weights(
+    folder: Path, layers: Layers, model: PreTrainedModel, dtype: torch.dtype, keys: dict[str, str]
+) -> None:
+    file_bytes = min(max(model.num_parameters() * dtype.itemsize // 8, _FILE_BYTES[0]), _FILE_BYTES[1])
+    _write_weights(folder, (with_checkpoint_keys(model, layer, keys) for layer in layers), file_bytes)
+
+
+def _write_adapter(folder: Path, layers: Layers, assets: Assets, config: PeftConfig, manifest: Manifest) -> None:
+    write_adapter_weights(folder, layers, assets.model)
     lora.save_adapter_config(assets.model, config, manifest.base_model, manifest.base_commit, folder)
     assets.save(folder, config=None)  # With a config.json, transformers would look for the base weights here.
 
 
 def _write_model(folder: Path, layers: Layers, assets: Assets, dtype: torch.dtype, keys: dict[str, str]) -> None:
     model, config = assets.model, copy.deepcopy(assets.config)
-    file_bytes = min(max(model.num_parameters() * dtype.itemsize // 8, _FILE_BYTES[0]), _FILE_BYTES[1])
-    _write_weights(folder, (with_checkpoint_keys(model, layer, keys) for layer in layers), file_bytes)
+    write_weights(folder, layers, model, dtype, keys)
     config.architectures, config.dtype = [type(model).__name__], dtype
     if getattr(config, "tie_word_embeddings", False) and not model.config.tie_word_embeddings:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False

@@ -64,6 +64,8 @@ class Engine:
         self.splitter = replace(splitter, flat=path.flat)
         self.replica = Replica(source, path, peft, self.sharder)
         self._teacher: Teacher | None = None
+        self.weights_version = 0
+        """Goes up with each update, so that whoever has a copy of the weights can tell that it is stale."""
         if optimizer is not None:
             # A pipeline stage may have nothing to train, and an optimizer refuses an empty list.
             stand_in = torch.nn.Parameter(torch.zeros(1, 1, device=mesh.device))
@@ -131,6 +133,7 @@ class Engine:
             self.optimizer.step()
         self.optimizer.zero_grad()
         self.sharder.after_update()
+        self.weights_version += 1
 
     def _split(self, samples: Sequence[Sample], group_size: int) -> list[list[MicroBatch]]:
         if self.mesh.device.type == "cpu":
