@@ -13,6 +13,7 @@ import torch
 from meshtune.components.config.distributed import ParallelDims
 from meshtune.components.config.method import reference_key
 from meshtune.components.config.schema import Config, ModelConfig, PeftConfig
+from meshtune.components.config.validation import validate
 from meshtune.components.data.batching.global_batch import GlobalBatches
 from meshtune.components.data.batching.split import BatchSplitter
 from meshtune.components.data.corpus import Corpus, load_corpus
@@ -20,6 +21,7 @@ from meshtune.components.data.sample import Sample
 from meshtune.components.device.backends import has_bf16
 from meshtune.components.errors import UserError
 from meshtune.components.methods import method_class
+from meshtune.components.model.adapter_weights import continued
 from meshtune.components.model.balance import coefficient, for_inference
 from meshtune.components.model.settings import (
     check_positions_fit,
@@ -72,6 +74,15 @@ def at_their_longest(config: Config, corpus: Corpus, samples: list[Sample]) -> l
 
 def with_the_methods_head(config: Config, source: ModelSource, dtype: torch.dtype) -> ModelSource:
     return source.as_reward_model(dtype) if config.method.name == "reward" else source
+
+
+def with_the_adapters_structure(config: Config, source: ModelSource) -> Config:
+    """A run that trains an adapter on has that adapter's `peft` section, also in what it saves."""
+    if not (config.peft and source.adapter):
+        return config
+    peft = continued(config.peft, source, source.adapter)
+    validate(config.model_copy(update={"peft": peft}).model_dump(mode="json"))  # Not every layout suits DoRA.
+    return config.model_copy(update={"peft": peft})
 
 
 def compute_dtype(config: Config, device_type: str) -> torch.dtype:

@@ -44,6 +44,7 @@ from meshtune.recipes.choices import (
     named_reference,
     replies_per_prompt,
     splitter_of,
+    with_the_adapters_structure,
     with_the_methods_head,
 )
 from meshtune.recipes.sampling import Sampling
@@ -70,6 +71,7 @@ class Estimator:
         self._group_size = group_size(config)
         self._device, self.dtype = device, compute_dtype(config, device)
         self._source = source = with_the_methods_head(config, ModelSource.open(config.model), self.dtype)
+        self.config = config = with_the_adapters_structure(config, source)
         check_optimizer(config.optimizer, _CPU, is_sharded=False)
 
         self.corpus = corpus_of(config, source)

@@ -61,14 +61,16 @@ def _checkpoint_of(path: Path) -> Path | None:
 def _as_saved(manifest: Manifest, config: Config) -> dict[str, Any]:
     saved = validate(manifest.config)
     changes = {"trust_remote_code": config.model.trust_remote_code}
-    changes |= weights_at(manifest.base_model) if manifest.base_model else {}
+    if manifest.adapter:
+        changes |= weights_at(manifest.adapter) | {"base_model": manifest.base_model}
+    elif manifest.base_model:
+        changes |= weights_at(manifest.base_model)
     return {"model": saved.model.model_copy(update=changes), "peft": saved.peft}
 
 
 def _section_for(model: str, configured: ModelConfig) -> ModelConfig:
     if model == configured.pretrained_model_name_or_path:
         return configured
-    name = str(final) if (final := RunFolder(model).final).is_dir() else model
     return ModelConfig(
-        **weights_at(name), tokenizer=configured.tokenizer, trust_remote_code=configured.trust_remote_code
+        **weights_at(model), tokenizer=configured.tokenizer, trust_remote_code=configured.trust_remote_code
     )

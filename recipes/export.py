@@ -21,6 +21,7 @@ from meshtune.components.config.schema import ModelConfig, PeftConfig
 from meshtune.components.errors import UserError, explaining_os_errors
 from meshtune.components.model import lora
 from meshtune.components.model.build import build_empty
+from meshtune.components.model.hub import ADAPTER_CONFIG
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import stored_tensors, tied_names
 from meshtune.components.model.weights import by_layer, fingerprint, initial_weights, source_keys
@@ -57,6 +58,8 @@ def write_model(
     base_model: str | None = None,
 ) -> None:
     peft = PeftConfig.model_validate(manifest.config["peft"]) if manifest.config["peft"] else None
+    if manifest.adapter_settings is not None:
+        peft = lora.StoredLora(**manifest.config["peft"], others=manifest.adapter_settings)
     if merge and peft is None:
         raise UserError(f"--merge: {folder} has no LoRA adapter. Leave the option out.")
 
@@ -75,17 +78,22 @@ def write_model(
     names = [name for name, tensor in tensors.items() if not is_adapter or tensor.requires_grad]
 
     frozen: dict[str, Tensor] = {}
-    manifest = replace(manifest, base_model=base_model or manifest.base_model)
+    is_moved_adapter = manifest.adapter and base_model and Path(base_model, ADAPTER_CONFIG).is_file()
+    adapter = base_model if is_moved_adapter else manifest.adapter
+    manifest = replace(manifest, base_model=base_model if base_model and not is_moved_adapter else manifest.base_model)
     section = manifest.config["model"] | {"trust_remote_code": trust_remote_code, "revision": manifest.base_commit}
     if manifest.base_model:
         section |= {"pretrained_model_name_or_path": manifest.base_model, "config": None}
+    if adapter:
+        section |= {"pretrained_model_name_or_path": adapter, "base_model": manifest.base_model, "revision": None}
     if any(weight_key(name) not in stored for name in names):
         own_tokenizer = {"tokenizer": str(folder / "model") if saved.tokenizer else None}
-        source = _base_model(ModelConfig.model_validate(section | own_tokenizer), manifest.model_fingerprint)
+        source = _base_model(ModelConfig.model_validate(section | own_tokenizer), manifest)
         source = source.as_reward_model(saved.dtype) if saved.has_scalar_head else source
         shapes, seed = {name: tensor.shape for name, tensor in tensors.items()}, manifest.config["seed"]
         # These are views of the mapped files, so they take no memory until they are read.
-        frozen = dict(lora.with_adapter_weights(model, initial_weights(source, seed), stock_ties, shapes, seed))
+        initial = lora.with_adapter_weights(model, initial_weights(source, seed, peft=peft), stock_ties, shapes, seed)
+        frozen = {name: tensor for name, tensor in initial if weight_key(name) not in stored}
 
     def read(layer: Iterable[str]) -> dict[str, Tensor]:
         found = {
@@ -126,12 +134,13 @@ def _from_the_source(saved: ModelSource, model: PreTrainedModel, section: ModelC
     return Assets(saved, model), {}
 
 
-def _base_model(section: ModelConfig, expected_fingerprint: str) -> ModelSource:
+def _base_model(section: ModelConfig, manifest: Manifest) -> ModelSource:
     hint = "The checkpoint lacks its frozen weights; --base-model names the model that has them."
     try:
-        source = ModelSource.open(section)
+        source = ModelSource.open(section, manifest.commits if manifest.adapter else None)
     except UserError as error:
         raise UserError(f"{error} {hint}") from None
-    if fingerprint(source) != expected_fingerprint:
-        raise UserError(f"'{source.name}' is not the model that this run started from. {hint}")
+    if fingerprint(source) != manifest.model_fingerprint:
+        name = f"'{source.name}'" + (f" with {source.adapter}" if source.adapter else "")
+        raise UserError(f"{name} is not the model that this run started from. {hint}")
     return source

@@ -57,17 +57,21 @@ def load_trained_model(folder: RunFolder, config: Config, options: dict[str, Any
 
 
 def base_section(folder: RunFolder, config: Config, moved_to: str | None) -> ModelConfig:
+    """The base model that the run's weights or adapter belong to, without any adapter that the run started from."""
     # A checkpoint knows the base model's absolute path. The config's may be relative to where training ran.
     recorded = [Manifest.read(checkpoint).base_model for checkpoint in folder.saved_checkpoints()[:1]]
-    names = moved_to, *recorded, config.model.pretrained_model_name_or_path
+    facts = folder.final_facts()
+    names = moved_to, *recorded, facts.get("base_model"), config.model.pretrained_model_name_or_path
     if not any(names):
         raise UserError("This adapter's base had random weights. `meshtune export --merge` makes a model of both.")
-    revision = None if moved_to else folder.final_facts().get("revision")
-    return config.model.model_copy(update=weights_at(next(filter(None, names))) | {"revision": revision})
+    keys = weights_at(next(filter(None, names))) | {"revision": None if moved_to else facts.get("revision")}
+    if "base_model" in facts:  # The run started from an adapter, and the subfolder was that adapter's.
+        keys["subfolder"] = None
+    return config.model.model_copy(update=keys)
 
 
 def weights_at(name: str) -> dict[str, Any]:
-    return {"pretrained_model_name_or_path": name, "config": None}
+    return {"pretrained_model_name_or_path": name, "config": None, "base_model": None}
 
 
 @contextmanager

@@ -59,7 +59,8 @@ class TrainedRun:
         self._folder, self._config, self._options = folder, config, options
         if config.method.name == "reward":
             raise UserError(f"{folder.path} is a reward model, which writes no text. Use `meshtune score`.")
-        self._source = self._open(ModelConfig(**weights_at(str(folder.final))))
+        moved = options.base_model if config.peft else None
+        self._source = self._open(ModelConfig(**weights_at(str(folder.final)) | {"base_model": moved}))
         if self._source.tokenizer is None:
             raise UserError(f"{folder.final} has no tokenizer, so text cannot be put to it.")
         self._tokenizer = self._source.tokenizer
@@ -154,13 +155,14 @@ class TrainedRun:
 
     def _base(self) -> ModelSource:
         section = base_section(self._folder, self._config, self._options.base_model)
-        try:
-            return self._open(section.model_copy(update={"tokenizer": str(self._folder.final)}))
-        except UserError as error:
-            raise UserError(f"{error} If the base model has moved, name it with --base-model.") from None
+        return self._open(section.model_copy(update={"tokenizer": str(self._folder.final)}))
 
     def _open(self, section: ModelConfig) -> ModelSource:
-        return ModelSource.open(section.model_copy(update={"trust_remote_code": self._options.trust_remote_code}))
+        try:
+            return ModelSource.open(section.model_copy(update={"trust_remote_code": self._options.trust_remote_code}))
+        except UserError as error:
+            cause = str(error).partition(" Name it in model.base_model")[0]
+            raise UserError(f"{cause} If the base model has moved, name it with --base-model.") from None
 
 
 @own_backends()

@@ -31,6 +31,7 @@ def show_plan(config: Config, world_size: int | None, memory_gib: float | None, 
     world_size = world_size or (slurm.nodes * slurm.ranks_per_node if slurm else axes)
     nodes = _nodes(config, world_size, device)
     estimator = Estimator(config, device)
+    config = estimator.config
     console = Console(markup=False, emoji=False, highlight=False, width=200)
     console.print(_facts(estimator), "")
 

@@ -68,6 +68,28 @@ class PlainModel:
             self.model = peft.get_peft_model(self.model, settings).get_base_model()
         self._paths = {self._name(path): path for path in self.model.state_dict()}
 
+    def load_adapter(self, folder: str, trains_on: bool, unties: bool) -> None:
+        """One that does not train on is merged. `unties` says that it changes one of a tied embedding and head."""
+        import peft
+
+        settings = peft.LoraConfig.from_pretrained(folder)
+        if "score" in (settings.modules_to_save or ()):
+            self.missing = set()
+        settings.task_type, settings.lora_dropout = None, 0
+        fixed = [name for name, weight in self.model.named_parameters() if not weight.requires_grad]
+        head = self.model.get_output_embeddings()
+        with warnings.catch_warnings(action="ignore"):
+            # On the CPU, because a GPU would round the merge in another way.
+            options = {"config": settings, "is_trainable": True, "torch_device": "cpu"}
+            adapted = peft.PeftModel.from_pretrained(self.model.cpu(), folder, **options)
+            if unties and head is not None:
+                head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+            self.model = adapted.get_base_model() if trains_on else adapted.merge_and_unload()
+        for name, weight in self.model.to(self._device).named_parameters():
+            if not trains_on or (name.startswith("score.") and "original_module" not in name):
+                weight.requires_grad_(name not in fixed)
+        self._paths = {self._name(path): path for path in self.model.state_dict()}
+
     def trainable_names(self) -> list[str]:
         return [self._name(path) for path, weight in self.model.named_parameters() if weight.requires_grad]
 

@@ -26,7 +26,7 @@ from meshtune.components.loggers.mlflow import MlflowTracker
 from meshtune.components.loggers.tensorboard import TensorBoardTracker
 from meshtune.components.loggers.trackers import Outcome, TrackedRun, Tracker, Trackers
 from meshtune.components.loggers.wandb import WandbTracker
-from meshtune.components.model.lora import is_adapter_weight
+from meshtune.components.model.lora import StoredLora, is_adapter_weight
 from meshtune.components.model.weights import fingerprint, source_keys
 from meshtune.components.run.callbacks import Callback, call_back
 from meshtune.components.run.folder import RunFolder
@@ -257,8 +257,8 @@ class RunRecord:
         if config.checkpoint.keep_best and self._trainer.corpus.validation is None:
             raise UserError("checkpoint.keep_best needs a validation_dataset, or dataset.validation_share.")
         for source in filter(None, (self._trainer.source, self._trainer.reference_source)):
-            replaced = (path.resolve() for path in (folder.final, folder.best))
-            if (model := source.base_model) and any(map(Path(model).is_relative_to, replaced)):
+            replaced = folder.final.resolve(), folder.best.resolve()
+            for model in (path for path in source.weight_folders if any(map(path.is_relative_to, replaced))):
                 raise UserError(f"output_dir: this run would replace {model}, which it starts from. Choose another.")
         self._trainer.mesh.barrier()  # Rank 0 has made the folder by now.
         if config.checkpoint.enabled and not all(self._trainer.mesh.share(folder.path.is_dir())):
@@ -267,7 +267,7 @@ class RunRecord:
         if any(other != commits[0] for other in commits):
             raise UserError("model: the ranks found different commits of it on the hub. Name one in model.revision.")
         is_adapter = config.peft and not self._trainer.source.has_scalar_head
-        if is_adapter and config.model.subfolder:
+        if is_adapter and config.model.subfolder and not self._trainer.source.adapter:
             logger.warning("An adapter does not carry model.subfolder. Load its base model from there yourself.")
         if is_adapter and any("drop" not in key for key in config.model.overrides):
             logger.warning(
@@ -290,5 +290,7 @@ def _describe(trainer: Trainer) -> Manifest:
         commits=trainer.source.commits,
         reference_commits=trainer.reference_source.commits if trainer.reference_source else {},
         source_keys=source_keys(trainer.source),
+        adapter=trainer.source.adapter.home.location if trainer.source.adapter else None,
+        adapter_settings=trainer.config.peft.others if isinstance(trainer.config.peft, StoredLora) else None,
         restored_from=restore_from and str(Path(restore_from).expanduser().resolve()),
     )

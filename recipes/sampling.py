@@ -22,12 +22,14 @@ from meshtune.components.methods.advantages import advantages
 from meshtune.components.model.source import ModelSource
 from meshtune.components.run.metrics import LENGTH
 from meshtune.recipes.choices import replies_per_prompt, reward_model
+from meshtune.recipes.vllm_sampler import vllm_sampler
 
 
 class Sampling:
     def __init__(self, config: Config, source: ModelSource, corpus: Corpus, dtype: torch.dtype) -> None:
         """Checks all that needs no weights."""
-        self._config, self.speech = config, Speech(source, corpus.stop_token_ids)
+        self._config, self._source, self.speech = config, source, Speech(source, corpus.stop_token_ids)
+        self._longest_rollout = corpus.longest if corpus.kind.prompts else 0
         method, evaluation = config.method, config.evaluation
         self.rewards = Judges(method.rewards if isinstance(method, GrpoConfig) else (), "method.rewards", self.speech)
         self.metrics = Judges(evaluation.of_replies if evaluation else (), "evaluation.metrics", self.speech)
@@ -53,8 +55,12 @@ class Sampling:
 
     def start(self, engine: Engine) -> None:
         self._engine, generation = engine, self._config.generation
-        # The vLLM sampler is built here.
         self._sampler: Sampler = LocalSampler(engine.replica, generation.memory_gib)
+        if generation.vllm:
+            asked = (self.speech.request(question.ids, generation.max_new_tokens) for _, question in self.held_out)
+            context = max([self._longest_rollout, *(len(one.prompt) + one.limit for one in asked)])
+            temperature = generation.temperature if self._longest_rollout else 0
+            self._sampler = vllm_sampler(self._config, generation.vllm, self._source, engine, context, temperature)
 
     def load_reward_models(self, frozen: Callable[[ModelSource], Engine]) -> None:
         for judges, name, source in self.reward_models:

@@ -39,6 +39,7 @@ from meshtune.recipes.choices import (
     group_size,
     named_reference,
     splitter_of,
+    with_the_adapters_structure,
     with_the_methods_head,
 )
 from meshtune.recipes.sampling import Sampling
@@ -57,10 +58,10 @@ class Trainer:
         start: ModelConfig | None = None,
     ) -> None:
         """With `start`, the model that a run of this config starts from, `source` is another one to evaluate."""
-        self.config = config
         device = local_device()
         self.dtype = compute_dtype(config, device.type)
         self.source = source = with_the_methods_head(config, source, self.dtype)
+        self.config = config = with_the_adapters_structure(config, source)
         if device.type == "cpu" and self.dtype == torch.bfloat16:
             limit_kernel_caches()
         if device.type == "cuda":

@@ -107,8 +107,8 @@ class _Judge:
         self._trainer, self._tolerance = trainer, tolerance
         source, settings = trainer.source, trainer.config.optimizer
         transformers.logging.set_verbosity_error()  # It would list the layers that a cut model leaves out.
-        self._plain = _plain_model(source, trainer.mesh.device)
-        if peft := trainer.config.peft:
+        self._plain = _plain_model(source, trainer.mesh.device, trains_on=trainer.config.peft is not None)
+        if (peft := trainer.config.peft) and not source.adapter:
             self._plain.add_adapters(**peft.model_dump(mode="json"))
         self._names = self._plain.trainable_names()
         # A weight that the run has wrongly untied is not among these. Its partner shows the fault.
@@ -121,7 +121,7 @@ class _Judge:
     def check_initial_weights(self, weights: dict[str, Tensor]) -> None:
         if self._trainer.source.weights is not None:
             # Adapters and a new head are drawn at random, and under bf16 the frozen weights are stored rounded.
-            drawn = {*filter(is_adapter_weight, weights), *self._plain.missing}
+            drawn = {*filter(is_adapter_weight, () if self._trainer.source.adapter else weights), *self._plain.missing}
             loaded = {name: weight for name, weight in weights.items() if name not in drawn}
             errors = _errors(loaded, {name: self._plain.tensor(name).to(loaded[name].dtype) for name in loaded})
             self._report(
@@ -237,8 +237,12 @@ class _Judge:
         self._failures += [finding for finding in findings if not finding.passes]
 
 
-def _plain_model(source: ModelSource, device: torch.device) -> PlainModel:
-    return PlainModel(source.auto_class, source.config, source.weights, source.trust_remote_code, device)
+def _plain_model(source: ModelSource, device: torch.device, trains_on: bool = False) -> PlainModel:
+    config = source.without_adapter().config
+    model = PlainModel(source.auto_class, config, source.weights, source.trust_remote_code, device)
+    if source.adapter:
+        model.load_adapter(str(source.adapter.home.folder), trains_on, source.is_untied)
+    return model
 
 
 def _arrays(samples: Sequence[Sample]) -> list[tuple[Any, Any]]:

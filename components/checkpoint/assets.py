@@ -10,6 +10,7 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import CHAT_TEMPLATE_FILE
 
 from meshtune.components.checkpoint.config_file import updated_settings
 from meshtune.components.errors import UserError
@@ -49,10 +50,14 @@ class Assets:
 
         self._tokenizer = tokenizer = copy.copy(source.tokenizer)
         self._model_files = _read(source.home, MODEL_FILES)
+        of_adapter = source.adapter.home if source.adapter else None
+        self._model_files |= _read(of_adapter, MODEL_FILES)
         self._tokenizer_files: dict[str, bytes] = {}
         if tokenizer is not None:
             own_names = getattr(tokenizer, "vocab_files_names", {}).values()
             self._tokenizer_files = _read(source.tokenizer_home, [*TOKENIZER_FILES, *own_names])
+            if source.tokenizer_home is source.home:  # An adapter may bring a template without a tokenizer.
+                self._tokenizer_files |= _read(of_adapter, [CHAT_TEMPLATE_FILE])
             if (templates := _after_training(tokenizer.chat_template, chat_template)) != tokenizer.chat_template:
                 tokenizer.chat_template = templates
         self._loads_as_it_is: set[bool] = set()

@@ -43,6 +43,10 @@ class Manifest:
     """The same for `method.reference`."""
     source_keys: dict[str, str] = field(default_factory=dict)
     """The keys that an export gives to the tensors which the source stores under another name."""
+    adapter: str | None = None
+    """The adapter of `base_model` that the run started from: a hub id or an absolute path."""
+    adapter_settings: dict[str, Any] | None = None
+    """If that adapter trains on: those of its settings that `peft` has no key for."""
 
     @property
     def base_commit(self) -> str | None:

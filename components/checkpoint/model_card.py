@@ -29,9 +29,12 @@ def write_model_card(folder: Path, manifest: Manifest, metric_lines: bytes, is_a
     progress = {key: metrics[key] for key in ("step", "epoch", "loss", "val_loss") if key in metrics}
     method = manifest.config.get("method") or {"name": "sft"}  # Runs from before there were others have no such key.
     samples = method["name"] == "grpo" or method.get("on_policy", False)
+    model = manifest.config["model"] | {"revision": manifest.base_commit}
+    if manifest.adapter:
+        model |= {"revision": (manifest.commits or {}).get(manifest.adapter), "base_model": manifest.base_model}
     facts = {
         "Method": method,
-        "Base model": manifest.config["model"] | {"revision": manifest.base_commit},
+        "Base model": model,
         "Data": {key: manifest.config[key] for key in ("dataset", "validation_dataset", "packed_sequence")},
         "Settings": {key: manifest.config[key] for key in (*_SETTINGS, *["generation"] * samples)},
         "Final metrics": progress | {key: metrics[key] for key in method_metrics(metrics)},
@@ -47,6 +50,8 @@ def write_model_card(folder: Path, manifest: Manifest, metric_lines: bytes, is_a
     card = "\n\n".join([f"---\n{yaml.safe_dump(header)}---", title, how, *sections])
     (folder / "README.md").write_text(card + "\n", encoding="utf-8")
     identity = {"step": manifest.step, "attempt": manifest.attempt, "revision": manifest.base_commit}
+    if manifest.adapter:  # The run's config then names the adapter, which may be gone when the base is needed.
+        identity["base_model"] = manifest.base_model
     (folder / "training.json").write_text(json.dumps(progress | _without_unset(identity)))
 
 

@@ -27,7 +27,9 @@ from meshtune.components.config.trackers import MlflowConfig, TensorBoardConfig,
 
 class ModelConfig(Section):
     pretrained_model_name_or_path: str | None = None
-    """A hub id or a folder."""
+    """A hub id or a folder, of a model or of a LoRA adapter. A run's folder stands for its `final/`."""
+    base_model: str | None = None
+    """For an adapter: where its base model is, if not where the adapter says."""
     revision: str | None = None
     """A branch, tag or commit of the hub model. A resumed run keeps the commit that it started from."""
     subfolder: str | None = None

@@ -17,7 +17,7 @@ from meshtune.components.errors import UserError, suggest
 _WRONG_SHAPE = ("model_type", "tuple_type")
 _PATH_KEYS = (
     *("output_dir", "restore_from", "path", "pretrained_model_name_or_path", "config", "tokenizer"),
-    *("dir", "log_dir", "job_dir", "hf_home", "reference"),
+    *("dir", "log_dir", "job_dir", "hf_home", "reference", "base_model"),
 )
 _LONGEST_NAME, _LONGEST_PATH = 255, 4000
 

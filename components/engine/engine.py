@@ -51,7 +51,7 @@ class Engine:
         optimizer: OptimizerConfig | None,
     ) -> None:
         """For samples of up to `longest` tokens, and frozen without an optimizer. The weights have no values yet."""
-        self._source, self.mesh = source, mesh
+        self._source, self._peft, self.mesh = source, peft, mesh
         probe = Probe(source, mesh.device, mesh.tp_size, peft)
         path = probe.choose_path(longest, dtype)
         # The compiler fuses more than the shortcuts, and would compile each changed block on its own.
@@ -76,7 +76,7 @@ class Engine:
     def load_initial_weights(self, seed: int) -> None:
         stock = self.model.model
         skipped = [name for name, block in blocks(stock).items() if not list(block.parameters())]
-        weights = initial_weights(self._source, seed, skipped)
+        weights = initial_weights(self._source, seed, skipped, self._peft)
         self.sharder.load(with_adapter_weights(stock, weights, self.model.stock_ties, self.sharder.shapes, seed))
 
     def learn_from(self, teacher: "Engine") -> None:

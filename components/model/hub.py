@@ -10,6 +10,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Self
 from urllib.parse import quote_plus
@@ -30,6 +31,7 @@ TOKENIZER_FILES = (
     *("*.codes", "*.tokenizer", "chat_template.*", f"{CHAT_TEMPLATE_DIR}/*"),
 )
 MODEL_FILES = ("*processor*.json", "LICENSE*", "NOTICE*", "USE_POLICY*")
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,32 @@ class Home:
         with _taking_turns(name):
             # This one request settles the commit. If the hub is out of reach, the cache answers it.
             where = {"revision": revision, "subfolder": subfolder}
-            found = cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False, **where)
-            if not (found := found or cached_file(name, "config.json", **where)):
+            look_for = partial(cached_file, name, _raise_exceptions_for_missing_entries=False, **where)
+            found = look_for("tokenizer_config.json") or look_for("config.json") or look_for(ADAPTER_CONFIG)
+            if not (found := found or cached_file(name, "config.json", **where)):  # For the client's own reason.
                 raise OSError("it has no config.json.")
             home = cls(name, Path(found).parent, extract_commit_hash(found, None), subfolder)
             if not is_offline_mode():
                 home._download_side_files(Path(found).name)
         return home
+
+    @property
+    def location(self) -> str:
+        """The hub id or the absolute path."""
+        return self.name if self.commit else str(Path(self.name).resolve())
+
+    def holds_an_adapter(self) -> bool:
+        """Some adapters come with a copy of config.json. A folder with a model's weights too is that model."""
+        if not (self.folder / ADAPTER_CONFIG).is_file():
+            return False
+        names = (name + end for end in (".index.json", "") for name in ("model.safetensors", "pytorch_model.bin"))
+        return not ((self.folder / "config.json").is_file() and any(map(self._has, names)))
+
+    def adapter_file(self) -> Path | None:
+        """Downloads it, if it is missing."""
+        names = "adapter_model.safetensors", "adapter_model.bin"
+        with _taking_turns(self.name) if self.commit else nullcontext():
+            return next((self.folder / name for name in names if self._has(name)), None)
 
     def weight_files(self) -> list[Path]:
         """Downloads those that are missing, several at a time."""

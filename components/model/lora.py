@@ -1,10 +1,12 @@
 """LoRA through peft, on a model that has no weights yet."""
 
 import copy
+import re
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,30 +18,43 @@ from meshtune.components.errors import UserError, first_line, import_extra, sugg
 from meshtune.components.model.structure import scalar_head, set_tensor, stored_tensors, tied_names, unwrapped
 
 
+class StoredLora(PeftConfig):
+    """The structure of an adapter that was read from a folder."""
+
+    others: dict[str, Any]
+    """peft's settings that the section has no key for, such as `rank_pattern`."""
+
+
 def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
     """In place, so that the model keeps its class and its modules their names."""
     if config is None:
         return
     peft = import_extra("peft", extra="lora", needed_for="peft")
-    for key in ("target_modules", "exclude_modules", "modules_to_save"):
-        _check_names(model, key, getattr(config, key))
+    others = copy.deepcopy(config.others) if isinstance(config, StoredLora) else {}
+    if not isinstance(config, StoredLora):  # A stored one is checked against its tensors.
+        for key in ("target_modules", "exclude_modules", "modules_to_save"):
+            _check_names(model, key, getattr(config, key))
     saved = _trained_in_full(model, config)
     inside_saved = [name for parent in saved for name, _ in model.get_submodule(parent).named_modules(prefix=parent)]
     ties = tied_names(model)
-    settings = peft.LoraConfig(
-        task_type="SEQ_CLS" if scalar_head(model) else "CAUSAL_LM",
-        r=config.dim,
-        lora_alpha=config.alpha,
-        lora_dropout=config.dropout,
-        target_modules=config.target_modules if isinstance(config.target_modules, str) else list(config.target_modules),
-        exclude_modules=[*config.exclude_modules, *inside_saved] or None,
-        use_rslora=config.use_rslora,
-        use_dora=config.use_dora,
-    )
+    if pattern := others.get("exclude_modules"):
+        others["exclude_modules"] = "|".join([pattern, *map(re.escape, inside_saved)])
+    targets = config.target_modules
+    settings = {
+        "task_type": "SEQ_CLS" if scalar_head(model) else "CAUSAL_LM",
+        "r": config.dim,
+        "lora_alpha": config.alpha,
+        "lora_dropout": config.dropout,
+        "target_modules": targets if isinstance(targets, str) else list(targets),
+        "exclude_modules": [*config.exclude_modules, *inside_saved] or None,
+        "use_rslora": config.use_rslora,
+        "use_dora": config.use_dora,
+    }
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about ties and Conv1D, both of which are taken care of.
-            peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=next(model.parameters()).is_meta)
+            is_empty = next(model.parameters()).is_meta
+            peft.inject_adapter_in_model(peft.LoraConfig(**settings | others), model, low_cpu_mem_usage=is_empty)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"peft: {first_line(error)}") from None
 
@@ -59,6 +74,10 @@ def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
 def _trained_in_full(model: nn.Module, config: PeftConfig) -> list[str]:
     head = scalar_head(model)
     return [name for name, module in model.named_modules() if module is head or _matches(name, config.modules_to_save)]
+
+
+def is_trained_in_full(model: nn.Module, config: PeftConfig, name: str) -> bool:
+    return name.startswith(tuple(f"{module}." for module in _trained_in_full(model, config)))
 
 
 def _matches(name: str, endings: Iterable[str]) -> bool:
@@ -90,7 +109,10 @@ def with_adapter_weights(
     shapes: dict[str, torch.Size],
     seed: int,
 ) -> Iterator[tuple[str, Tensor]]:
-    """The stock model's weights under the adapted model's names, and adapters that depend on the seed alone."""
+    """The stock model's weights under the adapted model's names, and adapters that depend on the seed alone.
+
+    A stored adapter's weights end `stock_weights`, and so replace the drawn ones.
+    """
     own_names: dict[str, list[str]] = {}
     for name, _ in stored_tensors(model):
         if not is_adapter_weight(name):
@@ -98,6 +120,8 @@ def with_adapter_weights(
         elif "lora_magnitude_vector" not in name:
             yield name, _initial_adapter(name, shapes[name], seed)
     for stock, tensor in stock_weights:
+        if is_adapter_weight(stock) and stock in shapes:
+            yield stock, tensor
         for name in own_names.get(stock, ()):
             yield name, tensor
             layer = name.removesuffix(".base_layer.weight")

@@ -21,11 +21,13 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import CHAT_TEMPLATE_FILE
 
 from meshtune.components.config.schema import ModelConfig
 from meshtune.components.config.targets import check_model_keys
 from meshtune.components.errors import UserError, first_line
-from meshtune.components.model.hub import Home
+from meshtune.components.model.adapter import Adapter
+from meshtune.components.model.hub import ADAPTER_CONFIG, Home
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +54,10 @@ class ModelSource:
     opened_config: PreTrainedConfig | None = None
     """`config`, before any caller cut the model down."""
     has_scalar_head: bool = False
+    adapter: Adapter | None = None
+    """If the section names one. `config`, `weights` and `home` are then its base model's."""
+    is_untied: bool = False
+    """Whether `config` has lost the base model's tie, because the adapter changes the embedding or the head."""
 
     @classmethod
     def open(cls, section: ModelConfig, commits: Mapping[str, str] | None = None) -> Self:
@@ -61,29 +67,52 @@ class ModelSource:
         name = _expand(section.pretrained_model_name_or_path if has_weights else section.config)
         key = "model.pretrained_model_name_or_path" if has_weights else "model.config"
         with _blaming(key, name):
-            home = None
-            if name is not None:
-                home = Home.fetch(name, commits.get(name, section.revision), section.subfolder or "")
-                _check_is_a_model(key, home.folder)
+            named = None if name is None else _fetch(name, commits.get(name, section.revision), section.subfolder)
+            adapter = Adapter.open(named, key) if named and named.holds_an_adapter() else None
+        if section.base_model and not adapter:
+            raise UserError(f"model.base_model is for an adapter, and {key} names none. Leave it out.")
+        home = _base_of(adapter, _expand(section.base_model), commits, key) if adapter else named
+        with _blaming(key, home.name if home else None):
             written = _written_settings(section, home)
             config = _load_config(section, home, written)
-        if section.revision and not (home and home.commit):
+        if section.revision and not (named and named.commit):
             logger.warning("model.revision has no effect, because the model is not from the hub.")
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not section.trust_remote_code:
             raise UserError(f"{key}: '{config.model_type}' is not a causal language model.")
         if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
-            raise UserError(f"{key}: '{name}' is quantized, and cannot be trained. Use the unquantized model.")
-        tokenizer_home = _tokenizer_home(section, home, commits)
+            fix = "Name the unquantized model in model.base_model." if adapter else "Use the unquantized model."
+            raise UserError(f"{key}: '{home and home.name}' is quantized, and cannot be trained. {fix}")
+        tokenizer_home = _tokenizer_home(section, [one for one in (named, home) if one], commits)
+        tokenizer = tokenizer_home and _load_tokenizer(tokenizer_home, section.trust_remote_code)
+        if adapter and tokenizer and tokenizer_home is home and (adapter.home.folder / CHAT_TEMPLATE_FILE).is_file():
+            tokenizer.chat_template = (adapter.home.folder / CHAT_TEMPLATE_FILE).read_text(encoding="utf-8")
+        adapter = adapter if has_weights else None
+        is_untied = bool(
+            adapter
+            and getattr(config, "tie_word_embeddings", False)
+            and adapter.changes_vocabulary_weights(config.get_text_config().vocab_size)
+        )
+        config = _with_tie(config, False) if is_untied else config
         return cls(
             config=config,
-            tokenizer=tokenizer_home and _load_tokenizer(tokenizer_home, section.trust_remote_code),
+            tokenizer=tokenizer,
             weights=str(home.folder) if home and has_weights else None,
             trust_remote_code=section.trust_remote_code,
             definition=written | section.overrides,
             home=home,
             tokenizer_home=tokenizer_home,
             opened_config=config,
+            adapter=adapter,
+            is_untied=is_untied,
         )
+
+    def without_adapter(self) -> Self:
+        """The base model, as its own files have it."""
+        if not self.is_untied:
+            return replace(self, adapter=None)
+        config = _with_tie(self.config, True)
+        opened = config if self.config is self.opened_config else _with_tie(self.opened_config, True)
+        return replace(self, config=config, opened_config=opened, adapter=None, is_untied=False)
 
     def as_reward_model(self, dtype: torch.dtype) -> Self:
         """With a scalar head in the place of the vocabulary's, and stored with no less precision than `dtype`."""
@@ -115,7 +144,13 @@ class ModelSource:
 
     @property
     def commits(self) -> dict[str, str]:
-        return {home.name: home.commit for home in (self.tokenizer_home, self.home) if home and home.commit}
+        homes = self.tokenizer_home, self.adapter and self.adapter.home, self.home
+        return {home.name: home.commit for home in homes if home and home.commit}
+
+    @property
+    def weight_folders(self) -> list[Path]:
+        homes = (self.home, self.adapter and self.adapter.home) if self.weights else ()
+        return [home.folder.resolve() for home in homes if home]
 
     @property
     def vocabulary(self) -> dict[str, int]:
@@ -133,29 +168,47 @@ class ModelSource:
 
     @property
     def base_model(self) -> str | None:
-        """The hub id or absolute path of the weights."""
-        if not (self.home and self.weights):
-            return None
-        return self.home.name if self.home.commit else str(Path(self.home.name).resolve())
+        """The hub id or absolute path of the weights. For an adapter, of those that it is for."""
+        return self.home.location if self.home and self.weights else None
 
     def generation_config(self) -> GenerationConfig:
-        try:
-            return GenerationConfig.from_pretrained(self.weights) if self.weights else self._implied_generation_config()
-        except OSError:  # The file is optional.
-            return self._implied_generation_config()
-
-    def _implied_generation_config(self) -> GenerationConfig:
+        for folder in reversed(self.weight_folders):
+            with suppress(OSError):  # The file is optional.
+                return GenerationConfig.from_pretrained(folder)
         return GenerationConfig.from_model_config(self.config)
 
 
-def _check_is_a_model(key: str, folder: Path) -> None:
-    """A run's results are what a next stage starts from, so these mistakes are common."""
-    if (folder / "config.json").exists():
-        return
-    if (folder / "adapter_config.json").exists():
-        raise UserError(f"{key}: {folder} is a LoRA adapter. Make a model of its run with `meshtune export --merge`.")
-    if (folder / "final").is_dir():
-        raise UserError(f"{key}: {folder} is a run's folder. Name the model in it, {folder / 'final'}.")
+def _fetch(name: str, revision: str | None, subfolder: str | None = None) -> Home:
+    """A run's folder stands for its `final/`."""
+    folder = Path(name)
+    if not subfolder and not any((folder / file).exists() for file in ("config.json", ADAPTER_CONFIG)):
+        if (folder / "final").is_dir():
+            return Home.fetch(str(folder / "final"))
+        if (folder / "config.yaml").is_file() and (folder / "metrics.jsonl").is_file():
+            raise OSError("this run has no final/ yet. Finish it, or `meshtune export` its checkpoint.")
+    return Home.fetch(name, revision, subfolder or "")
+
+
+def _base_of(adapter: Adapter, moved_to: str | None, commits: Mapping[str, str], key: str) -> Home:
+    fix = f"Name it in model.base_model or, for a reference or teacher, in the adapter's {ADAPTER_CONFIG}."
+    if (name := moved_to or _expand(adapter.base_model)) is None:
+        raise UserError(f"{key}: {adapter} names no base model. {fix} For random weights, `meshtune export --merge`.")
+    try:
+        with _blaming("model.base_model" if moved_to else f"{key}: {adapter} needs its base model", name):
+            home = _fetch(name, commits.get(name, adapter.revision if name == adapter.base_model else None))
+            if home.holds_an_adapter():
+                raise OSError("it is an adapter too.")
+            if not (home.folder / "config.json").is_file():
+                raise OSError("it has no config.json.")
+    except UserError as error:
+        raise UserError(str(error) if moved_to else f"{error} {fix}") from None
+    return home
+
+
+def _with_tie(config: PreTrainedConfig, is_tied: bool) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = is_tied
+    return config
 
 
 def _expand(name: object) -> str | None:
@@ -215,11 +268,11 @@ def _overridden(
     return settings
 
 
-def _tokenizer_home(section: ModelConfig, home: Home | None, commits: Mapping[str, str]) -> Home | None:
+def _tokenizer_home(section: ModelConfig, homes: list[Home], commits: Mapping[str, str]) -> Home | None:
     if (name := _expand(section.tokenizer)) is None:
-        return home if home and _has_tokenizer_files(home.folder) else None
+        return next((home for home in homes if _has_tokenizer_files(home.folder)), None)
     with _blaming("model.tokenizer", name):
-        return Home.fetch(name, home.commit if home and home.name == name else commits.get(name))
+        return _fetch(name, next((home.commit for home in homes if home.name == name), commits.get(name)))
 
 
 def _load_tokenizer(home: Home, trust_remote_code: bool) -> PreTrainedTokenizerBase:

@@ -23,8 +23,11 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import LoadStateDictConfig
 
+from meshtune.components.config.schema import PeftConfig
 from meshtune.components.errors import UserError, first_line
+from meshtune.components.model.adapter_weights import with_stored_adapter
 from meshtune.components.model.build import build_empty
+from meshtune.components.model.lora import StoredLora
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.stored_keys import check_stored_keys, renamed_keys
 from meshtune.components.model.structure import SCALAR_HEAD, layer_of, output_head, set_tensor, tied_names
@@ -36,8 +39,16 @@ NamedTensors = Iterator[tuple[str, Tensor]]
 _FULL_FLOATS = {"F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16"}
 
 
-def initial_weights(source: ModelSource, seed: int, skipped: Collection[str] = ()) -> NamedTensors:
-    """`skipped` names blocks whose weights the caller has no use for."""
+def initial_weights(
+    source: ModelSource, seed: int, skipped: Collection[str] = (), peft: PeftConfig | None = None
+) -> NamedTensors:
+    """`skipped` names blocks whose weights the caller has no use for.
+
+    The source's adapter is merged, unless `peft` is that adapter, to train on.
+    """
+    if source.adapter:
+        of_base = initial_weights(source.without_adapter(), seed, skipped)
+        return with_stored_adapter(of_base, source, source.adapter, merge=not isinstance(peft, StoredLora))
     # Buffers that the constructor draws at random must not differ between ranks either.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -54,6 +65,8 @@ def fingerprint(source: ModelSource) -> str:
             for offset in range(0, size, max(2**14, size // 256)):
                 file.seek(offset)
                 digest.update(file.read(2**14))
+    if source.adapter:
+        digest.update(source.adapter.digest())
     return digest.hexdigest()
 
 

@@ -202,8 +202,8 @@ def test_what_would_spoil_a_run_is_refused_with_the_way_out(tmp_path):
     for keys, message in {
         f"{best} method.beta=0.5": "keep_best cannot compare",
         f"method.reference={job.output}/final overwrite=true": "this run would replace",
-        f"method.reference={job.output} output_dir={tmp_path}/other": "method.reference: .* is a run's folder",
-        f"method.reference={tmp_path}/adapter": "method.reference: .* export --merge",
+        f"method.reference={job.output} overwrite=true": "this run would replace",
+        f"method.reference={tmp_path}/adapter": "method.reference: .* not an adapter's config",
         f"{best} method.name=simpo": "name its final/",
         "dataset.train_on=last_reply": "train_on is last_reply",
     }.items():

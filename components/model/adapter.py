@@ -1,0 +1,92 @@
+"""A LoRA adapter's folder, as meshtune or stock peft wrote it: its settings and its tensors."""
+
+import hashlib
+import json
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from meshtune.components.errors import UserError, first_line
+from meshtune.components.model.hub import ADAPTER_CONFIG, Home
+
+# The settings that we follow, and those that do not change what a trained adapter computes. Any other that is on is
+# refused, so that a variant which peft adds later is never taken for plain LoRA.
+_FOLLOWED = (
+    *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "bias", "ensure_weight_tying"),
+    *("target_modules", "target_parameters", "exclude_modules", "modules_to_save"),
+    *("layers_to_transform", "layers_pattern"),
+)
+_WITHOUT_EFFECT = (
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
+    *("inference_mode", "lora_dropout", "fan_in_fan_out", "init_lora_weights", "runtime_config", "megatron_core"),
+    *("qalora_group_size", "eva_config", "loftq_config", "corda_config"),
+)
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+MERGE_ELSEWHERE = "Merge it with peft's merge_and_unload, and name the merged model."
+
+
+@dataclass(frozen=True)
+class Adapter:
+    home: Home
+    file: Path
+    settings: dict[str, Any]
+    """Those that decide what it computes, under peft's names."""
+    base_model: str | None
+    revision: str | None
+    """The base model's."""
+
+    @classmethod
+    def open(cls, home: Home, key: str) -> Self:
+        path = home.folder / ADAPTER_CONFIG
+        try:
+            written = json.loads(path.read_bytes())
+            kind = written["peft_type"]
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{key}: {path} is not an adapter's config. Download or copy it again.") from None
+        if reason := _why_not_plain(kind, written):
+            raise UserError(f"{key}: '{home.name}' {reason}. {MERGE_ELSEWHERE}")
+        if (file := home.adapter_file()) is None:
+            raise UserError(f"{key}: '{home.name}' has no adapter_model.safetensors. Download or copy it again.")
+        settings = {name: written[name] for name in _FOLLOWED if written.get(name) is not None}
+        return cls(home, file, settings, written.get("base_model_name_or_path") or None, written.get("revision"))
+
+    def __str__(self) -> str:
+        return f"the adapter '{self.home.name}'"
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Under their keys in the file. They are views of it, and take no memory until they are read."""
+        try:
+            if self.file.suffix == ".bin":
+                return torch.load(self.file, map_location="cpu", weights_only=True, mmap=True)
+            return load_file(self.file)
+        except (SafetensorError, OSError, RuntimeError, pickle.UnpicklingError, EOFError) as error:
+            cause = first_line(error)
+            raise UserError(f"model: cannot read {self.file} ({cause}). Download or copy it again.") from None
+
+    def digest(self) -> bytes:
+        with self.file.open("rb") as file:
+            return json.dumps(self.settings, sort_keys=True).encode() + hashlib.file_digest(file, "sha256").digest()
+
+    def changes_vocabulary_weights(self, vocab_size: int) -> bool:
+        """Whether it adapts or replaces the embedding or the head, which are then no longer one weight."""
+        saved = tuple(self.settings.get("modules_to_save", ()))
+        return any(
+            ".lora_" in key or key.rpartition(".")[0].endswith(saved)
+            for key, tensor in self.tensors().items()
+            if vocab_size in tensor.shape and not any(part.isdigit() for part in key.split("."))
+        )
+
+
+def _why_not_plain(kind: str, written: dict[str, Any]) -> str | None:
+    if kind != "LORA":
+        return f"is an adapter of the type {kind}, and meshtune reads only LORA"
+    if (init := written.get("init_lora_weights", True)) not in _INITS_THAT_KEEP_THE_BASE:
+        return f"has init_lora_weights={init}, so it may have been trained on other weights than its base model's"
+    others = [name for name, value in written.items() if value and name not in (*_FOLLOWED, *_WITHOUT_EFFECT)]
+    return f"sets {others[0]}, which meshtune does not support" if others else None

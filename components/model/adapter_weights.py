@@ -1,0 +1,201 @@
+"""A stored adapter on its base model: merged into it, or set up to train on."""
+
+import logging
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from meshtune.components.config.schema import PeftConfig
+from meshtune.components.errors import UserError, first_line
+from meshtune.components.model import lora
+from meshtune.components.model.adapter import MERGE_ELSEWHERE, Adapter
+from meshtune.components.model.build import build_empty
+from meshtune.components.model.source import ModelSource
+from meshtune.components.model.structure import SCALAR_HEAD, output_head, stored_tensors, tied_names
+
+logger = logging.getLogger(__name__)
+
+_OUR_NAMES = {"r": "dim", "lora_alpha": "alpha"}
+_MODULE_LISTS = ("target_modules", "exclude_modules", "modules_to_save")
+_ONLY_FOR_MERGING = {"bias": "none", "ensure_weight_tying": False}
+_MERGE_INSTEAD = "Leave peft out, which merges it and trains all weights."
+
+
+def continued(asked: PeftConfig, source: ModelSource, adapter: Adapter) -> lora.StoredLora:
+    """The adapter's own structure. A key of `asked` has to agree with it, unless it has its default value.
+
+    Whether a key was written cannot decide, because `peft=lora` and every saved config write the defaults.
+    """
+    for key, plain in _ONLY_FOR_MERGING.items():
+        if (value := adapter.settings.get(key, plain)) != plain:
+            raise UserError(f"peft: {adapter} has {key}={value}, so it cannot train on. {_MERGE_INSTEAD}")
+    own = _structure(adapter).model_copy(update={"dropout": asked.dropout})
+    model = _adapted(source, own)
+    _stored(model, source, adapter)
+    for key, value in asked.model_dump(include=set(PeftConfig.model_fields), exclude_defaults=True).items():
+        if value == getattr(own, key):
+            continue
+        if key in _MODULE_LISTS:  # peft spells these out when it saves, so they go by the modules that they select.
+            others = {name: setting for name, setting in own.others.items() if name != key}
+            if _trained(_adapted(source, own.model_copy(update={key: value, "others": others}))) == _trained(model):
+                continue
+        raise UserError(
+            f"peft.{key} is {_written(value)}, but {adapter} trains on with the structure that it has. Set "
+            f"peft.{key}={_written(getattr(own, key))}, or leave the key out. For a new adapter, `meshtune export "
+            "--merge` this one first."
+        )
+    logger.info("Training on with %s and its own structure: rank %d, alpha %g.", adapter, own.dim, own.alpha)
+    return own
+
+
+def with_stored_adapter(
+    base_weights: Iterable[tuple[str, Tensor]], source: ModelSource, adapter: Adapter, merge: bool
+) -> Iterator[tuple[str, Tensor]]:
+    """Under the stock model's names. Unmerged, the adapter's own weights come last, under the adapted model's."""
+    structure = _structure(adapter)
+    model = _adapted(source, structure)
+    stored, ties = _stored(model, source, adapter), tied_names(build_empty(source.without_adapter()))
+    # peft also stores weights that it did not train in full. It loads those in place, and so into both of a tied pair.
+    copies = {
+        ties.get(lora.stock_name(name), lora.stock_name(name)): stored.pop(name)
+        for name in list(stored)
+        if not lora.is_adapter_weight(name) and not lora.is_trained_in_full(model, structure, name)
+    }
+    if f"{SCALAR_HEAD}.weight" in stored:
+        logger.info("The scalar head of %s replaces the base model's, or the one that is drawn.", adapter)
+    own_names = defaultdict(list)
+    for name, _ in stored_tensors(model):
+        own_names[ties.get(lora.stock_name(name), lora.stock_name(name))].append(name)
+
+    def unmerged() -> Iterator[tuple[str, Tensor]]:
+        for stock, tensor in base_weights:
+            if stock in copies and not merge and not torch.equal(copies[stock], tensor.to(copies[stock].dtype)):
+                raise UserError(
+                    f"peft: {adapter} holds other values for the frozen {stock} than its base model, and the next "
+                    f"adapter would lose them. {_MERGE_INSTEAD}"
+                )
+            yield from ((name, stored.get(name, copies.get(stock, tensor))) for name in own_names[stock])
+
+    factors = {name: tensor for name, tensor in stored.items() if lora.is_adapter_weight(name)}
+    if merge:
+        yield from _merged(model, unmerged(), factors)
+    else:
+        yield from ((lora.stock_name(name), tensor) for name, tensor in unmerged())
+        yield from factors.items()
+
+
+def _merged(
+    model: PreTrainedModel, weights: Iterable[tuple[str, Tensor]], factors: dict[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """Each adapted module's weights are held until all of them have come."""
+    members = defaultdict(set)
+    for name, _ in stored_tensors(model):
+        members[_outermost(name)].add(name)
+    waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in factors.items():
+        waiting[_outermost(name)][name] = tensor
+    for name, tensor in weights:
+        if (module := _outermost(name)) not in waiting:
+            yield name, tensor
+            continue
+        waiting[module][name] = tensor
+        if waiting[module].keys() == members[module]:
+            yield from lora.merged(model, waiting.pop(module)).items()
+
+
+def _outermost(name: str) -> str:
+    """The LoRA layer that a weight is in. Those on a layer's stacked experts lie one inside the other."""
+    return name.partition(".base_layer.")[0].partition(".lora_")[0]
+
+
+def _structure(adapter: Adapter) -> lora.StoredLora:
+    # Where the file has none, these are peft's defaults.
+    others: dict[str, Any] = {"r": 8, "lora_alpha": 8} | adapter.settings
+    others = {_OUR_NAMES.get(key, key): value for key, value in others.items() if key not in _ONLY_FOR_MERGING}
+    if adapter.settings.get("ensure_weight_tying") and isinstance(targets := others.get("target_modules"), list):
+        # peft then also adapts the head, and stores its factors without naming it.
+        adapted = [key.removeprefix("base_model.model.").partition(".lora_A.") for key in adapter.tensors()]
+        others["target_modules"] = [*targets, *(module for module, is_factor, _ in adapted if is_factor)]
+    # What our keys cannot say stays among the others: no targets but parameters, and exclusion by a pattern.
+    keys = ["dim", "alpha", "use_rslora", "use_dora", "modules_to_save"]
+    keys += ["target_modules"] if others.setdefault("target_modules", None) else []
+    keys += [] if isinstance(others.get("exclude_modules"), str) else ["exclude_modules"]
+    ours = {key: others.pop(key) for key in keys if key in others}
+    try:
+        return lora.StoredLora(**ours, others=others)
+    except ValidationError as error:
+        (key, *_), problem = error.errors()[0]["loc"], error.errors()[0]["msg"]
+        raise UserError(f"model: {adapter} has a bad {key}: {problem}. Correct its adapter_config.json.") from None
+
+
+def _whole(source: ModelSource) -> PreTrainedModel:
+    """So that a check of the first layers has the same verdict as the run."""
+    return build_empty(replace(source, config=source.opened_config))
+
+
+def _adapted(source: ModelSource, structure: PeftConfig) -> PreTrainedModel:
+    model = _whole(source)
+    lora.add_adapters(model, structure)
+    return model
+
+
+def _trained(model: PreTrainedModel) -> set[str]:
+    return {name for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def _stored(model: PreTrainedModel, source: ModelSource, adapter: Adapter) -> dict[str, Tensor]:
+    """The file's tensors under their names in `model`, which they have to fit."""
+    stored, wanted = _as_peft_loads(model, adapter), model.state_dict()
+    if source.has_scalar_head:  # As from a model's own files, a reward model leaves the vocabulary's head out.
+        causal = _whole(replace(source, has_scalar_head=False))
+        head = next(name for name, module in causal.named_modules() if module is output_head(causal))
+        stored = {name: tensor for name, tensor in stored.items() if not name.startswith(f"{head}.")}
+    check = "Check that it is an adapter of this model"
+    if unused := sorted(stored.keys() - wanted.keys()):
+        raise UserError(
+            f"model: {adapter} has {len(unused)} tensor(s) that '{source.name}' has no place for, such as "
+            f"{unused[0]}. {check}, and for this method."
+        )
+    saved = {name for name in _trained(model) if not (source.has_scalar_head and name.startswith(f"{SCALAR_HEAD}."))}
+    if missing := sorted(saved - stored.keys()):
+        raise UserError(f"model: {adapter} lacks {len(missing)} of its weights, such as {missing[0]}. {check}.")
+    for name, tensor in stored.items():
+        if tensor.shape != wanted[name].shape:
+            raise UserError(
+                f"model: {name} has shape {list(tensor.shape)} in {adapter}, but '{source.name}' implies "
+                f"{list(wanted[name].shape)}. {check}. If it added tokens: {MERGE_ELSEWHERE}"
+            )
+    return stored
+
+
+def _as_peft_loads(model: PreTrainedModel, adapter: Adapter) -> dict[str, Tensor]:
+    """peft knows how a file's keys map to a module's, also those from transformers 4. We take what it would load."""
+    import peft
+
+    found: dict[str, Tensor] = {}
+
+    def take(_module: Any, tensors: dict[str, Tensor], *_: Any) -> None:
+        found.update(tensors)
+        tensors.clear()
+
+    tensors = adapter.tensors()
+    with model.register_load_state_dict_pre_hook(take), warnings.catch_warnings(action="ignore"):
+        try:
+            peft.set_peft_model_state_dict(model, tensors)
+        except (ValueError, RuntimeError, KeyError) as error:
+            raise UserError(f"model: peft cannot load {adapter}: {first_line(error)}") from None
+    return found
+
+
+def _written(value: Any) -> str:
+    """As on the command line."""
+    if isinstance(value, tuple):
+        return f"[{','.join(value)}]"
+    return str(value).lower() if isinstance(value, bool) else str(value)
