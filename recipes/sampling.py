@@ -1,4 +1,4 @@
-"""A run's sampler and judges: rollouts for its steps, and greedy answers for its validations."""
+"""A run's sampler and judges: rollouts for its steps, and answers for its validations."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from meshtune.components.config.generation import EvaluationConfig
 from meshtune.components.config.method import GrpoConfig
 from meshtune.components.config.schema import Config
 from meshtune.components.data.corpus import Corpus
@@ -30,16 +31,18 @@ class Sampling:
         """Checks all that needs no weights."""
         self._config, self._source, self.speech = config, source, Speech(source, corpus.stop_token_ids)
         self._longest_rollout = corpus.longest if corpus.kind.prompts else 0
-        method, evaluation = config.method, config.evaluation
+        method, evaluation = config.method, config.evaluation or EvaluationConfig()
+        self._evaluation = evaluation
         self.rewards = Judges(method.rewards if isinstance(method, GrpoConfig) else (), "method.rewards", self.speech)
-        self.metrics = Judges(evaluation.of_replies if evaluation else (), "evaluation.metrics", self.speech)
+        self.metrics = Judges(evaluation.of_replies, "evaluation.metrics", self.speech)
         self.rewards.check(
             self.speech.question(part.store[index]) for part, index in good_rows(corpus.parts, corpus.kind)
         )
 
-        rows = [(part, self.speech.question(part.store[index])) for part, index in self._held_out(corpus)]
-        self.held_out = [(part, question) for part, question in rows if len(question.ids)]
-        """The validation rows that get a reply, each with its dataset."""
+        chosen = evenly_spread(good_rows(corpus.validation or (), corpus.kind), evaluation.limit)
+        rows = [(part, self.speech.question(part.store[index])) for part, index in chosen]
+        self.held_out = [row for row in rows if len(row[1].ids) for _ in range(evaluation.num_generations)]
+        """For each reply in a validation, its dataset and its question."""
         if corpus.validation and not self.held_out:
             raise UserError(
                 "evaluation.metrics need rows with a prompt and a good reply, but the validation data has none. "
@@ -59,15 +62,15 @@ class Sampling:
         if generation.vllm:
             asked = (self.speech.request(question.ids, generation.max_new_tokens) for _, question in self.held_out)
             context = max([self._longest_rollout, *(len(one.prompt) + one.limit for one in asked)])
-            temperature = generation.temperature if self._longest_rollout else 0
-            self._sampler = vllm_sampler(self._config, generation.vllm, self._source, engine, context, temperature)
+            self._sampler = vllm_sampler(self._config, generation.vllm, self._source, engine, context)
 
     def load_reward_models(self, frozen: Callable[[ModelSource], Engine]) -> None:
         for judges, name, source in self.reward_models:
             judges.reward_models[name] = RewardModel(source, frozen(source), self.speech)
 
-    def greedy_answers(self) -> list[Answer]:
-        return self._answers([(question, (0,)) for _, question in self.held_out], Decoding(self.speech.stop_ids))
+    def held_out_answers(self) -> list[Answer]:
+        keyed = [(question, (self._config.seed, 0, row)) for row, (_, question) in enumerate(self.held_out)]
+        return self._answers(keyed, Decoding(self.speech.stop_ids, self._evaluation.temperature))
 
     def rollouts(self, step: int, prompts: Sequence[Sample], state: dict[str, float]) -> Rollouts:
         config, count = self._config, replies_per_prompt(self._config)
@@ -96,10 +99,6 @@ class Sampling:
             for line, score in zip(lines, scores, strict=True):
                 line["old_log_probs"] = score.tolist()
         return rollouts
-
-    def _held_out(self, corpus: Corpus) -> list[Any]:
-        evaluation = self._config.evaluation
-        return evenly_spread(good_rows(corpus.validation or (), corpus.kind), evaluation.limit if evaluation else None)
 
     def _answers(self, keyed: Sequence[tuple[Question, tuple[int, ...]]], decoding: Decoding) -> list[Answer]:
         limit = self._config.generation.max_new_tokens

@@ -37,7 +37,7 @@ class Validation:
         self, engine: Engine, score: Callable[[Sequence[Sample]], list[Tensor]], state: dict[str, float]
     ) -> dict[str, float]:
         sampling, of_tasks = self.sampling, {}
-        answers = sampling.greedy_answers() if sampling else []
+        answers = sampling.held_out_answers() if sampling else []
         if sampling:
             verdicts = sampling.metrics(answers, engine.mesh, **state)
             of_tasks = {k: v for name, values in verdicts.values.items() for k, v in mean_of(name, values).items()}
@@ -83,7 +83,7 @@ class Validation:
         return [whole[start : start + size] for start in range(0, len(whole), size)]
 
     def _by_set(self, values: Iterable[object]) -> list[list]:
-        """One value for each row that got a reply."""
+        """One value for each reply."""
         assert self.sampling is not None
         rows = list(zip(self.sampling.held_out, values, strict=True))
         return [[value for (part, _), value in rows if part in parts] for parts in self._sets.values()]

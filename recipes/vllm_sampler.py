@@ -27,15 +27,14 @@ logger = logging.getLogger(__name__)
 
 # vLLM accepts adapters on some other modules and then ignores them, so only these are trusted to it.
 _PROJECTIONS = {f"{name}_proj" for name in ("q", "k", "v", "o", "qkv", "gate", "up", "down", "gate_up")}
-_TEMPERATURES = (0.01, 2)  # Below this range vLLM raises the temperature, and above it refuses.
+_COLDEST, _HOTTEST = 0.01, 2  # Below this range vLLM raises the temperature, and above it refuses.
 
 
-def vllm_sampler(
-    config: Config, vllm: VllmConfig, source: ModelSource, engine: Engine, context: int, temperature: float
-) -> VllmSampler:
+def vllm_sampler(config: Config, vllm: VllmConfig, source: ModelSource, engine: Engine, context: int) -> VllmSampler:
     """For prompts that take up to `context` tokens with their replies."""
-    if temperature and not _TEMPERATURES[0] <= temperature <= _TEMPERATURES[1]:
-        raise UserError("generation.temperature: vLLM samples from {} to {}. Choose one there.".format(*_TEMPERATURES))
+    for key, section in (("generation", config.generation), ("evaluation", config.evaluation)):
+        if section and section.temperature and not _COLDEST <= section.temperature <= _HOTTEST:
+            raise UserError(f"{key}.temperature: vLLM samples from {_COLDEST} to {_HOTTEST}. Choose one there.")
     sharder, peft = engine.sharder, config.peft
     stock, keys = build_empty(source), source_keys(source)
     if peft and any(name in map(lora.stock_name, sharder.everything) for name in tied_names(stock)):

@@ -265,7 +265,7 @@ class Grpo:
             max_new_tokens,
             settings,
         )
-        self.steps, self.clipped = 0, 0
+        self.steps, self.clipped, self.capped = 0, 0, 0
 
     def __call__(self, model, rollouts):
         setting = self.settings.get
@@ -285,6 +285,10 @@ class Grpo:
             bounded = ratio.clamp(max=high) if advantage > 0 else ratio.clamp(min=low)
             self.clipped += int((bounded != ratio).sum()) * bool(advantage)
             losses.append(-bounded * advantage)
+            if cap := setting("importance_cap"):
+                weights = old.exp() / torch.tensor(row["sampler_log_probs"]).exp()
+                self.capped += int((weights > cap).sum()) * bool(advantage)
+                losses[-1] = losses[-1] * torch.where(weights > cap, cap, weights)
             if setting("beta"):
                 with torch.no_grad():
                     theirs = label_log_probs(self.frozen, row, self.temperature)

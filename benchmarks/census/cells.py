@@ -17,11 +17,14 @@ from unittest import mock
 import transformers
 import yaml
 
+from benchmarks.census.replies import difference_from_stock, stock_can_generate
 from benchmarks.census.tiny import save_tiny_model
 from meshtune import UserError, load_config
+from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import blocks
 from meshtune.components.parallel import shards
 from meshtune.recipes import verify
+from meshtune.recipes.generate import frozen_on_one_device
 from meshtune.recipes.trainer import Trainer
 from tests.ranks import run_on_ranks
 from tests.tiny_models import random_rows, write_rows
@@ -32,6 +35,7 @@ LAYOUTS = {
     "tp2": (2, ["distributed.tp_size=2"]),
     "cp2": (2, ["distributed.cp_size=2"]),
     "pp2": (2, ["distributed.pp_size=2"]),
+    "sampler": (1, []),
 }
 TIMEOUT_SECONDS = 60
 _ROWS = 4
@@ -93,7 +97,8 @@ def _run_together(homes: list[Path], layout: str) -> list[Cell]:
         run_on_ranks(1, _each, _build, new, timeout=TIMEOUT_SECONDS)
     cells = {}
     if built := [home for home in homes if (home / "job.yaml").exists()]:
-        by_rank = run_on_ranks(LAYOUTS[layout][0], _each, _verify, built, layout, timeout=TIMEOUT_SECONDS)
+        work = _sample if layout == "sampler" else _verify
+        by_rank = run_on_ranks(LAYOUTS[layout][0], _each, work, built, layout, timeout=TIMEOUT_SECONDS)
         cells = {home: _agreed(of_ranks) for home, *of_ranks in zip(built, *by_rank, strict=True)}
     return [cells.get(home) or Cell(Outcome.NOT_BUILDABLE, (home / _WHY_NOT).read_text()) for home in homes]
 
@@ -155,6 +160,19 @@ def _verify(home: Path, layout: str) -> Cell:
     reasons = [line.partition(", because ")[2] for line in lines if line.startswith("Plain path")]
     outcome = Outcome.PLAIN if reasons else Outcome.FAST
     return Cell(outcome, reasons[-1] if reasons else "", _sharded_share(trainers[0]))
+
+
+def _sample(home: Path, _layout: str) -> Cell:
+    logging.getLogger("meshtune").setLevel(logging.ERROR)
+    try:
+        engine = frozen_on_one_device(ModelSource.open(load_config(home / "job.yaml").model))
+        difference = difference_from_stock(engine, home / "model")
+    except UserError as refusal:
+        outcome = Outcome.FAULT if stock_can_generate(home / "model") else Outcome.REFUSED
+        return Cell(outcome, str(refusal).replace(str(home), "."))
+    if difference:
+        return Cell(Outcome.FAULT, difference)
+    return Cell(Outcome.FAST if engine.replica.path.flat else Outcome.PLAIN)
 
 
 def _sharded_share(trainer: Trainer) -> float | None:

@@ -27,6 +27,7 @@ _MAKE_IT_ANOTHER_RUN = (
     "method.num_iterations",
 )
 _OF_REPLIES = ("generation.max_new_tokens", "generation.temperature", "generation.top_p")
+_OF_THE_MEASURE = ("evaluation.limit", "evaluation.temperature", "evaluation.num_generations", _OF_REPLIES[0])
 _CHANGE_THE_RESULT = ("optimizer", "lr_scheduler", "clip_grad_norm", "precision", "method", *_OF_REPLIES)
 _SECOND_MODEL = ("method.reference", "method.teacher")  # It goes by its content, so that it may move.
 _WAY_OUT = "Put that back to go on. For a new run, choose another output_dir or add --overwrite."
@@ -151,7 +152,7 @@ def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) 
     if compares_losses and of_the_loss:
         raise UserError(f"{'; '.join(of_the_loss)}, so checkpoint.keep_best cannot compare losses. {_WAY_OUT}")
 
-    of_the_measure = _changes(before, now, ("evaluation.limit", "generation.max_new_tokens")) + of_the_loss
+    of_the_measure = _changes(before, now, _OF_THE_MEASURE) + of_the_loss
     if start.manifest.validation_fingerprint != current.validation_fingerprint:
         of_the_measure.append("validation_dataset has changed")
     was, is_now = (config.get("evaluation") or {} for config in (before, now))

@@ -2,9 +2,17 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from meshtune.components.config.section import Section
 from meshtune.components.config.vllm import VllmConfig
@@ -40,7 +48,7 @@ class GenerationConfig(Section):
     max_new_tokens: PositiveInt = 256
     """Of a rollout, and of a reply in evaluation."""
     temperature: PositiveFloat = 1
-    """For rollouts. Evaluation decodes greedily."""
+    """For rollouts. Evaluation has its own."""
     top_p: float = Field(default=1, gt=0, le=1)
     """Rollouts draw from the fewest tokens that together have this probability."""
     memory_gib: PositiveFloat | None = None
@@ -51,10 +59,14 @@ class GenerationConfig(Section):
 
 class EvaluationConfig(Section):
     metrics: Names = ()
-    """Of greedy replies to the validation data: `exact_match`, `final_number`, `token_f1`, `valid_json`, `macro_f1`,
+    """Of replies to the validation data: `exact_match`, `final_number`, `token_f1`, `valid_json`, `macro_f1`,
     or `file.py:function`. `token_accuracy` needs no replies. Each is logged as `val_<name>`."""
     limit: PositiveInt | None = None
     """Reply to this many rows, evenly spread. Default: all."""
+    temperature: NonNegativeFloat = 0
+    """At 0, replies are greedy. Above it, every validation draws them with the same random numbers."""
+    num_generations: PositiveInt = 1
+    """Sampled replies to each row, over which the metrics are averaged."""
     best_metric: str = "val_loss"
     """For `patience` and `checkpoint.keep_best`. A loss is best when lowest, and the others when highest."""
     patience: PositiveInt | None = None
@@ -75,3 +87,9 @@ class EvaluationConfig(Section):
     @classmethod
     def _is_of_validation(cls, name: Any) -> Any:
         return f"val_{name.removeprefix('val_')}" if isinstance(name, str) else name
+
+    @model_validator(mode="after")
+    def _replies_can_differ(self) -> Self:
+        if self.num_generations > 1 and not self.temperature:
+            raise ValueError("num_generations above 1 needs a temperature above 0, since greedy replies are all alike")
+        return self

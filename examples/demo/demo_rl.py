@@ -6,7 +6,7 @@ import re
 
 import meshtune
 
-HELD_OUT, STEPS = 21, 30
+HELD_OUT, STEPS = 21, 16
 
 
 def right_and_stopped(completions: list[str], answer: list[int], truncated: list[bool]) -> list[bool]:
@@ -27,15 +27,15 @@ def main() -> None:
         "generation": {"max_new_tokens": 12},
         "dataset": rows[HELD_OUT:],
         "validation_dataset": rows[:HELD_OUT],
-        "evaluation": {"best_metric": "val_reward"},
-        "step_scheduler": {"global_batch_size": 4, "max_steps": STEPS, "val_every_steps": 10},
+        "evaluation": {"temperature": 1, "num_generations": 8},
+        "step_scheduler": {"global_batch_size": 4, "max_steps": STEPS},
         "optimizer": {"lr": 1e-5},
         "lr_scheduler": {"lr_decay_style": "constant"},
         "checkpoint": {"enabled": False},
     }
     result = meshtune.train(config)
-    before, *_, after = (line["val_reward"] for line in result.metrics if "val_reward" in line)
-    print(f"\nReward on {HELD_OUT} held-out sums: {before:.2f} before, {after:.2f} after.")
+    before, after = (line["val_reward"] for line in result.metrics if "val_reward" in line)
+    print(f"\nReward on {HELD_OUT} held-out sums, 8 samples each: {before:.2f} before, {after:.2f} after.")
     print(f"{result.output_dir / 'report.html'} shows the first and the last rollouts.")
 
 

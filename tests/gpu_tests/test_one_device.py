@@ -24,6 +24,7 @@ from tests.kernels import (
 )
 from tests.ranks import run_in_fresh_process
 from tests.tiny_models import random_rows, save_tiny_model, write_rows
+from tests.unit_tests.generation.helpers import grpo_job
 
 ON_GPU = torch.cuda.device_count() > 0
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -174,6 +175,15 @@ def test_the_other_methods(tmp_path, calls, method):
     job = Job.create(tmp_path, rows=rows, batch_size=len(rows) // 2, head_dim=128 if ON_GPU else 16)
     assert verify(load_config(job.yaml, keys.split()), steps=2)
     assert_only_these_kernels_ran(calls, kernels)
+
+
+@pytest.mark.parametrize("model", ["llama", "gemma2", "gpt_oss"] if ON_GPU else ["llama"])
+def test_grpo_and_its_sampler(tmp_path, calls, model):
+    """`verify` holds the sampler's log-probabilities to the reference's too."""
+    rows = [{"input_ids": row["input_ids"], "bonus": 0} for row in random_rows(5, longest=LONGEST)]
+    job = grpo_job(tmp_path, model, rows, **MODELS[model] | ({} if ON_GPU else {"head_dim": 16}))
+    assert verify(load_config(job.yaml, [*BF16.split(), "method.beta=0.1", "generation.temperature=0.8"]), steps=2)
+    assert_only_these_kernels_ran(calls, set(KERNELS) - UNUSED.get(model, set()))
 
 
 def test_verify_passes(tmp_path, calls):

@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from meshtune import UserError
+from meshtune.components.config.generation import GenerationConfig
 from meshtune.components.config.vllm import VllmConfig
 from meshtune.components.errors import RunError
 from meshtune.components.generation.requests import Decoding, Request
@@ -16,6 +17,8 @@ from meshtune.recipes.vllm_sampler import vllm_sampler
 from tests import reference
 from tests.harness import Job
 from tests.ranks import run_on_ranks
+from tests.tiny_models import VOCAB_SIZE
+from tests.unit_tests.generation.helpers import assert_replays, grpo_job
 from tests.vllm_stand_in import StandIn
 
 PROMPTS = [np.array([5, 9, 33, 71, 8]), np.array([5, 9, 100])]
@@ -47,9 +50,8 @@ def server(job):
 
 
 def sampler_of(trainer, url, temperature=1, **settings):
-    return vllm_sampler(
-        trainer.config, VllmConfig(url=url, **settings), trainer.source, trainer.engine, 32, temperature
-    )
+    config = trainer.config.model_copy(update={"generation": GenerationConfig(temperature=temperature)})
+    return vllm_sampler(config, VllmConfig(url=url, **settings), trainer.source, trainer.engine, 32)
 
 
 def weights_of(trainer):
@@ -261,6 +263,18 @@ def test_a_server_that_hangs_times_out(trainer, server):
     with pytest.raises(RunError, match="timeout_seconds"):
         sampler.replies(REQUESTS, WARM)
     released.set()
+
+
+def test_grpo_logs_the_gap_to_the_server_and_corrects_for_it(tmp_path):
+    job = grpo_job(tmp_path)
+    with StandIn(job.model, logit_error=torch.randn(VOCAB_SIZE, generator=torch.Generator().manual_seed(0))) as server:
+        keys = f"generation.vllm.url={server.url} generation.vllm.importance_cap=1.5"
+        found = job.trace(keys)
+        job.run(keys)
+    formula = reference.Grpo(importance_cap=1.5)
+    assert_replays(found, reference.train(reference.load(job.model), found.rollouts, method=formula))
+    assert formula.capped and all(line["sampling/sampling_logp_difference/mean"] > 0.3 for line in job.metrics())
+    assert not list(job.output.glob(".vllm*/*"))
 
 
 def sample_on_ranks(job, url, cases):

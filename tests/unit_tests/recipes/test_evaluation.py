@@ -173,3 +173,17 @@ def test_grpo_is_validated_by_the_reward_of_greedy_replies(tmp_path):
         for row in prompts(4, seed=1)
     ]
     assert line["val_reward"] == -line["val_loss"] == pytest.approx(sum(rewards) / 4)
+
+
+def test_sampled_validation_averages_replies_that_only_the_weights_change(tmp_path):
+    job = grpo_job(tmp_path)
+    held_out = f"validation_dataset.path={write_rows(tmp_path / 'held_out.jsonl', prompts(2, seed=1))}"
+    keys = f"{held_out} evaluation.num_generations=5"
+    sampling = job.trainer(f"{keys} evaluation.temperature=1")
+    first, again = (sampling.sampling.held_out_answers() for _ in range(2))
+    assert [one.reply for one in first] == [one.reply for one in again]
+    assert len({tuple(one.reply.ids) for one in first}) == 10
+    rewards = [sum(one.reply.ids) % 7 / 3 for one in first[:5]] + [0.25] * 5
+    assert sampling.validate()["reward"] == pytest.approx(sum(rewards) / 10)
+    with pytest.raises(UserError, match="needs a temperature"):
+        job.trainer(keys)
