@@ -17,7 +17,7 @@ from unittest import mock
 import transformers
 import yaml
 
-from benchmarks.census.replies import difference_from_stock, stock_can_generate
+from benchmarks.census.replies import difference_from_stock, stock_reply
 from benchmarks.census.tiny import save_tiny_model
 from meshtune import UserError, load_config
 from meshtune.components.model.source import ModelSource
@@ -164,15 +164,18 @@ def _verify(home: Path, layout: str) -> Cell:
 
 def _sample(home: Path, _layout: str) -> Cell:
     logging.getLogger("meshtune").setLevel(logging.ERROR)
+    cached, uncached = (stock_reply(home / "model", use_cache) for use_cache in (True, False))
     try:
         engine = frozen_on_one_device(ModelSource.open(load_config(home / "job.yaml").model))
-        difference = difference_from_stock(engine, home / "model")
+        # The fast sampler follows the forward that is trained, also where transformers' cache does not.
+        use_cache = not engine.replica.path.flat or cached == uncached
+        difference = difference_from_stock(engine, home / "model", use_cache)
     except UserError as refusal:
-        outcome = Outcome.FAULT if stock_can_generate(home / "model") else Outcome.REFUSED
-        return Cell(outcome, str(refusal).replace(str(home), "."))
+        return Cell(Outcome.FAULT if cached else Outcome.REFUSED, str(refusal).replace(str(home), "."))
     if difference:
         return Cell(Outcome.FAULT, difference)
-    return Cell(Outcome.FAST if engine.replica.path.flat else Outcome.PLAIN)
+    note = "" if use_cache else "it equals stock generate without a cache; with one, that differs or fails"
+    return Cell(Outcome.FAST if engine.replica.path.flat else Outcome.PLAIN, note)
 
 
 def _sharded_share(trainer: Trainer) -> float | None:

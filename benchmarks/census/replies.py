@@ -17,8 +17,8 @@ _TOLERANCE = 1e-4
 
 
 @torch.no_grad()
-def difference_from_stock(engine: Engine, folder: Path) -> str | None:
-    sampler, stock = LocalSampler(engine.replica), _stock(folder)
+def difference_from_stock(engine: Engine, folder: Path, use_cache: bool) -> str | None:
+    sampler, stock = LocalSampler(engine.replica), _stock(folder, use_cache)
     requests = [Request(np.array(ids), _LIMITS[row], (row,)) for row, ids in enumerate(_PROMPTS)]
     for request, reply in zip(requests, sampler.replies(requests, Decoding(())), strict=True):
         if reply.ids != (expected := _greedy(stock, request)):
@@ -33,17 +33,16 @@ def difference_from_stock(engine: Engine, folder: Path) -> str | None:
     return None
 
 
-def stock_can_generate(folder: Path) -> bool:
+def stock_reply(folder: Path, use_cache: bool) -> list[int] | None:
     try:
-        _greedy(_stock(folder), Request(np.array(_PROMPTS[0]), _LIMITS[0], (0,)))
-    except Exception:  # Whatever it raises, that is the answer.
-        return False
-    return True
+        return _greedy(_stock(folder, use_cache), Request(np.array(_PROMPTS[0]), _LIMITS[0], (0,)))
+    except Exception:  # Whatever it raises, it has no reply.
+        return None
 
 
-def _stock(folder: Path) -> Any:
+def _stock(folder: Path, use_cache: bool) -> Any:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    model.generation_config = GenerationConfig(pad_token_id=0)
+    model.generation_config = GenerationConfig(pad_token_id=0, use_cache=use_cache)
     return model
 
 

@@ -85,3 +85,12 @@ def with_stock_generate(model: LanguageModel, requests: Sequence[Request], decod
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"model: transformers cannot generate with it: {first_line(error)}") from error
     return draws.replies()
+
+
+def generates_in_batches(model: LanguageModel, dtype: torch.dtype) -> bool:
+    """Whether stock `generate` keeps a batch's rows apart. RWKV's does not."""
+    requests = [Request(np.arange(3) + 3 * row + 4, 3, (row,)) for row in range(2)]
+    together = with_stock_generate(model, requests, Decoding((), temperature=1))
+    alone = [with_stock_generate(model, [request], Decoding((), temperature=1))[0] for request in requests]
+    gaps = [np.subtract(one.log_probs, other.log_probs) for one, other in zip(together, alone, strict=True)]
+    return bool(np.abs(gaps).max() < (1e-4 if dtype == torch.float32 else 0.1))

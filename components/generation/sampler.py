@@ -10,7 +10,7 @@ import torch
 from meshtune.components.data.batching.prefix_tree import common_prefix
 from meshtune.components.data.progress import progress
 from meshtune.components.engine.replica import Replica
-from meshtune.components.generation.decoding import with_shared_prompts, with_stock_generate
+from meshtune.components.generation.decoding import generates_in_batches, with_shared_prompts, with_stock_generate
 from meshtune.components.generation.requests import Decoding, Reply, Request
 from meshtune.components.launch import process
 from meshtune.components.model.settings import layer_overrides, setting
@@ -65,7 +65,8 @@ class LocalSampler:
         self._replica, self._mesh, self._shows_progress = replica, replica.sharder.mesh, shows_progress
         self._costs = Costs.of(replica.source.config, replica.sharder.dtype)
         self._budget = memory_gib * 2**30 if memory_gib else default_budget(self._mesh.device)
-        self._is_fast = replica.path.flat
+        self._is_fast, self._most_replies = replica.path.flat, MOST_REPLIES[self._mesh.device.type]
+        self._is_tried = self._is_fast
         if not self._is_fast:
             logger.warning(
                 "Replies come from transformers' own generate, because this model does not take the fast path. That "
@@ -82,6 +83,10 @@ class LocalSampler:
         own = [requests[index] for index in order[len(order) * rank // ranks : len(order) * (rank + 1) // ranks]]
         decode = with_shared_prompts if self._is_fast else with_stock_generate
         with self._replica.filled() as model:
+            if not self._is_tried and not generates_in_batches(model, self._replica.sharder.dtype):
+                logger.warning("transformers' generate gives this model other replies in a batch, so each runs alone.")
+                self._most_replies = 1
+            self._is_tried = True
             found = (reply for batch in self._batches(own) for reply in decode(model, batch, decoding))
             replies = list(progress(found, "replies", lambda: len(own)) if self._shows_progress else found)
         by_index = dict(zip(order, (reply for of_rank in self._mesh.share(replies) for reply in of_rank), strict=True))
@@ -92,7 +97,7 @@ class LocalSampler:
         while start < len(requests):
             first, end = requests[start], start + 1
             prompts, longest, new_tokens = 1, len(first.prompt), first.limit
-            for request in requests[end : start + MOST_REPLIES[self._mesh.device.type]]:
+            for request in requests[end : start + self._most_replies]:
                 prompts += not self._is_fast or request.prompt.tobytes() != requests[end - 1].prompt.tobytes()
                 longest, new_tokens = max(longest, len(request.prompt)), max(new_tokens, request.limit)
                 common = common_prefix(first.prompt, request.prompt) * self._is_fast
