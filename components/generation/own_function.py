@@ -4,7 +4,7 @@ import asyncio
 import copy
 import inspect
 from collections.abc import Awaitable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from numbers import Real
 from typing import Any
@@ -83,7 +83,7 @@ class OwnFunction:
         # Copies, which the function is free to change in place.
         keywords = {name: list(map(copy.deepcopy, values)) for name, values in keywords.items()} | context
         found = self._function(**{name: it for name, it in keywords.items() if self._takes_all or name in self._named})
-        return _awaited(found).result() if inspect.isawaitable(found) else found
+        return _awaited(found) if inspect.isawaitable(found) else found
 
     def _exchange(self, answer: Answer) -> tuple[Any, Any]:
         """In the form that the row has: two texts, or two lists of turns."""
@@ -98,12 +98,12 @@ class OwnFunction:
         return UserError(f"{self._key}: {self._name} {problem}.")
 
 
-def _awaited(awaitable: Awaitable[Any]) -> Future[Any]:
-    thread, loop = _event_loop()
-    return thread.submit(loop.run_until_complete, awaitable)
+def _awaited(awaitable: Awaitable[Any]) -> Any:
+    with ThreadPoolExecutor(1) as thread:  # A notebook runs a loop already.
+        return thread.submit(_event_loop().run_until_complete, awaitable).result()
 
 
 @cache
-def _event_loop() -> tuple[ThreadPoolExecutor, asyncio.AbstractEventLoop]:
-    """One for all calls, since a client is bound to its loop. In a thread, since a notebook runs a loop already."""
-    return ThreadPoolExecutor(1), asyncio.new_event_loop()
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a client is bound to its loop."""
+    return asyncio.new_event_loop()

@@ -138,6 +138,13 @@ def test_a_mistake_is_a_user_error(job, keys, arguments, message):
         meshtune.train(keys_of(job, **keys), **arguments)
 
 
+def goes_on(thread):
+    """transformers' loader tells its threads to end, but does not wait for them."""
+    if thread is not threading.current_thread():
+        thread.join(2)
+    return thread.is_alive()
+
+
 def process_state():
     logger = logging.getLogger("meshtune")
     return {
@@ -148,7 +155,7 @@ def process_state():
         "hub": are_progress_bars_disabled(),
         "logging": (logger.level, list(logger.handlers), list(logging.root.handlers)),
         "signals": [signal.getsignal(number) for number in signal.valid_signals()],
-        "threads": [thread for thread in threading.enumerate() if not thread.daemon],
+        "threads": [thread for thread in threading.enumerate() if not thread.daemon and goes_on(thread)],
         "hydra": (GlobalHydra.instance().hydra, ConfigStore.instance(), ConfigStore.instance().list("")),
         "resolvers": OmegaConf.has_resolver("meshtune"),
         "process group": dist.is_initialized(),

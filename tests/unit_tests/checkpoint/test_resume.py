@@ -277,7 +277,7 @@ def test_the_last_checkpoints_and_the_best_are_kept(job):
 
 def test_a_diverging_run_keeps_its_best_and_other_validation_data_is_refused(job, monkeypatch):
     losses = iter([1.0, 2.0, 3.0, float("nan")])
-    monkeypatch.setattr(Trainer, "validate", lambda _: {"loss": next(losses)})
+    monkeypatch.setattr(Trainer, "validate", lambda *_: {"loss": next(losses)})
     options = (
         f"checkpoint.keep_best=true step_scheduler.val_every_steps=1 validation_dataset.path={job.folder}/rows.jsonl"
     )

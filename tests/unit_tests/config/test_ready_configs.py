@@ -24,6 +24,8 @@ def local_overrides(path, folder):
         data = TESTS / "unit_tests/data/megatron_files/uint16"
     elif config.method.name == "kto":
         data = save_splits(folder / "data", [row | {"label": index % 2} for index, row in enumerate(SQUAD)])
+    elif config.method.name == "grpo":
+        data = save_splits(folder / "data", [{"prompt": f"What is {n}+1?", "answer": n + 1} for n in range(8)])
     elif config.method.pairs:
         data = save_splits(folder / "data", PAIRS)
     else:
@@ -42,12 +44,13 @@ def test_a_ready_config_trains_for_a_step(path, tmp_path):
     train_on(ranks, path, overrides)
 
     step, *validation = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
-    assert step["step"] == 1 and step["grad_norm"] > 0
     config = load_config(tmp_path / "run/config.yaml")
+    samples = config.method.name == "grpo"
+    assert step["step"] == 1 and (step["grad_norm"] > 0) == (not samples or step["frac_reward_zero_std"] < 1)
     # Random weights guess among the 384 tokens, or between a pair's replies.
     guesses = {"dpo": 2, "simpo": 1 + math.exp(0.5), "reward": 2, "kto": math.exp(0.5), "distill": 384**0.5}
     guess = guesses.get(config.method.name, 384)
-    assert step["loss"] == pytest.approx(math.log(guess), rel=0.3)
+    assert step["entropy" if samples else "loss"] == pytest.approx(math.log(guess), rel=0.3)
     assert len(validation) == bool(config.validation_dataset or config.dataset.validation_share)
     is_lora = path.stem.endswith(("_lora", "_dialect"))
     assert (tmp_path / "run/final/adapter_config.json").exists() == is_lora
