@@ -25,7 +25,7 @@ from meshtune.components.data.formats.examples import Message
 from meshtune.components.data.prompts import Prompter
 from meshtune.components.data.reading.rows import printable
 from meshtune.components.data.sample import Sample
-from meshtune.components.data.tokenizing.chat_template import find_chat_template
+from meshtune.components.data.tokenizing.template_sources import find_chat_template
 from meshtune.components.device.backends import has_bf16, own_backends
 from meshtune.components.engine.engine import Engine
 from meshtune.components.errors import UserError

@@ -72,7 +72,8 @@ class DatasetConfig(Section):
     ignore_columns: tuple[str, ...] = ()
     """Columns to read as if they were not there, such as `images` or a `label` that is no verdict on the reply."""
     chat_template: str | None = None
-    """A Jinja string or file, or `none` to join prompt and completion as they are. By default the tokenizer's."""
+    """`chatml`, `alpaca`, another model's id or folder, a Jinja string or file, or `none` to join prompt and completion
+    as they are. By default the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Options for the chat template, such as `reasoning_effort: high`. A column of that name overrides them per row."""
     join: Literal["text", "tokens"] = "text"

@@ -16,9 +16,9 @@ from meshtune.components.data.batching.packing import pack
 from meshtune.components.data.formats.converter import check_method
 from meshtune.components.data.reading.own_code import call_target
 from meshtune.components.data.reading.sources import find_source
-from meshtune.components.data.tokenizing.chat_template import find_chat_template
 from meshtune.components.data.tokenizing.prepare import Preparation
 from meshtune.components.data.tokenizing.store import TokenStore
+from meshtune.components.data.tokenizing.template_sources import find_chat_template
 from meshtune.components.data.validation import fitted
 from meshtune.components.errors import UserError
 

@@ -1,4 +1,4 @@
-"""Finding the chat template, and rendering chats in the spelling that it understands."""
+"""Rendering chats in the spelling that a chat template understands."""
 
 import inspect
 import json
@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
@@ -17,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.data.formats.examples import Message
 from meshtune.components.data.formats.messages import split_reasoning
-from meshtune.components.data.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, excerpt, printable
+from meshtune.components.data.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, printable
 from meshtune.components.errors import UserError, first_line
 
 MAX_SECONDS = 2
@@ -39,27 +38,6 @@ CALL: Message = {
     "content": "",
     "tool_calls": [{"id": "probecall", "type": "function", "function": _FUNCTION}],
 }
-
-
-def find_chat_template(setting: str | None, tokenizer: PreTrainedTokenizerBase | None, key: str) -> Templates | None:
-    """What `setting` means, or None for no template."""
-    own = getattr(tokenizer, "chat_template", None)
-    named = own if isinstance(own, dict) else {"default": own}
-    if setting is None or setting in named:
-        return (own if setting is None else named[setting]) or None
-    if setting == "none":
-        return None
-    if "{{" in setting or "{%" in setting:
-        return setting
-    try:
-        source = Path(setting).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, ValueError, RuntimeError) as error:
-        raise UserError(
-            f"{key}: {excerpt(setting)} is neither Jinja nor a readable file: {first_line(error)}"
-        ) from None
-    if Path(setting).suffix == ".json":
-        raise UserError(f"{key}: {setting} is JSON. Put the template itself into a .jinja file.")
-    return source
 
 
 def choose_template(templates: Templates, has_tools: bool, key: str) -> str:

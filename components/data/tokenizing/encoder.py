@@ -39,6 +39,12 @@ def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     return hashlib.sha256(json.dumps([rules, sample, tokenizer.special_tokens_map], default=str).encode()).hexdigest()
 
 
+def plain_prefix(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """What the tokenizer puts before a plain text: BOS, or nothing."""
+    bare, whole = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))
+    return whole[: whole.index(bare[0])] if bare and bare[0] in whole else []
+
+
 def _has_offsets(tokenizer: PreTrainedTokenizerBase) -> bool:
     return getattr(tokenizer, "is_fast", False)
 
@@ -76,9 +82,7 @@ class TextEncoder:
         self.added_tokens: dict[str, int] = {token.content: index for index, token in added.items()}
         self.special_tokens: dict[str, int] = {token.content: index for index, token in added.items() if token.special}
         self._swallows_space = {index for index, token in added.items() if token.rstrip}
-        bare, whole = self._ids("a"), tokenizer("a")["input_ids"]
-        self.prefix: list[int] = whole[: whole.index(bare[0])] if bare and bare[0] in whole else []
-        """What the tokenizer puts before a plain text: BOS, or nothing."""
+        self.prefix = plain_prefix(tokenizer)
         self._backend = None
         if _has_offsets(tokenizer):
             self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())

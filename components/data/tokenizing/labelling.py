@@ -134,7 +134,7 @@ class Labeller:
         if chat.separator is None or chat.tools or chat.options or self._config.chat_template_kwargs:
             raise UserError(
                 f"{self._config.origin} has chats, tools or chat_template_kwargs, but no chat template to render them. "
-                f"Set {self._section}.chat_template to a Jinja string or file, or use an instruction-tuned model."
+                f"Set {self._section}.chat_template to chatml, an instruction-tuned model's id, or a Jinja file."
             )
         *system, prompt, reply = [message["content"] for message in chat.messages] + [""] * self._prompts
         context = "".join(text if text[-1].isspace() else f"{text}\n\n" for text in system) + prompt
