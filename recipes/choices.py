@@ -44,12 +44,24 @@ def corpus_of(config: Config, source: ModelSource) -> Corpus:
         seed=config.seed,
         kind=kind,
         positions=positions,
+        units=_units_to_stream(config),
     )
     method_class(config.method).check_data(config.method, corpus)
     if not kind.prompts:
         return corpus
     longest = min(corpus.longest + config.generation.max_new_tokens, positions or math.inf)
     return replace(corpus, longest=int(max(corpus.longest + 1, longest)))
+
+
+def _units_to_stream(config: Config) -> int:
+    scheduler, repeats = config.step_scheduler, getattr(config.method, "num_iterations", 1)
+    if not any(dataset.streaming for dataset in config.datasets):
+        return 0
+    if scheduler.max_steps is None:
+        raise UserError("dataset.streaming reads as many rows as the run needs. Set step_scheduler.max_steps.")
+    if scheduler.num_epochs and (scheduler.num_epochs < 1 or len(config.datasets) > 1):
+        raise UserError("dataset.streaming leaves an epoch's length unknown. Set step_scheduler.num_epochs to null.")
+    return math.ceil(scheduler.max_steps / repeats) * scheduler.global_batch_size
 
 
 def batches_of(config: Config, corpus: Corpus) -> GlobalBatches:

@@ -69,7 +69,11 @@ def show_data(config: Config, dump: Path | None) -> None:
     batches = batches_of(config, corpus)
     unit = "pairs" if corpus.kind.pairs else "packs" if config.packed_sequence.packed_sequence_size else "samples"
     unit = "prompts" if corpus.kind.prompts else unit
-    console.print(f"\nSteps per epoch: {batches.steps_per_epoch:,}, at {batch_size} {unit} per step.")
+    unit = "rows" if unit == "samples" and any(part.store.summary.is_split for part in corpus.train) else unit
+    steps = f"Steps per epoch: {batches.steps_per_epoch:,}"
+    if not corpus.has_epochs:
+        steps = f"Streamed for {config.step_scheduler.max_steps:,} steps"
+    console.print(f"\n{steps}, at {batch_size} {unit} per step.")
     console.print(_saving(config, model, corpus, batches))
 
 
@@ -83,7 +87,8 @@ def _saving(config: Config, model: ModelSource, corpus: Corpus, batches: GlobalB
         return "Shared prefixes save nothing, because dropout is on."
     device_type = "cuda" if torch.cuda.is_available() else "cpu"
     splitter = splitter_of(config, model, config.distributed.dp_size or 1, device_type, flat=True)
-    count = min(batches.steps_per_epoch, _STEPS_SAMPLED)
+    known = batches.steps_per_epoch if corpus.has_epochs else config.step_scheduler.max_steps or 1
+    count = min(known, _STEPS_SAMPLED)
     steps = [at_their_longest(config, corpus, batches[step + 1]) for step in range(count)]
     tokens = sum(len(sample) for samples in steps for sample in samples)
     ranks = [of_rank for samples in steps for of_rank in splitter.split(samples, group_size(config))]

@@ -36,7 +36,7 @@ def final_template(config: Config) -> str | None:
 
 def reading_as(dataset: DatasetConfig, path: str, changes: dict[str, Any]) -> DatasetConfig:
     """All of another file, in the way of a training dataset."""
-    file = {"path": path, "arguments": {}, "validation_share": 0}
+    file = {"path": path, "arguments": {}, "validation_share": 0, "streaming": False}
     file |= dict.fromkeys(("target", "name", "split", "revision", "limit", "weight"))
     return dataset.model_copy(update=file | changes)
 

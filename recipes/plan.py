@@ -145,7 +145,8 @@ def _facts(estimator: Estimator) -> Table:
             labels += round(passes * int(part.store.label_counts[part.samples].sum()))
     table = Table.grid(padding=(0, 2))
     table.add_row("Parameters", f"{sum(weight.numel() for weight in weights):,}, of which {trained:,} are trained")
-    table.add_row("Steps", f"{steps:,}, at {estimator.batches.steps_per_epoch:,} per epoch")
+    epoch = f"at {estimator.batches.steps_per_epoch:,} per epoch" if estimator.corpus.has_epochs else "streamed"
+    table.add_row("Steps", f"{steps:,}, {epoch}")
     table.add_row("Tokens", f"{about}{tokens:,}, of which {labels:,} are labelled")
     table.add_row("Longest sample", f"{estimator.corpus.longest:,} tokens")
     if estimator.resident_size:

@@ -77,7 +77,7 @@ class RunRecord:
             folder.check_is_writable()
 
         corpus, sharder = trainer.corpus, trainer.engine.sharder
-        self._assets = Assets(trainer.source, sharder.model.model, corpus.chat_template, corpus.stop_token_ids)
+        self._assets = Assets(trainer.source, sharder.model.model, corpus.templates, corpus.stop_token_ids)
         if trainer.source.has_scalar_head:
             last_tokens = {token for part in corpus.parts for token in set(part.store.last_tokens.tolist())}
             self._assets.pad_with_none_of(last_tokens | set(corpus.stop_token_ids))
@@ -285,6 +285,7 @@ def _describe(trainer: Trainer) -> Manifest:
         config=trainer.config.model_dump(mode="json"),
         model_fingerprint=fingerprint(trainer.source),
         data_fingerprint=trainer.corpus.fingerprint,
+        block_digests=[list(part.block_digests) for part in trainer.corpus.train if part.block_digests],
         validation_fingerprint=trainer.corpus.validation_fingerprint,
         base_model=trainer.source.base_model,
         commits=trainer.source.commits,

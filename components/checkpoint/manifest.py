@@ -32,6 +32,8 @@ class Manifest:
     validation_fingerprint: str
     base_model: str | None
     """Where the frozen weights are: a hub id or an absolute path."""
+    block_digests: list[list[str]] = field(default_factory=list)
+    """For each dataset that is streamed, as far as it has been read. `data_fingerprint` has only the first block."""
     restored_from: str | None = None
     """The `checkpoint.restore_from` that this line of checkpoints started at."""
     optimizer_values: dict[str, Any] = field(default_factory=dict)

@@ -119,7 +119,7 @@ def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) 
     # These go by content, so that files may move.
     if start.manifest.model_fingerprint != current.model_fingerprint:
         differences += _changes(before, now, ("model",)) or [_changed_files(current)]
-    if start.manifest.data_fingerprint != current.data_fingerprint and not differences:
+    if not _has_the_same_data(start.manifest, current) and not differences:
         keys = ("dataset", "packed_sequence", "model.tokenizer")
         if _is_from_an_earlier_version(before) and not _changes(before, now, keys):
             raise UserError(
@@ -180,6 +180,13 @@ def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) 
             current.total_steps,
             start.manifest.total_steps,
         )
+
+
+def _has_the_same_data(before: Manifest, now: Manifest) -> bool:
+    """Streams are compared as far as both runs have read them."""
+    streams = zip(before.block_digests, now.block_digests, strict=False)
+    agree = all(old[: len(new)] == new[: len(old)] for old, new in streams)
+    return agree and before.data_fingerprint == now.data_fingerprint
 
 
 def _changed_files(current: Manifest) -> str:

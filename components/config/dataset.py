@@ -45,6 +45,8 @@ class DatasetConfig(Section):
     """The split of a hub dataset or folder. By default `train`, or `validation` for validation data."""
     revision: str | None = None
     """A branch, tag or commit of a hub dataset."""
+    streaming: bool = False
+    """Fetch and tokenise only as many rows as `step_scheduler.max_steps` needs."""
     encoding: str | None = None
     """Of text files, such as `cp1250`. By default UTF-8, and a guess for a file that is not."""
     quoting: bool | None = None
@@ -80,8 +82,9 @@ class DatasetConfig(Section):
     """Without a chat template: `tokens` tokenises prompt and reply each alone, with no separator and no EOS."""
     shifted_labels: bool = False
     """Whether each label of a `tokenized` row is the token after its position, as in Automodel's datasets."""
-    train_on: Literal["replies", "last_reply", "all"] = "replies"
-    """Which tokens of a chat are labelled."""
+    train_on: Literal["replies", "last_reply", "each_reply", "all"] = "replies"
+    """Which tokens of a chat are labelled. `each_reply` makes a sample of the chat up to each reply, which trains
+    reasoning that the template drops from earlier turns."""
     parse_special_tokens: bool | None = None
     """Whether a special token spelled in the data becomes that token. By default only in `text` documents."""
     max_length: int = Field(2048, ge=2)
@@ -114,6 +117,8 @@ class DatasetConfig(Section):
             return keys
         known = {field.alias or name for name, field in cls.model_fields.items()}
         known -= {key for key in _FILE_KEYS if keys.get(key) is not None}  # The target is what opens files.
+        if keys.get("streaming") or "arguments" not in keys:  # In a saved config, false is only our default.
+            known.remove("streaming")
         others = {key: value for key, value in keys.items() if key not in known}
         own = {key: value for key, value in keys.items() if key in known}
         return {"path": "", **own, "arguments": keys.get("arguments", {}) | others}
@@ -160,9 +165,9 @@ def with_inherited_keys(own: dict[str, Any], train: tuple[DatasetConfig, ...]) -
     """
     same_path = [dataset for dataset in train if dataset.path and dataset.path == own.get("path")]
     first, *others = same_path or train
-    keys = [*INHERITED_KEYS, *(("name", "revision") if same_path else ())]
+    keys = [*INHERITED_KEYS, *(("name", "revision", "streaming") if same_path else ())]
     agreed = {key: getattr(first, key) for key in keys if all(getattr(it, key) == getattr(first, key) for it in others)}
-    left_out = set(_FILE_KEYS if own.get("_target_") else ())
+    left_out = set((*_FILE_KEYS, "streaming") if own.get("_target_") else ())
     if not agreed.keys() >= set(FORMAT_KEYS) or _format_conflict(agreed | own):
         left_out.update(FORMAT_KEYS)
     if own.get("text") is not None or own.get("format") in ("text", "tokenized", "megatron"):

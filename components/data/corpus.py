@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,10 +13,12 @@ from transformers import PreTrainedTokenizerBase
 from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig
 from meshtune.components.config.method import PLAIN_ROWS, RowKind
 from meshtune.components.data.batching.global_batch import Mix, Part, permutation
-from meshtune.components.data.batching.packing import pack
+from meshtune.components.data.batching.units import digest_of, packed, part_of, streamed, unit_lengths
 from meshtune.components.data.formats.converter import check_method
 from meshtune.components.data.reading.own_code import call_target
 from meshtune.components.data.reading.sources import find_source
+from meshtune.components.data.tokenizing.blocks import ROWS_TO_HOLD_OUT_FROM, Demand
+from meshtune.components.data.tokenizing.chat_template import Templates
 from meshtune.components.data.tokenizing.prepare import Preparation
 from meshtune.components.data.tokenizing.store import TokenStore
 from meshtune.components.data.tokenizing.template_sources import find_chat_template
@@ -33,14 +36,23 @@ class Corpus:
     """Tokens in the longest sample of either, or in the longest that the run makes itself."""
     longest_joined: int
     """KTO puts any reply after any prompt, and cuts that to `dataset.max_length` and the model's positions."""
-    chat_template: str | None
-    """The template that the training data was rendered with, if any. Of a tokenizer's several, the default one."""
+    templates: Templates | None
+    """What the training data was rendered with, if anything. A tokenizer may have several, by name."""
     stop_token_ids: tuple[int, ...]
     """The tokens that were trained as the end of a reply or document."""
     fingerprint: str
-    """Changes exactly when the training samples, their order or their packs do."""
+    """Changes exactly when the training samples, their order or their packs do. Of a stream, its first block."""
     validation_fingerprint: str
     kind: RowKind
+
+    @property
+    def chat_template(self) -> str | None:
+        return _default(self.templates)
+
+    @property
+    def has_epochs(self) -> bool:
+        """Not with a stream whose end is unknown, or in a mix with one."""
+        return not any(part.share or part.store.summary.is_partial for part in self.train)
 
     @property
     def parts(self) -> Mix:
@@ -57,8 +69,12 @@ def load_corpus(
     seed: int,
     kind: RowKind = PLAIN_ROWS,
     positions: int | None = None,
+    units: int = 1,
 ) -> Corpus:
-    """Every rank calls this by itself and gets the same result. One process per node does the tokenising."""
+    """Every rank calls this by itself and gets the same result. One process per node does the tokenising.
+
+    `units` is how many samples, pairs or packs the whole run takes, and so how far streams are read.
+    """
     _check_roles(train, validation)
     pack_size, pairs = packing.packed_sequence_size, kind.pairs
     if pairs and pack_size:
@@ -78,28 +94,28 @@ def load_corpus(
 
     # All paths are checked before the first long preparation starts.
     inherited = next((config.chat_template for config in train if config.chat_template), None)
-    train_jobs = [preparation(config, "dataset") for config in train]
+    train_jobs = list(_as_streams([preparation(config, "dataset") for config in train], units, pack_size, seed))
     validation_jobs = [preparation(config, "validation_dataset", inherited) for config in validation]
 
-    parts, held_out, templates = [], [], set()
+    parts, held_out, templates = [], [], {}
     for job in train_jobs:
-        store, label = _open(job), job.source.label
+        store = _open(job)
         kept, held = _hold_out(store, job.config, seed, kind)
-        part = _part(label, store, kept, pairs, job.config.shuffle)
-        parts.append(_packed(part, pack_size, seed) if pack_size else part)
+        parts.append(_train_part(job, store, kept, pack_size, seed))
         if len(held):
-            held_out.append(_part(f"{label} (held out)", store, held, pairs))
+            held_out.append(_held_out_part(job, store, held))
         if store.summary.used_chat_template:
-            templates.add(
-                job.chat_template.get("default") if isinstance(job.chat_template, dict) else job.chat_template
-            )
+            templates[_default(job.chat_template)] = job.chat_template
     if len(templates) > 1:
         raise UserError("The mix uses several chat templates, but a model has one. Give all the same chat_template.")
     for job in validation_jobs:
         store = _open(job)
-        held_out.append(_part(job.source.label, store, np.arange(len(store)), pairs))
+        held_out.append(part_of(job.source.label, store, np.arange(len(store)), pairs))
 
-    mix = _weighted(parts, [config.weight for config in train if config.weight is not None])
+    if len(train) > 1 and any(config.streaming for config in train):
+        mix = _interleaved(parts, train, units)
+    else:
+        mix = _weighted(parts, [config.weight for config in train if config.weight is not None])
     if held_out:
         _report_overlap(mix, held_out)
     stores, limit = [part.store for part in (*mix, *held_out)], max(config.max_length for config in train)
@@ -110,7 +126,7 @@ def load_corpus(
         validation=tuple(held_out) or None,
         longest=max(joined, *(int(store.lengths.max()) for store in stores)),
         longest_joined=joined,
-        chat_template=next(iter(templates), None),
+        templates=next(iter(templates.values()), None),
         stop_token_ids=tuple(sorted({token for part in mix for token in part.store.summary.stop_token_ids})),
         fingerprint=_fingerprint(mix, seed),
         validation_fingerprint=_fingerprint(tuple(held_out), seed),
@@ -118,9 +134,15 @@ def load_corpus(
     )
 
 
+def _default(templates: Templates | None) -> str | None:
+    return templates.get("default") if isinstance(templates, dict) else templates
+
+
 def _check_roles(train: Sequence[DatasetConfig], validation: Sequence[DatasetConfig]) -> None:
     if len({config.weight is None for config in train}) > 1:
         raise UserError("dataset.weight is set for only some datasets of the mix. Set it for all or for none.")
+    if len(train) > 1 and train[0].weight is None and any(config.streaming for config in train):
+        raise UserError("dataset.streaming leaves a dataset's size unknown, so a mix needs a weight for each dataset.")
     for key in ("weight", "validation_share"):
         if any(getattr(config, key) for config in validation):
             raise UserError(f"validation_dataset.{key} applies only to training data. Remove it.")
@@ -137,7 +159,8 @@ def _open(job: Preparation) -> TokenStore:
         if job.kind.pairs
         else f"{len(store):,} {'prompts' if job.kind.prompts else 'samples'}"
     )
-    logger.info("%s: format %s%s; %s rows give %s.", label, summary.format, how, f"{summary.rows:,}", given)
+    first = "the stream's first " if summary.is_partial else "all of the stream's " if job.demand else ""
+    logger.info("%s: format %s%s; %s rows give %s.", label, summary.format, how, f"{first}{summary.rows:,}", given)
     for remark in summary.remarks:
         logger.info("%s", remark)
     for warning in summary.warnings:
@@ -154,6 +177,8 @@ def _hold_out(
     held = np.zeros(len(store), dtype=bool)
     if config.validation_share:
         rows = np.unique(store.rows)
+        if config.streaming:  # However long the run is, it validates on the same rows.
+            rows = rows[rows < ROWS_TO_HOLD_OUT_FROM]
         count = max(1, round(len(rows) * config.validation_share))
         held = np.isin(store.rows, rows[permutation(len(rows), seed, "hold out")[:count]])
         if not (store.lengths if kind.prompts else store.label_counts)[~held].any():
@@ -161,20 +186,51 @@ def _hold_out(
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 
-def _part(label: str, store: TokenStore, samples: NDArray[np.int64], pairs: bool, shuffle: bool = False) -> Part:
-    bounds = np.arange(0, len(samples) + 1, 2 if pairs else 1)
-    return Part(label, store, samples, bounds, len(bounds) - 1, shuffle)
+def _train_part(job: Preparation, store: TokenStore, samples: NDArray[np.int64], pack_size: int, seed: int) -> Part:
+    part = whole = part_of(job.source.label, store, samples, job.kind.pairs, job.config.shuffle)
+    if job.demand:
+        part = streamed(part, job.kind.pairs, pack_size, seed)
+    elif pack_size:
+        part = packed(part, pack_size, seed)
+    if pack_size:
+        full = 100 * np.minimum(unit_lengths(whole), pack_size).sum() / part.num_units / pack_size
+        logger.info("%s: %s packs of %d tokens, %.1f%% full.", part.label, f"{part.num_units:,}", pack_size, full)
+    return part
 
 
-def _packed(part: Part, size: int, seed: int) -> Part:
-    samples = part.samples[permutation(len(part.samples), seed, "pack")] if part.shuffle else part.samples
-    lengths = part.store.lengths[samples]
-    order, bounds = pack(lengths.tolist(), size)
-    count = len(bounds) - 1
-    logger.info(
-        "%s: %s packs of %d tokens, %.1f%% full.", part.label, f"{count:,}", size, 100 * lengths.sum() / count / size
-    )
-    return replace(part, samples=samples[order], bounds=np.array(bounds), quota=count)
+def _held_out_part(job: Preparation, store: TokenStore, samples: NDArray[np.int64]) -> Part:
+    part = part_of(f"{job.source.label} (held out)", store, samples, job.kind.pairs)
+    if not job.demand:
+        return part
+    rows, tokens = [block for block in store.summary.blocks if block[0] <= ROWS_TO_HOLD_OUT_FROM][-1]
+    logger.info("%s: %s of the stream's first %s rows.", part.label, f"{len(set(store.rows[samples])):,}", f"{rows:,}")
+    return replace(part, block_digests=(digest_of(tokens, part),))
+
+
+def _as_streams(jobs: list[Preparation], units: int, pack_size: int, seed: int) -> Iterator[Preparation]:
+    for job, (_, quota) in zip(jobs, _shares_of_a_run([job.config for job in jobs], units), strict=True):
+        config, source = job.config, job.source
+        if config.streaming:
+            if config.shuffle and config.limit is None:
+                source = replace(source, shard_order=tuple(permutation(source.num_shards, seed, "shards").tolist()))
+            demand = Demand(quota, pack_size, ROWS_TO_HOLD_OUT_FROM if config.validation_share else 0)
+            job = replace(job, source=source, demand=demand)
+        yield job
+
+
+def _shares_of_a_run(train: Sequence[DatasetConfig], units: int) -> list[tuple[float, int]]:
+    """Each dataset's share, and no fewer units than it has among the run's, however the shares round."""
+    weights = [config.weight or 1 for config in train]
+    return [(weight / sum(weights), math.ceil((units + len(train)) * weight / sum(weights))) for weight in weights]
+
+
+def _interleaved(parts: list[Part], train: Sequence[DatasetConfig], units: int) -> Mix:
+    mix = []
+    for part, (share, quota) in zip(parts, _shares_of_a_run(train, units), strict=True):
+        passes = "" if part.store.summary.is_partial else f", {share * units / part.num_units:.2f} passes in this run"
+        logger.info("%s: %.1f%% of the mix%s.", part.label, 100 * share, passes)
+        mix.append(replace(part, share=share, quota=quota))
+    return tuple(mix)
 
 
 def _weighted(parts: list[Part], weights: list[float]) -> Mix:
@@ -208,7 +264,11 @@ def _report_overlap(train: Mix, validation: Sequence[Part]) -> None:
 def _fingerprint(mix: Mix, seed: int) -> str:
     digest = hashlib.sha256()
     for part in mix:
-        digest.update(f"{part.store.summary.digest} {part.quota} {seed if part.shuffle else 'in order'}".encode())
+        order = seed if part.shuffle else "in order"
+        if part.block_digests:
+            digest.update(f"{part.block_digests[0]} {part.share} {order}".encode())
+            continue
+        digest.update(f"{part.store.summary.digest} {part.share or part.quota} {order}".encode())
         digest.update(part.samples.data)
         digest.update(part.bounds.data)
     return digest.hexdigest()

@@ -75,8 +75,14 @@ class Speech:
 
 def good_rows(parts: Mix, kind: RowKind) -> list[tuple[Part, int]]:
     """Each row's sample, by its index in the store. Of a pair the chosen one, and for KTO only the desirable."""
-    rows = [(part, index) for part in parts for index in part.samples[:: 2 if kind.pairs else 1].tolist()]
+    rows = [(part, index) for part in parts for index in _one_per_row(part, kind).tolist()]
     return [(part, index) for part, index in rows if kind.rating != "label" or part.store.ratings[index]]
+
+
+def _one_per_row(part: Part, kind: RowKind) -> NDArray[np.int64]:
+    if part.store.summary.is_split:  # The cells that a row keeps are about its last reply.
+        return part.samples[np.diff(part.store.rows[part.samples], append=-1) != 0]
+    return part.samples[:: 2 if kind.pairs else 1]
 
 
 def evenly_spread(rows: Sequence[Any], limit: int | None) -> list[Any]:

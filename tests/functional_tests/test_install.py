@@ -40,6 +40,7 @@ def test_an_installed_copy_trains_with_a_shipped_config(job, package):
     script = "from meshtune.components.config import loader; print(loader.__file__, loader.SHIPPED)"
     paths = subprocess.check_output([sys.executable, "-c", script], **options).split()
     assert all(path.startswith(str(site)) for path in paths)
+    assert {path.stem for path in site.glob("meshtune/components/data/tokenizing/templates/*")} == {"alpaca", "chatml"}
     overrides = [f"model.pretrained_model_name_or_path={job.model}", "dataset.path=rows.jsonl"]
     subprocess.run([site / "bin/meshtune", "train", "--config", "smollm2_cpu", *overrides], check=True, **options)
     assert (job.folder / "runs/smollm2_cpu/final/model.safetensors").exists()

@@ -16,7 +16,7 @@ def permutation(size: int, seed: int, purpose: str) -> NDArray[np.int64]:
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """One dataset's samples, grouped into the units that a batch counts: single samples, pairs or packs."""
+    """One dataset's samples, grouped into the units that a batch counts: single samples, pairs, chats or packs."""
 
     label: str
     store: TokenStore
@@ -27,6 +27,10 @@ class Part:
     quota: int
     """Units per epoch. In a weighted mix, that is more or fewer than there are."""
     shuffle: bool = False
+    share: float | None = None
+    """Of a mix with a stream in it. That has no epochs: the quotas are only as large as the run needs."""
+    block_digests: tuple[str, ...] = ()
+    """Of a stream, whose units are in the order of its first pass. A longer run has more of them."""
 
     @property
     def num_units(self) -> int:
@@ -37,11 +41,19 @@ class Part:
 
     def units_of_epoch(self, epoch: int, seed: int, place: int) -> NDArray[np.int64]:
         # Each epoch goes on where the last one stopped, so no unit comes again before all the others have come.
-        units = np.arange((epoch - 1) * self.quota, epoch * self.quota) % self.num_units
+        passes, units = np.divmod(np.arange((epoch - 1) * self.quota, epoch * self.quota), self.num_units)
         if not self.shuffle:
             return units
+        if self.share or self.block_digests:  # The order must not depend on the quota.
+            orders = [self._order_of_pass(number, seed, place) for number in range(passes[0], passes[-1] + 1)]
+            return np.stack(orders)[passes - passes[0], units]
         chosen = permutation(self.num_units, seed, f"cycle of part {place}")[units]
         return chosen[permutation(self.quota, seed, f"epoch {epoch} of part {place}")]
+
+    def _order_of_pass(self, number: int, seed: int, place: int) -> NDArray[np.int64]:
+        if self.block_digests and not number:
+            return np.arange(self.num_units)
+        return permutation(self.num_units, seed, f"pass {number} of part {place}")
 
 
 Mix = tuple[Part, ...]
@@ -72,7 +84,9 @@ class GlobalBatches:
     def _epoch_order(self, epoch: int) -> NDArray[np.int64]:
         """The epoch's (part, unit) pairs in order."""
         places = np.repeat(np.arange(len(self._parts)), [part.quota for part in self._parts])
-        if any(part.shuffle for part in self._parts):
+        if times := [(np.arange(part.quota) + 0.5) / part.share for part in self._parts if part.share]:
+            places = places[np.argsort(np.concatenate(times), kind="stable")]  # Each comes at its own steady rate.
+        elif any(part.shuffle for part in self._parts):
             places = places[permutation(len(places), self._seed, f"epoch {epoch}")]
         units = np.empty_like(places)
         for place, part in enumerate(self._parts):

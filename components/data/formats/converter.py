@@ -62,7 +62,9 @@ class Converter:
         self.hint = ""
         """What to add to a refusal of the rows, since it may be the cause."""
         detects = config.format == "auto" and self._templates.keys() <= {"system", *_RATINGS}
-        self.reading = Reading(self.fits, config.name, config.encoding, config.quoting, detects, section)
+        self.reading = Reading(
+            self.fits, config.name, config.encoding, config.quoting, detects, section, config.streaming
+        )
 
     def rows(self, source: Source, limit: int | None) -> Iterator[Row]:
         return islice(flatten_squad(source.rows(self.reading)), limit)
@@ -241,6 +243,8 @@ def check_method(config: DatasetConfig, section: str, kind: RowKind) -> None:
     if kind.prompts and (config.text or config.format in ("text", "megatron")):
         key = "text" if config.text else "format"
         raise UserError(f"{section}.{key} is for documents, but the method needs prompts. Use {section}.prompt.")
+    if config.train_on == "each_reply" and not pairs and (kind.prompts or kind.rating):
+        raise UserError(f"{section}.train_on is each_reply, but the method takes each row as one prompt. Remove it.")
     if config.format == "prompt" and not kind.prompts:
         raise UserError(f"{section}.format: prompt has no replies to train on. It is for method.name: grpo.")
     keys = ("completion", "text") if pairs else SIDES

@@ -1,6 +1,7 @@
 """What every reader yields, and the limits that all of them keep."""
 
 import ast
+import io
 import json
 import re
 import warnings
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self
 
 from meshtune.components.errors import UserError
 
@@ -34,6 +35,15 @@ class DataFile(NamedTuple):
     name: str
     """What messages call the file. Its ending picks the reader."""
     path: Path
+    url: str | None = None
+    """Of a file that is streamed. It is read from there, and not from `path`."""
+
+    def open(self) -> IO[bytes]:
+        if self.url is None:
+            return self.path.open("rb")
+        import fsspec
+
+        return io.BufferedReader(fsspec.open(self.url).open())
 
 
 @dataclass
@@ -48,6 +58,7 @@ class Reading:
     detects: bool = True
     """Whether the format is left to detection, so that no column has been asked for by name."""
     section: str = "dataset"
+    streaming: bool = False
     remarks: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     """Guesses that decide what is trained."""

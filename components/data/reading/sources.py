@@ -38,17 +38,36 @@ class Source:
     """The files whose bytes decide the rows."""
     dataset: Any = None
     """What yields their rows as dicts, such as a `datasets.Dataset`, if no reader of ours does."""
+    version: Any = None
+    """For a stream from the hub, what stands for the bytes that are not fetched."""
+    shard_order: tuple[int, ...] = ()
+    """By default, that of their names."""
+
+    @property
+    def num_shards(self) -> int:
+        if self.dataset is None:
+            return len(self.files)
+        return 1 if self.version is None else self.dataset.num_shards
 
     @property
     def is_megatron(self) -> bool:
         return self.dataset is None and all(ending(file.name) == ".idx" for file in self.files)
 
     def rows(self, reading: Reading) -> Iterator[Row]:
-        if self.dataset is not None:
-            yield from arrow_rows(self.label, self.dataset)
-        else:
-            for file in self.files:
-                yield from read_file(file, reading)
+        for index in self.shard_order or range(self.num_shards):
+            if self.dataset is None:
+                yield from read_file(self.files[index], reading)
+            elif self.version is None:
+                yield from arrow_rows(self.label, self.dataset)
+            else:
+                yield from self._streamed_rows(index)
+
+    def _streamed_rows(self, index: int) -> Iterator[Row]:
+        name = self.files[index].name if len(self.files) == self.num_shards else f"{self.label} shard {index + 1}"
+        try:
+            yield from arrow_rows(name, self.dataset.shard(self.num_shards, index))
+        except Exception as error:  # The network's, and each file format's.
+            raise UserError(f"{name} cannot be read: {printable(first_line(error))}") from error
 
 
 def ending(name: str) -> str:
@@ -205,12 +224,17 @@ def _hub_dataset(location: str, config: DatasetConfig, section: str) -> Source:
         files = {str(split): list(urls) for split, urls in (builder.config.data_files or {}).items()}
         # Anything else in `split` is an expression such as `train[:10%]`, which the library checks.
         plain = config.split is None or config.split.isidentifier()
+        if config.streaming and not plain:
+            raise UserError(f"{section}.split: a stream takes a plain name. For its first rows, set {section}.limit.")
         available = files or builder.info.splits
         split = _choose_split(available, config, section) if plain and available else config.split or "train"
         label = f"{Path(location).name}[{split}]"
         urls = files.get(split, [])
-        if urls and builder.name in ("csv", "json") and all(ending(url) in READERS for url in urls):
-            # The library would guess a type for each column, and turn `007` into 7.
+        # The library would guess a type for each column, and turn `007` into 7.
+        is_ours = bool(urls) and builder.name in ("csv", "json") and all(ending(url) in READERS for url in urls)
+        if config.streaming:
+            return _stream(builder, split, label, is_ours)
+        if is_ours:
             paths = datasets.DownloadManager().download(urls)
             return Source(label, [DataFile(Path(url).name, Path(path)) for url, path in zip(urls, paths, strict=True)])
         return _arrow_source(label, datasets.load_dataset(location, config.name, split=split, **pinned))
@@ -220,6 +244,17 @@ def _hub_dataset(location: str, config: DatasetConfig, section: str) -> Source:
         local = "" if Path(location).exists() else "is no local file or folder, and "
         cause = " ".join(str(error).split())[:400] or type(error).__name__
         raise UserError(f"{section}.path: {location} {local}did not load as a hub dataset: {cause}") from error
+
+
+def _stream(builder: Any, split: str, label: str, is_ours: bool) -> Source:
+    urls = builder.config.data_files[split]
+    shards = [DataFile(printable(Path(url).name), Path(url), url) for url in urls]
+    # The origins are the hub's commit or local files' times. The folder's name has a hash of the card.
+    version = [list(urls), urls.origin_metadata, builder.cache_dir]
+    if builder.name == "parquet" and all(ending(url) == ".parquet" for url in urls):
+        # The library reads on to a shard's end, so it is used only for what a card asks beyond plain rows.
+        is_ours = not (builder.config.columns or builder.config.filters or "Json(" in repr(builder.info.features))
+    return Source(label, shards, None if is_ours else builder.as_streaming_dataset(split), version)
 
 
 def _arrow_source(label: str, dataset: Any) -> Source:

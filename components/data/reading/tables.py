@@ -27,6 +27,7 @@ Line = tuple[int, list[str]]
 
 HEADER_SEARCH_LINES = 50
 _LONGEST_HEADER = 100_000
+_LINES_SURVEYED_IN_A_STREAM = 10_000
 # A table of one column has no delimiter, so its commas are text.
 _NO_DELIMITER = "\x1f"
 _DELIMITERS = (_NO_DELIMITER, ",", "\t", ";", "|")
@@ -75,7 +76,7 @@ def read_text(file: DataFile, reading: Reading) -> Iterator[Row]:
 
 
 def read_parquet(file: DataFile, reading: Reading) -> Iterator[Row]:
-    with pq.ParquetFile(file.path) as parquet:
+    with file.open() as stream, pq.ParquetFile(stream, pre_buffer=False) as parquet:
         batches = parquet.iter_batches(batch_size=256)
         yield from arrow_rows(file.name, (record for batch in batches for record in batch.to_pylist()))
 
@@ -96,9 +97,9 @@ def _without_null_keys(value: Any) -> Any:
 
 def _has_stray_quotes(file: DataFile, reading: Reading, header_line: int) -> bool:
     """Whether each line is a whole row by its tabs, but not if quotes count. Many TSV writers never quote."""
-    stray = 0
+    stray, last = 0, _LINES_SURVEYED_IN_A_STREAM if reading.streaming else None
     with open_text(file, reading) as stream:
-        lines = islice(enumerate(bounded_lines(stream, file), 1), header_line - 1, None)
+        lines = islice(enumerate(bounded_lines(stream, file), 1), header_line - 1, last)
         header = next(lines)[1]
         for number, line in lines:
             if '"' in header or (line.strip() and line.count("\t") != header.count("\t")):

@@ -3,13 +3,16 @@
 import codecs
 import gzip
 import io
+import math
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import IO, TextIO, cast
 
 from meshtune.components.data.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, DataFile, Reading
 from meshtune.components.errors import UserError
 
 _LONGEST_LINE = 4 * MAX_ROW_CHARACTERS + 8
+_SURVEY_OF_A_STREAM = 1 << 20  # Bytes.
 
 
 def open_text(file: DataFile, reading: Reading) -> TextIO:
@@ -17,7 +20,7 @@ def open_text(file: DataFile, reading: Reading) -> TextIO:
 
     Stray bytes become lone surrogates, so that they break the row that holds them and not the whole file.
     """
-    utf8_lines, other_text = _survey(file)
+    utf8_lines, other_text = _survey(file, _SURVEY_OF_A_STREAM if reading.streaming else math.inf)
     encoding = codecs.lookup(reading.encoding or (_guess(other_text, file, reading) if other_text else "utf-8")).name
     if utf8_lines and not other_text and not encoding.startswith("utf"):
         reading.warn(f"{file.name} looks like UTF-8, but {reading.section}.encoding has it read as {encoding}.")
@@ -34,16 +37,22 @@ def bounded_lines(stream: TextIO, file: DataFile) -> Iterator[str]:
 
 
 def _open_bytes(file: DataFile) -> IO[bytes]:
-    with file.path.open("rb") as stream:
+    with ExitStack() as unless_returned:
+        stream = unless_returned.enter_context(file.open())
         head = stream.read(32)
-    if head.startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")):
-        raise UserError(f"{file.name} is a workbook, archive or Parquet file, not text. Give it the right ending.")
-    if head.startswith(b"version https://git-lfs"):
-        raise UserError(f"{file.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    return cast(IO[bytes], gzip.open(file.path)) if head.startswith(b"\x1f\x8b") else file.path.open("rb")
+        stream.seek(0)
+        if head.startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")):
+            raise UserError(f"{file.name} is a workbook, archive or Parquet file, not text. Give it the right ending.")
+        if head.startswith(b"version https://git-lfs"):
+            raise UserError(f"{file.name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        is_compressed = head.startswith(b"\x1f\x8b")
+        if is_compressed and file.url is None:
+            return cast(IO[bytes], gzip.open(file.path))  # It closes only a file that it has opened itself.
+        unless_returned.pop_all()
+        return cast(IO[bytes], gzip.open(stream)) if is_compressed else stream
 
 
-def _survey(file: DataFile) -> tuple[int, bytes]:
+def _survey(file: DataFile, most_bytes: float) -> tuple[int, bytes]:
     """How many lines are UTF-8 beyond ASCII, and, if the file is not UTF-8, the text that shows it.
 
     That is the lines at fault, with a little context: they may come late, and be too few for chardet to notice.
@@ -54,7 +63,8 @@ def _survey(file: DataFile) -> tuple[int, bytes]:
             return 0, head
         stream.seek(0)
         valid, invalid, before = 0, list[bytes](), b""
-        while valid + len(invalid) < 1000 and (line := stream.readline(_LONGEST_LINE)):
+        while valid + len(invalid) < 1000 and most_bytes > 0 and (line := stream.readline(_LONGEST_LINE)):
+            most_bytes -= len(line)
             try:
                 valid += not line.isascii() and bool(codecs.utf_8_decode(line)[0])
                 before = (before + line[-48:])[-48:]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -71,7 +72,9 @@ class Labeller:
         return draft
 
     def drafts(self, examples: list[Chat | Document]) -> list[Draft]:
-        """Of a row's example, or of the two in its pair, and no longer than `max_length` needs."""
+        """Of a row's example, its pair or each of its replies, and no longer than `max_length` needs."""
+        if self._config.train_on == "each_reply" and isinstance(examples[0], Chat) and self._chat_template:
+            return list(self._of_each_reply(examples[0]))
         drafts = list(map(self.draft, examples))
         start = min((start for draft in drafts for start, _ in draft.rendering.spans[:1]), default=0)
         if len({draft.rendering.text[:start] for draft in drafts}) > 1:
@@ -80,6 +83,14 @@ class Labeller:
                 f"Set {self._section}.chat_template to one that suits this data, and leave {self._section}.train_on out"
             )
         return [self._shortened(draft, self._config.max_length) for draft in drafts]
+
+    def _of_each_reply(self, chat: Chat) -> Iterator[Draft]:
+        replies = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        for turn in [turn for turn in replies if turn not in chat.untrained] or [len(chat.messages) - 1]:
+            whole = self.draft(replace(chat, messages=chat.messages[: turn + 1]))
+            yield (draft := self._shortened(whole, self._config.max_length))
+            if any(start >= len(draft.rendering.text) for start, _ in whole.rendering.spans):
+                return  # It starts far beyond `max_length`, and so do all later ones.
 
     def _shortened(self, draft: Draft, max_length: int) -> Draft:
         """Without the text that lies far beyond `max_length` tokens. A document is split instead, and stays whole."""
@@ -114,8 +125,9 @@ class Labeller:
         assert self._chat_template is not None
         source = choose_template(self._chat_template, bool(tools), f"{self._section}.chat_template")
         finder = self._finder(source, json.dumps(options, default=str))
-        trained = trained[-1:] if self._config.train_on == "last_reply" else trained
-        rendering = finder.render_prompt(chat) if self._prompts else finder.render(chat, set(trained))
+        trained = trained[-1:] if self._config.train_on in ("last_reply", "each_reply") else trained
+        history = len(chat.messages) - 1 if self._config.train_on == "each_reply" else 0
+        rendering = finder.render_prompt(chat) if self._prompts else finder.render(chat, set(trained), history)
         for option in options:
             if option not in source:
                 rendering.notes.add(f"get the option {excerpt(option)}, which the chat template does not read")

@@ -1,9 +1,10 @@
 """One dataset, from its config to a token store: read, convert, tokenise, fit, and count what is left out."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from meshtune.components.data.progress import progress
 from meshtune.components.data.reading.rows import BrokenRow, Row, excerpt
 from meshtune.components.data.reading.sources import Source
 from meshtune.components.data.sample import Sample
+from meshtune.components.data.tokenizing.blocks import Demand, block_sizes
 from meshtune.components.data.tokenizing.cache import cached, file_digest
 from meshtune.components.data.tokenizing.chat_template import Templates
 from meshtune.components.data.tokenizing.encoder import tokenizer_digest
@@ -48,6 +50,8 @@ class Preparation:
     length_key: str
     """The key that `config.max_length` came from, to name it in messages."""
     kind: RowKind
+    demand: Demand | None = None
+    """Without one, all rows are read."""
 
     def open(self) -> TokenStore:
         wanted, found = self.config.format, self.source.is_megatron
@@ -59,6 +63,8 @@ class Preparation:
             need = needs_pairs(self.section) if self.kind.pairs else need
             raise UserError(f"{self.config.path} is Megatron data, which holds documents. {need}")
         if found:
+            if self.config.streaming:
+                raise UserError(f"{self.section}.streaming does nothing for Megatron data, which is mapped. Remove it.")
             if templates := [key for key in _NEED_COLUMNS if getattr(self.config, key)]:
                 raise UserError(f"{self.section}.{templates[0]} is set, but Megatron data has no columns. Remove it.")
             return open_megatron(self.source, self.config, self.vocab_size)
@@ -72,15 +78,25 @@ class Preparation:
                 raise UserError(f"{self.config.path} changed while it was being read. Run again when it is complete.")
 
         options = self.config.model_dump(exclude=_NOT_IN_KEY) | {"kind": self.kind}
+        options |= {"demand": self.demand, "shards": self.source.shard_order}
         tokenizer = None if self.tokenizer is None else tokenizer_digest(self.tokenizer)
         wording = [self.section, self.length_key, self.source.label]  # Stored origins and notes hold these.
         return cached([contents, options, tokenizer, self.chat_template, self.vocab_size, wording], build, TokenStore)
 
     def _contents(self) -> list[Any]:
+        if self.source.version is not None:
+            return [self.source.version]
         try:
-            return [(file.name, file_digest(file.path)) for file in self.source.files]
+            identify = _file_stamp if self.config.streaming else file_digest
+            return [(file.name, identify(file.path)) for file in self.source.files]
         except OSError as error:
             raise UserError(f"{self.section}.path: {error.filename} cannot be read: {error.strerror}.") from None
+
+
+def _file_stamp(path: Path) -> str:
+    """Unlike a digest, it reads nothing."""
+    status = path.stat()
+    return f"{path.resolve()} {status.st_size} {status.st_ctime_ns}"
 
 
 class _Fault(NamedTuple):
@@ -104,12 +120,16 @@ class _Build:
         self._writer, self._summary = writer, writer.summary
         self._converter = Converter(job.config, job.section, job.kind)
         self._first_fault: _Fault | None = None
+        self._units = self._tokens = 0
 
     def run(self) -> None:
         source, reading = self._job.source, self._converter.reading
         try:
             with progress(self._converter.rows(source, self._config.limit), source.label, self._count) as rows:
-                self._process(rows)
+                if self._job.demand:
+                    self._process_blocks(iter(rows), self._job.demand)
+                else:
+                    self._process(rows)
         except UserError:
             if self._first_fault is None:
                 raise
@@ -117,10 +137,26 @@ class _Build:
         self._summary.warnings += reading.warnings
         self._conclude()
 
+    def _process_blocks(self, rows: Iterator[Row], demand: Demand) -> None:
+        summary = self._summary
+        for size in block_sizes():
+            before = summary.rows
+            self._process(islice(rows, size))
+            self._writer.flush()
+            if summary.rows > before:
+                summary.blocks.append((summary.rows, summary.digest))
+            if summary.rows < before + size or self._first_fault:
+                return
+            if summary.rows <= demand.after_rows:
+                self._units = self._tokens = 0
+            if demand.is_met(self._units, self._tokens):
+                summary.is_partial = True
+                return
+
     def _process(self, rows: Iterable[Row]) -> None:
         batch: list[tuple[_Place, list[Draft]]] = []
         characters = 0
-        for row, (origin, cells) in enumerate(rows):
+        for row, (origin, cells) in enumerate(rows, self._summary.rows):
             if self._has_seen_enough():
                 break
             self._summary.rows += 1
@@ -144,6 +180,8 @@ class _Build:
             self._tokenise(batch)
 
     def _count(self) -> int | None:
+        if self._config.streaming:
+            return None
         converter = Converter(self._config, self._job.section, self._job.kind)
         try:
             return sum(1 for _ in converter.rows(self._job.source, self._config.limit))
@@ -170,9 +208,10 @@ class _Build:
                 self._count_broken(place.origin, fault)
         self._summary.stop_token_ids = sorted(self._labeller.stop_token_ids)
         self._summary.used_chat_template = self._labeller.used_chat_template
+        self._summary.is_split = self._labeller.used_chat_template and self._config.train_on == "each_reply"
 
     def _store(self, place: _Place, whole: list[Sample], notes: set[str], has_reply: bool = False) -> None:
-        """`whole` is the row's sample, or the two of its pair. They are kept or dropped together."""
+        """`whole` is the row's sample, the two of its pair, or one for each reply. Only those can be dropped singly."""
         summary, max_length, kind = self._summary, self._config.max_length, self._job.kind
         row, origin, rating, cells = place
         for sample in whole:
@@ -181,9 +220,11 @@ class _Build:
             summary.note(note, origin)
         if self._converter.format == "text":
             for low, high in split_document(len(whole[0]), max_length):
-                self._writer.add(Sample(whole[0].input_ids[low:high], whole[0].labels[low:high], origin), row)
+                self._add_unit([Sample(whole[0].input_ids[low:high], whole[0].labels[low:high], origin)], row)
             return
         kept = [Sample(one.input_ids[:max_length], one.labels[:max_length], origin, rating, cells) for one in whole]
+        if not kind.pairs:
+            kept = [sample for sample in kept if sample.num_label_tokens] or kept[:1]
         limit = f"{self._job.length_key} ({max_length})"
         if (kind.prompts or kind.rating == "margin") and max(map(len, whole)) > max_length:
             summary.dropped_rows += 1
@@ -213,7 +254,12 @@ class _Build:
         if kind.rating == "label":
             summary.longest_prompt = max(summary.longest_prompt, kept[0].prompt_length)
             summary.longest_reply = max(summary.longest_reply, len(kept[0]) - kept[0].prompt_length)
-        for sample in kept:
+        self._add_unit(kept, row)
+
+    def _add_unit(self, samples: list[Sample], row: int) -> None:
+        self._units += 1
+        self._tokens += len(samples[-1])
+        for sample in samples:
             self._writer.add(sample, row)
 
     def _count_broken(self, origin: str, fault: BrokenRow) -> None:

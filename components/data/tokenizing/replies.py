@@ -53,10 +53,13 @@ class ReplyFinder:
         self._template, self._literal = template, literal
         self._grammar = TurnGrammar(template, added_tokens)
 
-    def render(self, chat: Chat, trained: Collection[int]) -> Rendering:
-        """The chat's text, with one span for each of the `trained` turns: the reply and the marker that ends it."""
+    def render(self, chat: Chat, trained: Collection[int], history: int = 0) -> Rendering:
+        """The chat's text, with one span for each of the `trained` turns: the reply and the marker that ends it.
+
+        The first `history` turns have samples of their own, so their reasoning is not missed here.
+        """
         chat = replace(chat, messages=list(map(self._template.with_reasoning_apart, chat.messages)))
-        rendering, placed = self._render_marked(chat)
+        rendering, placed = self._render_marked(chat, history=history)
         runs = [list(run) for _, run in groupby(placed, key=lambda item: item[1].turn)]
         for index, run in enumerate(runs):
             if run[0][1].turn in trained:
@@ -78,7 +81,9 @@ class ReplyFinder:
         }
         return rendering
 
-    def _render_marked(self, chat: Chat, generation_prompt: bool = False) -> tuple[Rendering, list[tuple[int, Mark]]]:
+    def _render_marked(
+        self, chat: Chat, generation_prompt: bool = False, history: int = 0
+    ) -> tuple[Rendering, list[tuple[int, Mark]]]:
         render = partial(self._template.render, generation_prompt=generation_prompt)
         # Some templates read switches out of the system turn. It borders no reply, so it can do without marks.
         for unmarked in range(1 + (chat.messages[0]["role"] == "system")):
@@ -107,8 +112,8 @@ class ReplyFinder:
             else:
                 rendering.literals.append(position - 1)
         for number, mark in enumerate(marks):
-            if number not in positions:
-                self._account_for_lost(mark, chat.messages[mark.turn], rendering)
+            if number not in positions and not (mark.kind == "reasoning" and mark.turn < history):
+                self._account_for_lost(mark, chat.messages, rendering)
         return rendering, [(position, marks[number]) for number, position in positions.items()]
 
     def _shield(self, value: Any) -> Any:
@@ -121,12 +126,16 @@ class ReplyFinder:
             return {self._shield(key): self._shield(item) for key, item in value.items()}
         return value
 
-    def _account_for_lost(self, mark: Mark, message: Message, rendering: Rendering) -> None:
+    def _account_for_lost(self, mark: Mark, messages: list[Message], rendering: Rendering) -> None:
+        message, is_earlier = messages[mark.turn], mark.turn < len(messages) - 1
         if mark.kind == "call":
             raise self._refusal(f"leaves out a tool call of turn {mark.turn + 1}")
         if mark.kind == "end" and "tool_calls" not in message:
             raise self._refusal(f"leaves out turn {mark.turn + 1} ({message['role']})")
-        rendering.notes.add("hold reasoning or remarks that the chat template leaves out")
+        hint = (
+            " (for earlier turns in SFT, see train_on: each_reply)" if mark.kind == "reasoning" and is_earlier else ""
+        )
+        rendering.notes.add(f"hold reasoning or remarks that the chat template leaves out{hint}")
 
     def _find_start(self, text: str, chat: Chat, run: list[tuple[int, Mark]], low: int) -> int:
         position, (turn, kind) = run[0]

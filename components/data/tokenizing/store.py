@@ -29,6 +29,8 @@ class Summary:
     dropped_rows: int = 0
     cut_rows: int = 0
     used_chat_template: bool = False
+    is_split: bool = False
+    """Whether each reply of a chat has a sample of its own."""
     stop_token_ids: list[int] = field(default_factory=list)
     longest_prompt: int = 0
     longest_reply: int = 0
@@ -40,6 +42,10 @@ class Summary:
     """For each ending of the sentence "3 rows ...": how many rows, and the first of them."""
     digest: str = ""
     """Of the samples' tokens, labels and ratings, in order."""
+    blocks: list[tuple[int, str]] = field(default_factory=list)
+    """For a stream: `rows` and `digest` at the end of each block."""
+    is_partial: bool = False
+    """Whether the stream may go on beyond them."""
 
     def note(self, what: str, origin: str) -> None:
         count, first = self.notes.get(what, (0, origin))

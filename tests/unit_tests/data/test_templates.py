@@ -1,9 +1,11 @@
 """Built-in and borrowed chat templates."""
 
 import pytest
+from transformers import AutoTokenizer, GenerationConfig
 
 from meshtune.components.errors import UserError
-from tests.tokenizers import plain_tokenizer, tokenizer_for
+from tests.harness import Job
+from tests.tokenizers import CHAT_TEMPLATE, plain_tokenizer, tokenizer_for
 from tests.unit_tests.data.helpers import (
     assistant,
     load,
@@ -103,6 +105,25 @@ def test_templates_that_cannot_be_used(tmp_path, chats):
     }.items():
         with pytest.raises(UserError, match=message):
             load(chats, chat_template=str(name), tokenizer=plain_tokenizer(markers=MARKERS[:1]))
+
+
+def test_the_export_has_the_template_and_stops_where_it_ends_a_reply(tmp_path):
+    job = Job.create(tmp_path, rows=[{"prompt": "Hi", "completion": "Yes"}], vocab_size=len(BASE))
+    BASE.save_pretrained(job.model)
+    job.run("dataset.chat_template=chatml")
+    final = job.output / "final"
+    prompt = AutoTokenizer.from_pretrained(final).apply_chat_template(
+        [user("Hi")], tokenize=False, add_generation_prompt=True
+    )
+    assert prompt == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert BASE.convert_tokens_to_ids("<|im_end|>") in GenerationConfig.from_pretrained(final).eos_token_id
+
+
+def test_all_of_a_lenders_named_templates_are_kept(tmp_path, chats):
+    lender = plain_tokenizer(markers=MARKERS)
+    lender.chat_template = {"default": CHAT_TEMPLATE, "tool_use": trl_template("qwen2_5")}
+    lender.save_pretrained(tmp_path / "lender")
+    assert load(chats, chat_template=str(tmp_path / "lender"), tokenizer=BASE).templates == lender.chat_template
 
 
 def test_a_file_wins_over_the_built_in_name(tmp_path, chats, monkeypatch):
