@@ -40,7 +40,8 @@ def _tables(section: type[Section], path: str, summary: str, seen: dict[type[Sec
     rows, inner_sections, meanings = [], [], _docstrings(section)
     for name, field in section.model_fields.items():
         key, kinds = field.alias or name, alternatives(field.annotation)
-        if sections := [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)]:
+        items = [get_args(kind)[0] if get_origin(kind) is tuple else kind for kind in kinds]
+        if sections := [kind for kind in dict.fromkeys(items) if isinstance(kind, type) and issubclass(kind, Section)]:
             for inner in sections:
                 title = f"{key}: {{name: {inner.model_fields['name'].default}}}" if len(sections) > 1 else key
                 inner_sections.append((inner, f"{path}.{title}".lstrip("."), meanings.get(name, "")))

@@ -5,6 +5,8 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import partial
+from typing import Literal
 
 from meshtune.components.checkpoint.resume import commits_so_far
 from meshtune.components.config.schema import Config
@@ -46,6 +48,7 @@ class FinetuneRecipe:
     def run_train_validation_loop(self) -> None:
         """Train to the last step, and write the model to `final/`."""
         trainer, record, scheduler = self._trainer, self._record, self._config.step_scheduler
+        is_due = partial(_is_due, trainer.batches.steps_per_epoch)
         with self._host.borrowed(), self._lock, StopRequest() as stop, closing(record):
             if record.is_finished:
                 key = "evaluation.patience" if record.is_out_of_patience else "max_steps or num_epochs"
@@ -86,11 +89,11 @@ class FinetuneRecipe:
                 )
 
                 is_last = step == trainer.total_steps or elapsed >= (scheduler.max_time or math.inf)
-                if trainer.corpus.validation is not None and (is_last or _is_due(step, scheduler.val_every_steps)):
+                if trainer.corpus.validation is not None and (is_last or is_due(step, scheduler.val_every_steps)):
                     record.log_validation(step, trainer.validate(step))
                 is_last = is_last or record.is_out_of_patience
 
-                record.end_step(step, is_last or bool(signal_number) or _is_due(step, scheduler.ckpt_every_steps))
+                record.end_step(step, is_last or bool(signal_number) or is_due(step, scheduler.ckpt_every_steps))
                 if is_last:
                     break
                 if signal_number:
@@ -111,5 +114,5 @@ def _trainer_of(config: Config, folder: RunFolder) -> Trainer:
     return Trainer(config, ModelSource.open(config.model, of_model), of_reference)
 
 
-def _is_due(step: int, interval: int | None) -> bool:
-    return interval is not None and step % interval == 0
+def _is_due(steps_per_epoch: int, step: int, interval: int | Literal["epoch"] | None) -> bool:
+    return interval is not None and step % (steps_per_epoch if interval == "epoch" else interval) == 0

@@ -1,9 +1,12 @@
 """Every config key, with its type, default and meaning."""
 
+import math
 import re
+from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -24,6 +27,26 @@ from meshtune.components.config.section import Section
 from meshtune.components.config.slurm import SlurmConfig
 from meshtune.components.config.trackers import MlflowConfig, TensorBoardConfig, WandbConfig
 
+MUON = "torch.optim.Muon"
+# torch's own defaults. They are written out so that a resolved config shows them without the slow import.
+WEIGHT_DECAYS = {"torch.optim.AdamW": 0.01, MUON: 0.1, "torch.optim.Adam": 0.0, "torch.optim.SGD": 0.0}
+
+
+def _regular_expression(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"is no regular expression ({error}). Write a part of a name, such as embed_tokens") from None
+    return pattern
+
+
+NamePattern = Annotated[str, AfterValidator(_regular_expression)]
+
+
+def _share_of(steps: int, share: float) -> int:
+    """Rounded up, as transformers does. In decimals, because 0.07 * 100 is above 7 in binary."""
+    return math.ceil(Fraction(str(share)) * steps)
+
 
 class ModelConfig(Section):
     pretrained_model_name_or_path: str | None = None
@@ -42,6 +65,14 @@ class ModelConfig(Section):
     """A hub id or a folder. Default: the model's own."""
     trust_remote_code: bool = False
     """Whether to run Python code that comes with the model."""
+    freeze: tuple[NamePattern, ...] | None = None
+    """Regular expressions, searched in the names of weights. Those that match are not trained, and neither are those
+    that text never reaches, such as a vision tower's."""
+
+    @field_validator("freeze", mode="before")
+    @classmethod
+    def _one_pattern_is_a_list(cls, patterns: Any) -> Any:
+        return [patterns] if isinstance(patterns, str) else patterns
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -76,15 +107,15 @@ class StepSchedulerConfig(Section):
     token_budget: PositiveInt | None = None
     """Tokens that one rank computes per micro-batch under `auto`. Default: 4096 on CUDA; 1024 on CPU, and up to 128
     more of a shared prefix."""
-    num_epochs: PositiveInt | None = None
-    """Default: 1, or as many as `max_steps` takes."""
+    num_epochs: Annotated[int | float, Field(gt=0)] | None = None
+    """A fraction is rounded up to a whole step. Default: 1, or as many as `max_steps` takes."""
     max_steps: PositiveInt | None = None
     """The run ends at this step or after `num_epochs`, whichever comes first."""
     max_time: Annotated[PositiveFloat | None, BeforeValidator(_seconds)] = None
     """Stop after this long: seconds, `90m`, `4h` or `04:00:00`."""
-    val_every_steps: PositiveInt | None = None
+    val_every_steps: PositiveInt | Literal["epoch"] | None = None
     """Validation also runs after the last step."""
-    ckpt_every_steps: PositiveInt | None = None
+    ckpt_every_steps: PositiveInt | Literal["epoch"] | None = None
     """A checkpoint is also saved at the end, and when the run is told to stop."""
 
     @model_validator(mode="before")
@@ -101,12 +132,12 @@ class StepSchedulerConfig(Section):
         return self
 
     def total_steps(self, steps_per_epoch: int) -> int:
-        limits = (self.max_steps, self.num_epochs and self.num_epochs * steps_per_epoch)
+        limits = (self.max_steps, _share_of(steps_per_epoch, self.num_epochs or 0))
         return min(limit for limit in limits if limit)
 
 
 class OptimizerConfig(Section):
-    """Keys beyond these two go to the target as given."""
+    """Keys beyond these three go to the target as given."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -114,10 +145,37 @@ class OptimizerConfig(Section):
     """A `torch.optim.Optimizer`, or a function of `params` that returns one. A file's is named `file.py:name`."""
     lr: NonNegativeFloat = 2e-5
     """The schedule's peak."""
+    weight_decay: NonNegativeFloat | None = None
+    """Default: the target's own, which is 0.01 for AdamW and 0.1 for Muon. Norms and biases decay too."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shows_the_weight_decay(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and keys.get("weight_decay") is None:
+            return {**keys, "weight_decay": WEIGHT_DECAYS.get(str(keys.get("_target_", "torch.optim.AdamW")))}
+        return keys
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return {"lr": self.lr, **(self.model_extra or {})}
+        decay = {} if self.weight_decay is None else {"weight_decay": self.weight_decay}
+        return {"lr": self.lr, **decay, **(self.model_extra or {})}
+
+
+class ParamGroupConfig(Section):
+    """Any other argument of the optimizer, such as `betas`, can be set too."""
+
+    model_config = ConfigDict(extra="allow")
+
+    match: NamePattern
+    """A regular expression, searched in the names of weights."""
+    lr: NonNegativeFloat | None = None
+    """The group's peak. Its rate follows the schedule in proportion. Default: `optimizer.lr`."""
+    weight_decay: NonNegativeFloat | None = None
+    """Default: `optimizer.weight_decay`."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"match"}, exclude_none=True)
 
 
 class LrSchedulerConfig(Section):
@@ -125,6 +183,8 @@ class LrSchedulerConfig(Section):
     """`wsd` is warm-up, stable, linear decay."""
     lr_warmup_steps: NonNegativeInt | Literal["auto"] = 0
     """`auto` is a tenth of the run, and at most 1000."""
+    lr_warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Instead, the warm-up's share of the schedule, rounded up to a whole step."""
     init_lr: NonNegativeFloat | None = None
     """The first step's rate, which reaches the peak after the warm-up. Default: step s has s / `lr_warmup_steps`."""
     lr_decay_steps: PositiveInt | None = None
@@ -139,6 +199,17 @@ class LrSchedulerConfig(Section):
         if self.wsd_decay_steps is not None and self.lr_decay_style != "wsd":
             raise ValueError("wsd_decay_steps needs lr_decay_style: wsd")
         return self
+
+    @model_validator(mode="after")
+    def _has_one_warm_up(self) -> Self:
+        if self.lr_warmup_ratio and self.lr_warmup_steps:
+            raise ValueError("has both lr_warmup_steps and lr_warmup_ratio. Set one of them to 0")
+        return self
+
+    def warmup_steps(self, total_steps: int) -> int:
+        if self.lr_warmup_ratio:
+            return _share_of(self.lr_decay_steps or total_steps, self.lr_warmup_ratio)
+        return min(1000, total_steps // 10) if self.lr_warmup_steps == "auto" else self.lr_warmup_steps
 
 
 class ClipGradNormConfig(Section):
@@ -216,6 +287,8 @@ class Config(Section):
     distributed: DistributedConfig = DistributedConfig()
     dist_env: DistEnvConfig = DistEnvConfig()
     optimizer: OptimizerConfig = OptimizerConfig.model_validate({})
+    param_groups: tuple[ParamGroupConfig, ...] = ()
+    """A list. A trained weight takes the settings of the first group that matches it."""
     lr_scheduler: LrSchedulerConfig = LrSchedulerConfig()
     clip_grad_norm: ClipGradNormConfig = ClipGradNormConfig()
     peft: PeftConfig | None = None
@@ -288,6 +361,11 @@ class Config(Section):
             raise ValueError("generation.vllm has nothing to sample: it is for rollouts and for evaluation.metrics")
         if self.lr_scheduler.min_lr > self.optimizer.lr:
             raise ValueError(f"lr_scheduler.min_lr is above optimizer.lr. Use at most {self.optimizer.lr}")
+        if not self.optimizer.lr and any(group.lr for group in self.param_groups):
+            raise ValueError(
+                "param_groups: a rate follows optimizer.lr in proportion, so that cannot be 0. "
+                "model.freeze keeps weights as they are"
+            )
         return self
 
 

@@ -66,7 +66,7 @@ def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
 
 def learning_rate(config: LrSchedulerConfig, peak: float, step: int, total_steps: int) -> float:
     """A pure function of the step, so there is no state to lose. The warm-up ends at `peak`; no step is at 0."""
-    start = min(1000, total_steps // 10) if config.lr_warmup_steps == "auto" else config.lr_warmup_steps
+    start = config.warmup_steps(total_steps)
     if step <= start and config.init_lr is not None:
         return config.init_lr + (peak - config.init_lr) * (step - 1) / start
     if step <= start:
