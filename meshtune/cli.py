@@ -10,7 +10,11 @@ from functools import partial
 from meshtune.arguments import command_parser, script_parser
 from meshtune.components.config.loader import load_config, to_yaml
 from meshtune.components.config.schema import Config
-from meshtune.components.config.targets import blaming_model_settings, importing_from_working_directory
+from meshtune.components.config.targets import (
+    blaming_model_settings,
+    importing_from_working_directory,
+    with_the_weight_decay,
+)
 from meshtune.components.errors import RunError, UserError, explaining_os_errors
 from meshtune.components.launch import process
 from meshtune.components.launch.out_of_memory import explaining_out_of_memory
@@ -185,7 +189,7 @@ _COMMANDS: dict[str, Command] = {
     "slurm": _submit,
     "generate": _generate,
     "score": _score,
-    "config": lambda arguments: print(to_yaml(_load(arguments, arguments.overrides)), end=""),
+    "config": lambda arguments: print(to_yaml(with_the_weight_decay(_load(arguments, arguments.overrides))), end=""),
     "data": partial(_with_config, _data),
     "plan": partial(_with_config, _plan),
     "export": _export,

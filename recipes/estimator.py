@@ -1,6 +1,7 @@
 """What a run would need on any layout, from its data and its model's shapes. No weight is read and no rank started."""
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -8,12 +9,13 @@ from torch import Tensor, nn
 
 from meshtune.components.config.distributed import DistributedConfig, ParallelDims
 from meshtune.components.config.method import GrpoConfig
-from meshtune.components.config.schema import Config
+from meshtune.components.config.schema import Config, OptimizerConfig
 from meshtune.components.data.batching.prefix_tree import common_prefix
 from meshtune.components.data.batching.split import GROUP_ALLOWANCE, BatchSplitter
 from meshtune.components.device.backends import own_backends
 from meshtune.components.engine.miniature import quietly
 from meshtune.components.engine.probe import Probe
+from meshtune.components.engine.updates import Updates, UpdateSettings
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.generation.sampler import MOST_REPLIES, Costs, default_budget
 from meshtune.components.launch.allocator import peak_memory_gib
@@ -27,7 +29,7 @@ from meshtune.components.model.patching.activations import measure_activations
 from meshtune.components.model.patching.stages import BlockOutputs
 from meshtune.components.model.settings import check_positions_fit
 from meshtune.components.model.source import ModelSource
-from meshtune.components.optim.optimizer import build_optimizer, check_optimizer
+from meshtune.components.optim.optimizer import build_optimizer, check_optimizer, is_muon
 from meshtune.components.parallel import tensor_plan
 from meshtune.components.parallel.pipeline_split import Pipeline
 from meshtune.components.parallel.tensor_styles import Style
@@ -72,7 +74,7 @@ class Estimator:
         self._device, self.dtype = device, compute_dtype(config, device)
         self._source = source = with_the_methods_head(config, ModelSource.open(config.model), self.dtype)
         self.config = config = with_the_adapters_structure(config, source)
-        check_optimizer(config.optimizer, _CPU, is_sharded=False)
+        check_optimizer(config.optimizer, _CPU, is_sharded=False, groups=config.param_groups)
 
         self.corpus = corpus_of(config, source)
         check_positions_fit(source.config, self.corpus.longest)
@@ -98,10 +100,11 @@ class Estimator:
         trained, peft = as_trained(config, source)
         probe = Probe(trained, _CPU, peft=peft)
         self.model = probe.checked_model(probe.choose_path(self.corpus.longest))
+        updates = Updates.choose(UpdateSettings.of(config), self.model.model, trained, peft)
         self.resident_size = self._resident_size(config)
         # By now this process holds what a rank does before it loads: the libraries, the tokenizer and the data.
         runtime = peak_memory_gib(_CPU) * 2**30 if device == "cpu" else 0
-        self._setting = Setting(device, self.dtype.itemsize, _optimizer_bytes(config), runtime)
+        self._setting = Setting(device, self.dtype.itemsize, _optimizer_bytes(updates, self.model.model), runtime)
         try:
             with quietly():
                 self.kept = measure_activations(self.model, self.dtype)
@@ -121,7 +124,7 @@ class Estimator:
                 flat &= _takes_flat_batches(self._reference, layout) or not self.teacher
                 if layout.pp_size > 1:
                     Pipeline.of(self._reference.model, layout, BlockOutputs((), streams=1))
-        check_optimizer(config.optimizer, _CPU, layout.shards_weights(world_size))
+        check_optimizer(config.optimizer, _CPU, layout.shards_weights(world_size), config.param_groups)
         footprint, repeats_work = self.footprint(config)
         splitter = splitter_of(config, self._source, dims.dp_size, self._device, flat)
         load, tokens, rounds = self._load(splitter)
@@ -226,11 +229,26 @@ def _takes_flat_batches(model: LanguageModel, layout: DistributedConfig) -> bool
     return model.path.flat
 
 
-def _optimizer_bytes(config: Config) -> float:
-    """The state per element, as a step on a toy matrix leaves it."""
-    weight = nn.Parameter(torch.ones(256, 256))
+def _optimizer_bytes(updates: Updates, model: nn.Module) -> float:
+    """The mean state per trained element."""
+    configs = {group.match: updates.config.with_group(group) for group in updates.groups.values()}
+    elements: Counter[tuple[str | None, bool]] = Counter()
+    for name, weight in model.named_parameters():
+        match = updates.groups[name].match if name in updates.groups else None
+        elements[match, is_muon(updates.config) and name not in updates.matrices] += (
+            weight.numel() * weight.requires_grad
+        )
+    return sum(
+        count / elements.total() * _state_bytes(configs.get(match, updates.config), (2**16,) if is_adam else (256, 256))
+        for (match, is_adam), count in elements.items()
+    )
+
+
+def _state_bytes(config: OptimizerConfig, shape: tuple[int, ...]) -> float:
+    """Per element, as a step on a toy weight leaves it."""
+    weight = nn.Parameter(torch.ones(shape))
     weight.grad = torch.ones_like(weight)
-    optimizer = build_optimizer(config.optimizer, [weight])
+    optimizer = build_optimizer(config, [weight])
     optimizer.step()
     state = optimizer.state.get(weight, {}).values()
     return round(sum(value.nbytes for value in state if isinstance(value, Tensor)) / weight.numel(), 2)

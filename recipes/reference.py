@@ -4,6 +4,7 @@ It shares no code with training. An import contract keeps it so.
 """
 
 import copy
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -93,6 +94,15 @@ class PlainModel:
     def trainable_names(self) -> list[str]:
         return [self._name(path) for path, weight in self.model.named_parameters() if weight.requires_grad]
 
+    def matching(self, pattern: str) -> set[str]:
+        """The weights that have a name with the pattern in it. That of an adapted layer's weight counts as it was."""
+        names = {weight: self._name(path) for path, weight in self.model.named_parameters()}
+        return {
+            names[weight]
+            for path, weight in self.model.named_parameters(remove_duplicate=False)
+            if re.search(pattern, self._name(path)) or re.search(pattern, self._name(path).replace(".base_layer", ""))
+        }
+
     def tensor(self, name: str) -> Tensor:
         return self.model.get_parameter_or_buffer(self._paths.get(name, name))
 
@@ -179,16 +189,10 @@ class PlainModel:
     def norm(tensors: Iterable[Tensor]) -> float:
         return sum(torch.linalg.vector_norm(tensor, dtype=torch.float64).item() ** 2 for tensor in tensors) ** 0.5
 
-    def update(
-        self, optimizer: torch.optim.Optimizer, gradients: dict[str, Tensor], max_norm: float | None, lr: float
-    ) -> None:
+    def set_gradients(self, gradients: dict[str, Tensor], max_norm: float | None) -> None:
         factor = 1.0 if max_norm is None else min(1.0, max_norm / (self.norm(gradients.values()) + 1e-6))
         for name, gradient in gradients.items():
             self.tensor(name).grad = gradient.mul_(factor)
-        for group in optimizer.param_groups:
-            group["lr"] = lr
-        optimizer.step()
-        optimizer.zero_grad()
 
 
 class PlainTeacher(NamedTuple):

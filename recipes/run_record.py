@@ -184,9 +184,9 @@ class RunRecord:
         self._check_folder()
         self._check_weights()
         sharder, source, peft = self._trainer.engine.sharder, self._trainer.source, self._config.peft
-        everything, dtype = sharder.everything.items(), source.dtype
-        names = [name for name, tensor in everything if not peft or tensor.requires_grad or is_adapter_weight(name)]
-        layers = export.gathered_layers(sharder, names, dtype)
+        of_adapter, dtype = set(self._trainer.engine.trainable_names), source.dtype
+        names = [name for name in sharder.everything if not peft or name in of_adapter or is_adapter_weight(name)]
+        layers = export.final_layers(sharder, names, source, peft, self._config.seed)
         if peft and source.has_scalar_head:  # An adapter's folder cannot say how many labels and which padding it has.
             layers, peft = export.merged_layers(sharder, source, peft), None
         failure, folder = None, self._folder

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from meshtune.components.config.distributed import DistributedConfig
-from meshtune.components.config.schema import Config, ModelConfig, OptimizerConfig, PeftConfig
+from meshtune.components.config.schema import Config, ModelConfig, PeftConfig
 from meshtune.components.data.progress import progress
 from meshtune.components.data.sample import Sample
 from meshtune.components.device.backends import own_backends
 from meshtune.components.engine.batch import StepResult
 from meshtune.components.engine.engine import Engine
 from meshtune.components.engine.reference_scores import ReferenceScores
+from meshtune.components.engine.updates import UpdateSettings
 from meshtune.components.errors import RunError
 from meshtune.components.generation.rollouts import Rollouts
 from meshtune.components.launch import process
@@ -66,7 +67,8 @@ class Trainer:
             limit_kernel_caches()
         if device.type == "cuda":
             expand_segments()
-        check_optimizer(config.optimizer, device, config.distributed.shards_weights(process.world_size()))
+        is_sharded = config.distributed.shards_weights(process.world_size())
+        check_optimizer(config.optimizer, device, is_sharded, config.param_groups)
 
         # Data and downloads come before the process group, so that ranks waiting for them cannot time out.
         self.corpus = corpus_of(config, source)
@@ -96,7 +98,7 @@ class Trainer:
             self.engine = self._engine(source, self._frozen_layout, config.peft, None)
         else:
             trained, peft = as_trained(config, source)
-            self.engine = self._engine(trained, config.distributed, peft, config.optimizer)
+            self.engine = self._engine(trained, config.distributed, peft, UpdateSettings.of(config))
         if self.sampling:
             self.sampling.start(self.engine)
 
@@ -243,10 +245,10 @@ class Trainer:
         return engine
 
     def _engine(
-        self, source: ModelSource, layout: DistributedConfig, peft: PeftConfig | None, optimizer: OptimizerConfig | None
+        self, source: ModelSource, layout: DistributedConfig, peft: PeftConfig | None, updates: UpdateSettings | None
     ) -> Engine:
         splitter = splitter_of(self.config, source, self.mesh.dp_size, self.mesh.device.type, flat=True)
-        settings = self.dtype, self.corpus.longest, self.config.compile.enabled, peft, optimizer
+        settings = self.dtype, self.corpus.longest, self.config.compile.enabled, peft, updates
         return Engine(source, self.mesh, layout, splitter, *settings)
 
 

@@ -28,6 +28,7 @@ from meshtune.components.model.settings import dropout_settings, setting, with_d
 from meshtune.components.model.source import ModelSource
 from meshtune.components.parallel.mesh import local_device
 from meshtune.recipes.reference import Expected, PlainModel, PlainTeacher
+from meshtune.recipes.reference_optimizer import PlainOptimizers
 from meshtune.recipes.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -105,16 +106,16 @@ class _Judge:
 
     def __init__(self, trainer: Trainer, tolerance: float | None) -> None:
         self._trainer, self._tolerance = trainer, tolerance
-        source, settings = trainer.source, trainer.config.optimizer
+        source = trainer.source
         transformers.logging.set_verbosity_error()  # It would list the layers that a cut model leaves out.
         self._plain = _plain_model(source, trainer.mesh.device, trains_on=trainer.config.peft is not None)
         if (peft := trainer.config.peft) and not source.adapter:
             self._plain.add_adapters(**peft.model_dump(mode="json"))
-        self._names = self._plain.trainable_names()
+        frozen = {name for pattern in trainer.config.model.freeze or () for name in self._plain.matching(pattern)}
+        self._names = [name for name in self._plain.trainable_names() if name not in frozen]
         # A weight that the run has wrongly untied is not among these. Its partner shows the fault.
         self._updated = [name for name in self._names if name in trainer.engine.sharder.trained_names]
-        trained = [self._plain.tensor(name) for name in self._updated]
-        self._optimizer = optimizer_class(settings)(trained, **settings.arguments)
+        self._optimizers = self._plain_optimizers()
         self._failures: list[Finding] = []
         self._steps_checked = 0
 
@@ -187,6 +188,16 @@ class _Judge:
             print(f"PASS: {self._trainer.mesh} trains as the plain reference does.")
         return not self._failures
 
+    def _plain_optimizers(self) -> PlainOptimizers:
+        trainer, settings = self._trainer, self._trainer.config.optimizer
+        optimizers = PlainOptimizers(optimizer_class(settings), settings.lr, trainer.dtype)
+        left = {name: self._plain.tensor(name) for name in self._updated}
+        for pattern, own in [*((group.match, group.arguments) for group in trainer.config.param_groups), ("", {})]:
+            matched = self._plain.matching(pattern)
+            weights = {name: left.pop(name) for name in list(left) if name in matched}
+            optimizers.add(weights, settings.arguments | own, trainer.engine.updates.matrices)
+        return optimizers
+
     def _expected(self, step: int, dtype: torch.dtype) -> Expected:
         batch = self._methods[dtype](self._trainer.samples(step))
         loss = batch.loss
@@ -220,12 +231,14 @@ class _Judge:
         """Both optimizers get the run's gradients: Adam would blow rounding in tiny ones up to full-sized updates."""
         plain, trainer = self._plain, self._trainer
         before = {name: plain.tensor(name).clone() for name in gradients}
-        plain.update(self._optimizer, gradients, trainer.config.clip_grad_norm.max_norm, trainer.learning_rate(step))
+        plain.set_gradients(gradients, trainer.config.clip_grad_norm.max_norm)
+        of_bf16 = self._optimizers.step(trainer.learning_rate(step))
         update = plain.norm(plain.tensor(name) - before[name] for name in before)
         distance = plain.norm(plain.tensor(name) - weights[name] for name in before)
         # An update can be so small that storing the new weights in fp32 changes it.
         rounding = torch.finfo(torch.float32).eps * plain.norm(before.values())
-        return Finding("weight update", distance / (update + rounding / UPDATE_TOLERANCE), UPDATE_TOLERANCE)
+        size = update + rounding / UPDATE_TOLERANCE
+        return Finding("weight update", distance / size, max(UPDATE_TOLERANCE, BF16_MARGIN * of_bf16 / size))
 
     @torch.no_grad()
     def _adopt(self, weights: dict[str, Tensor]) -> None:

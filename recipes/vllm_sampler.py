@@ -45,7 +45,7 @@ def vllm_sampler(config: Config, vllm: VllmConfig, source: ModelSource, engine: 
 
     adapter = None
     layers = partial(export.gathered_layers, sharder, sharder.everything, sharder.dtype)
-    if peft and (reason := _why_merged(peft, vllm, sharder.trained_names)):
+    if peft and (reason := _why_merged(peft, vllm, engine.trainable_names)):
         logger.info("vLLM gets full weights with the adapter merged in, because %s.", reason)
         layers = partial(export.merged_layers, sharder, source, peft, sharder.dtype)
     elif peft:
@@ -88,7 +88,7 @@ def _adapter(engine: Engine, peft: PeftConfig) -> Weights:
         export.write_adapter_weights(folder, layers, sharder.model.model)
         lora.save_adapter_config(sharder.model.model, peft, None, None, folder)
 
-    return Weights(partial(export.gathered_layers, sharder, sharder.trained_names, torch.float32), write)
+    return Weights(partial(export.gathered_layers, sharder, engine.trainable_names, torch.float32), write)
 
 
 def _model_arguments(config: Config, source: ModelSource) -> str:

@@ -189,9 +189,9 @@ def distill_loss(model, rows, teacher, divergence="forward_kl", beta=0.5, temper
     return loss, {"cross_entropy": cross_entropy.item(), "divergence": total.item() / count}
 
 
-def train(model, batches, max_norm=1.0, method=lambda model, rows: (mean_loss(model, rows), {})):
+def train(model, batches, max_norm=1.0, method=lambda model, rows: (mean_loss(model, rows), {}), optimizer=None):
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    optimizer = torch.optim.AdamW(weights.values(), **ADAM)
+    optimizer = optimizer or torch.optim.AdamW(weights.values(), **ADAM)
     trace = Trace(initial={name: weight.detach().clone() for name, weight in weights.items()})
     for rows in batches:
         loss, metrics = method(model, rows)

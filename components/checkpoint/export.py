@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -20,9 +21,12 @@ from meshtune.components.errors import RunError, UserError, root_cause
 from meshtune.components.model import lora
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.source import ModelSource
-from meshtune.components.model.weights import by_layer, with_checkpoint_keys
+from meshtune.components.model.structure import tied_names
+from meshtune.components.model.weights import by_layer, initial_weights, with_checkpoint_keys
 from meshtune.components.parallel.sharder import Sharder
 from meshtune.components.run import atomic
+
+logger = logging.getLogger(__name__)
 
 Layers = Iterable[dict[str, Tensor]]
 
@@ -38,6 +42,28 @@ def gathered_layers(sharder: Sharder, names: Iterable[str], dtype: torch.dtype) 
             name: sharder.whole(name, dtype=stored_dtype(model, name, sharder.everything[name], dtype)).cpu()
             for name in layer
         }
+
+
+def final_layers(sharder: Sharder, names: list[str], source: ModelSource, peft: PeftConfig | None, seed: int) -> Layers:
+    """The same, except that frozen weights are the source's own where a bf16 run holds them rounded."""
+    stock, everything, exact = sharder.model.model, sharder.everything, {}
+    held_in_bf16 = (name for name in names if everything[name].dtype == torch.bfloat16)
+    rounded = {
+        name for name in held_in_bf16 if stored_dtype(stock, name, everything[name], source.dtype) != torch.bfloat16
+    }
+    if rounded and sharder.mesh.rank == 0:
+        model = build_empty(source)  # A pipeline rank's own is not whole.
+        ties = tied_names(model)
+        lora.add_adapters(model, peft)
+        try:
+            initial = lora.with_adapter_weights(
+                model, initial_weights(source, seed, peft=peft), ties, sharder.shapes, seed
+            )
+            exact = {name: tensor for name, tensor in initial if name in rounded}
+        except (RunError, OSError, SafetensorError) as error:
+            logger.warning("Frozen weights are exported rounded to bf16, as the source is unreadable: %s", error)
+    for layer in gathered_layers(sharder, names, source.dtype):
+        yield {name: tensor.copy_(exact.pop(name)) if name in exact else tensor for name, tensor in layer.items()}
 
 
 def merged_layers(sharder: Sharder, source: ModelSource, peft: PeftConfig, dtype: torch.dtype | None = None) -> Layers:

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,13 +23,22 @@ _MAKE_IT_ANOTHER_RUN = (
     "seed",
     "step_scheduler.global_batch_size",
     "peft",
+    "model.freeze",
     "optimizer._target_",
     "method.name",
     "method.num_iterations",
 )
 _OF_REPLIES = ("generation.max_new_tokens", "generation.temperature", "generation.top_p")
 _OF_THE_MEASURE = ("evaluation.limit", "evaluation.temperature", "evaluation.num_generations", _OF_REPLIES[0])
-_CHANGE_THE_RESULT = ("optimizer", "lr_scheduler", "clip_grad_norm", "precision", "method", *_OF_REPLIES)
+_CHANGE_THE_RESULT = (
+    "optimizer",
+    "param_groups",
+    "lr_scheduler",
+    "clip_grad_norm",
+    "precision",
+    "method",
+    *_OF_REPLIES,
+)
 _SECOND_MODEL = ("method.reference", "method.teacher")  # It goes by its content, so that it may move.
 _WAY_OUT = "Put that back to go on. For a new run, choose another output_dir or add --overwrite."
 
@@ -173,7 +183,8 @@ def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) 
         _check_optimizer_goes_on(start, current, device)
         logger.warning("Going on with other settings: %s.", "; ".join(differences))
     schedule = now["lr_scheduler"]
-    follows_the_length = schedule["lr_decay_style"] != "constant" and schedule["lr_decay_steps"] is None
+    follows_the_length = schedule["lr_decay_style"] != "constant" or schedule["lr_warmup_ratio"]
+    follows_the_length = follows_the_length and schedule["lr_decay_steps"] is None
     if follows_the_length and start.manifest.step < current.total_steps != start.manifest.total_steps:
         logger.warning(
             "The run now has %d steps instead of %d, which changes the learning-rate schedule from here on.",
@@ -194,25 +205,34 @@ def _changed_files(current: Manifest) -> str:
 
 
 def _check_optimizer_goes_on(start: Checkpoint, current: Manifest, device: torch.device) -> None:
-    """A new argument may need state that the old ones never kept, as `amsgrad` does. A toy weight shows it."""
-    if not (differences := _changes(start.manifest.config, current.config, ("optimizer",))):
+    if not (differences := _changes(start.manifest.config, current.config, ("optimizer", "param_groups"))):
         return
+    before, now = validate(start.manifest.config), validate(current.config)
+    old, new = ([one.optimizer, *map(one.optimizer.with_group, one.param_groups)] for one in (before, now))
+    # With other patterns, a weight may have moved from any group to any other.
+    has_moved = [group.match for group in before.param_groups] != [group.match for group in now.param_groups]
+    if not all(_state_fits(*pair, device) for pair in (product(old, new) if has_moved else zip(old, new, strict=True))):
+        raise UserError(
+            f"The optimizer's state in {start.folder} does not fit its arguments: {'; '.join(differences)}. {_WAY_OUT}"
+        )
+
+
+def _state_fits(old: OptimizerConfig, new: OptimizerConfig, device: torch.device) -> bool:
+    """A new argument may need state that the old ones never kept, as `amsgrad` does. A toy weight shows it."""
     weight = torch.nn.Parameter(torch.ones(8, 8, device=device))
     weight.grad = torch.ones_like(weight)
-    old, new = (OptimizerConfig.model_validate(manifest.config["optimizer"]) for manifest in (start.manifest, current))
     try:
         earlier = build_optimizer(old, [weight])
         earlier.step()
     except Exception:  # Its arguments may suit only the device that it ran on.
-        return
+        return True
     later = build_optimizer(new, [weight])
     try:
         later.load_state_dict(later.state_dict() | {"state": earlier.state_dict()["state"]})
         later.step()
     except Exception:  # The target is the user's, and so is whatever it raises.
-        raise UserError(
-            f"The optimizer's state in {start.folder} does not fit its arguments: {'; '.join(differences)}. {_WAY_OUT}"
-        ) from None
+        return False
+    return True
 
 
 def _is_from_an_earlier_version(saved: dict[str, Any]) -> bool:
@@ -223,7 +243,9 @@ def _is_from_an_earlier_version(saved: dict[str, Any]) -> bool:
 def _changes(before: dict[str, Any], now: dict[str, Any], sections: tuple[str, ...]) -> list[str]:
     # Through the schema, a config that an earlier release saved gets the defaults of the keys added since.
     configs = validate(before).model_dump(mode="json"), now
-    old, new = ({key: value for key, value in leaves(config) if value != {}} for config in configs)
+    old, new = (
+        {key: value for key, value in leaves(config) if value != {} and key != "param_groups"} for config in configs
+    )
     return [
         f"{key} was {old.get(key)!r} and is now {new.get(key)!r}"
         for key in old | new

@@ -1,6 +1,5 @@
 """A run's weights and optimizer state under global names, which is what lets any layout load any other's."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch.optim import Optimizer
 
 from meshtune.components.checkpoint.staging import host_copies
 from meshtune.components.checkpoint.storage import Pieces, Reader
+from meshtune.components.optim.optimizer import group_values, with_group_values
 from meshtune.components.parallel import shards
 from meshtune.components.parallel.sharder import Sharder
 
@@ -45,12 +45,7 @@ def snapshot(sharder: Sharder, optimizer: Optimizer, share: set[str]) -> tuple[d
                     tensors[key] = _pieces(sharder, name, value)
             elif sharder.is_first_holder(name) and sharder.mesh.rank % sharder.mesh.ranks_per_stage == 0:
                 tensors[key] = Pieces.whole(value)
-    # Some optimizers count in their parameter groups. What the constructor takes comes from the config instead.
-    configured = inspect.signature(type(optimizer)).parameters
-    group = optimizer.param_groups[0]
-    values |= {
-        f"group/{key}": value for key, value in group.items() if key not in configured and isinstance(value, _PLAIN)
-    }
+    values |= {f"group/{key}": value for key, value in group_values(optimizer).items() if isinstance(value, _PLAIN)}
     if sharder.mesh.pp_size > 1:  # Rank 0 writes them for all stages.
         values = {key: value for of_rank in sharder.mesh.share(values) for key, value in of_rank.items()}
     return host_copies(tensors, sharder.mesh.device), values
@@ -71,7 +66,7 @@ def restore(sharder: Sharder, optimizer: Optimizer, reader: Reader, values: dict
         kind, _, path = key.partition("/")
         name, _, slot = path.rpartition("/")
         if kind == "group":
-            groups = [group | {slot: stored} for group in groups]
+            groups = [with_group_values(group, {slot: stored}) for group in groups]
         if kind != "optimizer" or name not in state:
             continue
         if not isinstance(stored, Tensor):

@@ -27,9 +27,8 @@ from meshtune.components.config.section import Section
 from meshtune.components.config.slurm import SlurmConfig
 from meshtune.components.config.trackers import MlflowConfig, TensorBoardConfig, WandbConfig
 
-MUON = "torch.optim.Muon"
 # torch's own defaults. They are written out so that a resolved config shows them without the slow import.
-WEIGHT_DECAYS = {"torch.optim.AdamW": 0.01, MUON: 0.1, "torch.optim.Adam": 0.0, "torch.optim.SGD": 0.0}
+WEIGHT_DECAYS = {"torch.optim.AdamW": 0.01, "torch.optim.Muon": 0.1, "torch.optim.Adam": 0.0, "torch.optim.SGD": 0.0}
 
 
 def _regular_expression(pattern: str) -> str:
@@ -142,7 +141,8 @@ class OptimizerConfig(Section):
     model_config = ConfigDict(extra="allow")
 
     target: str = Field("torch.optim.AdamW", alias="_target_")
-    """A `torch.optim.Optimizer`, or a function of `params` that returns one. A file's is named `file.py:name`."""
+    """A `torch.optim.Optimizer`, or a function of `params` that returns one. A file's is named `file.py:name`.
+    `torch.optim.Muon` updates the hidden matrices, and leaves the other weights to AdamW."""
     lr: NonNegativeFloat = 2e-5
     """The schedule's peak."""
     weight_decay: NonNegativeFloat | None = None
@@ -159,6 +159,9 @@ class OptimizerConfig(Section):
     def arguments(self) -> dict[str, Any]:
         decay = {} if self.weight_decay is None else {"weight_decay": self.weight_decay}
         return {"lr": self.lr, **decay, **(self.model_extra or {})}
+
+    def with_group(self, group: "ParamGroupConfig") -> Self:
+        return self.model_validate(self.arguments | group.arguments | {"_target_": self.target})
 
 
 class ParamGroupConfig(Section):

@@ -29,6 +29,8 @@ _OTHER_CAUSES = re.compile(r"gloo|nccl|cuda|by peer|broken pipe|timed out", re.I
 def check_library_keys(config: Config) -> None:
     if config.optimizer.model_extra or config.optimizer.target != OptimizerConfig.model_fields["target"].default:
         optimizer_class(config.optimizer)
+    for index, group in enumerate(config.param_groups):
+        _check_arguments(optimizer_class(config.optimizer), config.optimizer, group.arguments, f"param_groups.{index}")
     if isinstance(config.model.config, dict):
         from transformers import CONFIG_MAPPING
 
@@ -95,14 +97,33 @@ def optimizer_class(config: OptimizerConfig) -> Any:
         raise UserError(
             f"optimizer._target_: '{config.target}' is not a torch.optim.Optimizer class, nor a function of `params`."
         )
+    _check_arguments(target, config, config.arguments, "optimizer")
+    return target
+
+
+def _check_arguments(target: Any, config: OptimizerConfig, keys: Iterable[str], section: str) -> None:
+    import torch
+
     parameters = list(inspect.signature(target).parameters.values())[1:]
     if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
         known = [parameter.name for parameter in parameters]
-        for key in config.arguments:
+        known += ["betas"] if target is getattr(torch.optim, "Muon", None) else []  # For the AdamW beside it.
+        for key in keys:
             if key not in known:
-                hint = suggest({"learning_rate": "lr"}.get(key, key), [*known, "_target_"])
-                raise UserError(f"optimizer.{key}: {config.target} has no such argument. {hint}")
-    return target
+                own = "_target_" if section == "optimizer" else "match"
+                hint = suggest({"learning_rate": "lr"}.get(key, key), [*known, own])
+                raise UserError(f"{section}.{key}: {config.target} has no such argument. {hint}")
+
+
+def with_the_weight_decay(config: Config) -> Config:
+    """The schema knows the defaults of torch's usual optimizers. Any other's is read from its signature."""
+    if config.optimizer.weight_decay is not None:
+        return config
+    parameter = inspect.signature(optimizer_class(config.optimizer)).parameters.get("weight_decay")
+    if parameter is None or not isinstance(parameter.default, int | float):
+        return config
+    optimizer = config.optimizer.model_copy(update={"weight_decay": float(parameter.default)})
+    return config.model_copy(update={"optimizer": optimizer})
 
 
 def check_model_keys(config_class: Any, settings: Mapping[str, Any], section: str, also: Iterable[str] = ()) -> None:

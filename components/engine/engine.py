@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from meshtune.components.config.distributed import DistributedConfig
-from meshtune.components.config.schema import OptimizerConfig, PeftConfig
+from meshtune.components.config.schema import PeftConfig
 from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.data.batching.split import BatchSplitter
 from meshtune.components.data.sample import Sample
@@ -22,6 +22,7 @@ from meshtune.components.engine.probe import Probe
 from meshtune.components.engine.replica import Replica
 from meshtune.components.engine.scores import CountingHits, Scores, SlopeWeighted
 from meshtune.components.engine.teacher import Teacher
+from meshtune.components.engine.updates import Updates, UpdateSettings
 from meshtune.components.errors import UserError
 from meshtune.components.launch.allocator import keep_freed_memory
 from meshtune.components.model.flops import FlopCounter
@@ -30,7 +31,7 @@ from meshtune.components.model.lora import with_adapter_weights
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import blocks
 from meshtune.components.model.weights import initial_weights
-from meshtune.components.optim.optimizer import build_optimizer, set_learning_rate
+from meshtune.components.optim.optimizer import set_learning_rate
 from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.parallel.parallelize import parallelize
 
@@ -48,16 +49,18 @@ class Engine:
         longest: int,
         compile_blocks: bool,
         peft: PeftConfig | None,
-        optimizer: OptimizerConfig | None,
+        updates: UpdateSettings | None,
     ) -> None:
-        """For samples of up to `longest` tokens, and frozen without an optimizer. The weights have no values yet."""
+        """For samples of up to `longest` tokens, and frozen without `updates`. The weights have no values yet."""
         self._source, self._peft, self.mesh = source, peft, mesh
         probe = Probe(source, mesh.device, mesh.tp_size, peft)
         path = probe.choose_path(longest, dtype)
         # The compiler fuses more than the shortcuts, and would compile each changed block on its own.
         self.model = model = probe.checked_model(replace(path, shortcuts=False) if compile_blocks else path)
-        if optimizer is None:
+        if updates is None:
             model.requires_grad_(False)
+        else:
+            self.updates = Updates.choose(updates, model.model, source, peft)
         self._flops = FlopCounter(model)
         tp_plan, pipeline = check_layout(model, distributed, mesh, probe)
         self.sharder, self.step = parallelize(model, distributed, mesh, dtype, tp_plan, pipeline, compile_blocks)
@@ -66,10 +69,11 @@ class Engine:
         self._teacher: Teacher | None = None
         self.weights_version = 0
         """Goes up with each update, so that whoever has a copy of the weights can tell that it is stale."""
-        if optimizer is not None:
-            # A pipeline stage may have nothing to train, and an optimizer refuses an empty list.
-            stand_in = torch.nn.Parameter(torch.zeros(1, 1, device=mesh.device))
-            self.optimizer = build_optimizer(optimizer, list(self.sharder.trainable.values()) or [stand_in])
+        trainable = {*self.sharder.trained_names, *(self.updates.frozen if updates else ())}
+        self.trainable_names = [name for name in self.sharder.everything if name in trainable]
+        """With those that `model.freeze` keeps as they are. They are a part of an adapter all the same."""
+        if updates is not None:
+            self.optimizer = self.updates.optimizer(self.sharder)
         if model.balance:
             logger.info("Balance loss with weight %g, over the whole global batch.", model.balance.weight)
 

@@ -2,36 +2,105 @@
 
 import inspect
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from meshtune.components.config.schema import LrSchedulerConfig, OptimizerConfig
+from meshtune.components.config.schema import LrSchedulerConfig, OptimizerConfig, ParamGroupConfig
 from meshtune.components.config.targets import optimizer_class
 from meshtune.components.errors import UserError, first_line
+from meshtune.components.optim.muon import Matrices, Muon
+
+_OWN = "own_settings"
 
 
-def build_optimizer(config: OptimizerConfig, parameters: Iterable[nn.Parameter]) -> Optimizer:
-    target, arguments = optimizer_class(config), config.arguments
+class _OwnSettings(NamedTuple):
+    """What `param_groups` says of one of an optimizer's groups."""
+
+    rate_factor: float
+    arguments: dict[str, Any]
+
+
+def is_muon(config: OptimizerConfig) -> bool:
+    return optimizer_class(config) is getattr(torch.optim, "Muon", None)
+
+
+def build_optimizer(
+    config: OptimizerConfig,
+    parameters: Iterable[nn.Parameter],
+    groups: Mapping[nn.Parameter, ParamGroupConfig] | None = None,
+    matrices: Matrices | None = None,
+) -> Optimizer:
+    """`matrices` are for Muon. By default, they are all the parameters of two dimensions."""
+    target, arguments, parameters = optimizer_class(config), config.arguments, list(parameters)
+    if is_muon(config):
+        target, arguments["matrices"] = Muon, matrices or Matrices.among(parameters)
     is_adam = isinstance(target, type) and issubclass(target, torch.optim.Adam)
     has_fused_kernel = is_adam and "fused" in inspect.signature(target).parameters
     if has_fused_kernel and not {"fused", "foreach", "differentiable"} & arguments.keys():
         arguments["fused"] = True
     try:
-        optimizer = target(list(parameters), **arguments)
+        optimizer = target(parameters, **arguments)
     except (ValueError, TypeError, RuntimeError) as error:
         raise UserError(f"optimizer: {config.target} refuses these weights or arguments: {first_line(error)}") from None
     if not isinstance(optimizer, Optimizer):
         raise UserError(f"optimizer._target_: {config.target} should return a torch.optim.Optimizer.")
     if any(group["lr"] != config.lr for group in optimizer.param_groups):
         raise UserError(f"optimizer._target_: {config.target} sets rates of its own, which the schedule would replace.")
+    if groups:  # Only now, because a user's function expects a plain list, and may make groups of its own.
+        optimizer.param_groups[:] = [part for group in optimizer.param_groups for part in _split(group, groups, config)]
     return optimizer
 
 
-def check_optimizer(config: OptimizerConfig, device: torch.device, is_sharded: bool) -> None:
+def _split(
+    whole: dict[str, Any], groups: Mapping[nn.Parameter, ParamGroupConfig], config: OptimizerConfig
+) -> list[dict[str, Any]]:
+    parts: dict[str | None, dict[str, Any]] = {}
+    for weight in whole["params"]:
+        group = groups.get(weight)
+        if (match := group.match if group else None) not in parts:
+            own = group.arguments if group else {}
+            if unknown := own.keys() - whole.keys():
+                raise UserError(f"param_groups: {config.target} cannot set {min(unknown)} for one group. Remove it.")
+            factor = own.get("lr", config.lr) / config.lr if config.lr else 1
+            parts[match] = whole | own | {"params": [], _OWN: _OwnSettings(factor, own)}
+        parts[match]["params"].append(weight)
+    return list(parts.values())
+
+
+def group_values(optimizer: Optimizer) -> dict[str, Any]:
+    """Some optimizers count in their parameter groups. What the config sets is left out."""
+    if isinstance(optimizer, Muon):
+        return {}
+    group = optimizer.param_groups[0]
+    configured = {*inspect.signature(type(optimizer)).parameters, *_own(group).arguments}
+    return {key: value for key, value in group.items() if key not in configured}
+
+
+def with_group_values(group: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    return group | values | _own(group).arguments
+
+
+def _own(group: dict[str, Any]) -> _OwnSettings:
+    return group.get(_OWN, _OwnSettings(1, {}))
+
+
+def check_optimizer(
+    config: OptimizerConfig, device: torch.device, is_sharded: bool, groups: Sequence[ParamGroupConfig] = ()
+) -> None:
     """Try the optimizer on a toy matrix, so that a bad value is found before the model loads."""
+    _try(config, device, is_sharded and not is_muon(config))
+    for index, group in enumerate(groups):
+        try:
+            _try(config.with_group(group), device, is_sharded and not is_muon(config))
+        except UserError as error:
+            raise UserError(f"param_groups.{index}: {str(error).removeprefix('optimizer: ')}") from None
+
+
+def _try(config: OptimizerConfig, device: torch.device, is_sharded: bool) -> None:
     toy = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0)).to(device)
     try:
         _after_two_steps(config, [toy], config.lr)  # A huge rate overflows in some kernels.
@@ -60,8 +129,9 @@ def _after_two_steps(config: OptimizerConfig, shards: Iterable[Tensor], rate: fl
 
 
 def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
+    """`rate` is that of the weights outside `param_groups`."""
     for group in optimizer.param_groups:
-        group["lr"] = rate
+        group["lr"] = rate * _own(group).rate_factor
 
 
 def learning_rate(config: LrSchedulerConfig, peak: float, step: int, total_steps: int) -> float:

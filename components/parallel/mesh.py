@@ -59,6 +59,10 @@ class Mesh(ParallelDims):
         return self._own_group(torch.arange(self.world_size).view(self.pp_size, -1, self.tp_size).mT.flatten(0, 1))
 
     @cached_property
+    def stage_group(self) -> dist.ProcessGroup:
+        return self._own_group(torch.arange(self.world_size).view(self.pp_size, -1))
+
+    @cached_property
     def background_group(self) -> dist.ProcessGroup:
         """All ranks again, for a thread whose collectives must not get between those of training."""
         try:

@@ -52,6 +52,10 @@ def test_an_optimizer_that_sees_whole_matrices_is_refused_only_when_they_are_sha
         check_optimizer(adafactor, CPU, is_sharded=True)
 
 
+def only_for_matrices(params, lr, **_):
+    return torch.optim.Muon(params, lr)
+
+
 def test_an_optimizer_that_refuses_the_models_weights_is_the_users_to_change(job):
-    with pytest.raises(UserError, match="Muon refuses"):
-        job.trainer("optimizer._target_=torch.optim.Muon")
+    with pytest.raises(UserError, match="only_for_matrices refuses"):
+        job.trainer(f"optimizer._target_={__name__}.only_for_matrices")
