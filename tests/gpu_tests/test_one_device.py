@@ -191,6 +191,14 @@ def test_verify_passes(tmp_path, calls):
     assert calls["attention"]
 
 
+def test_muon_with_groups_and_frozen_weights(tmp_path, calls):
+    job = long_job(tmp_path, "mixtral")
+    keys = "optimizer._target_=torch.optim.Muon model.freeze=[embed_tokens,input_layernorm]"
+    groups = "param_groups=[{match: experts, lr: 2e-3}]"
+    assert verify(load_config(job.yaml, [*BF16.split(), *keys.split(), groups]), steps=2)
+    assert_only_these_kernels_ran(calls, set(KERNELS) - UNUSED["mixtral"])
+
+
 @needs_gpu
 def test_gradients_are_summed_inside_the_matmul():
     assert matmul._matmul_can_add(torch.device("cuda", 0))
