@@ -81,7 +81,7 @@ class Muon(Optimizer):
         state = dict(state_dict["state"])
         others = [index for group in state_dict["param_groups"] if not group["is_muon"] for index in group["params"]]
         if moved := [state.pop(index) for index in others if "momentum_buffer" in state.get(index, ())]:
-            logger.warning("%d weights that are no hidden matrices go on with AdamW instead of Muon.", len(moved))
+            logger.warning("%d weight(s) outside the hidden layers go on with AdamW instead of Muon.", len(moved))
         super().load_state_dict(state_dict | {"state": state})
 
 

@@ -27,6 +27,7 @@ from tests.unit_tests.optim.by_hand import ByHand
 TP, CP, PP = (f"distributed.{axis}_size=2" for axis in ("tp", "cp", "pp"))
 DDP, MEGATRON = "distributed.strategy=ddp", "distributed.strategy=megatron_fsdp"
 MUON = "optimizer._target_=torch.optim.Muon"
+ATTENTION, MLP = "q_proj k_proj v_proj o_proj", "gate_proj up_proj down_proj"
 # Under pipeline parallelism, each of the patterns for one layer matches nothing that the other rank holds.
 SETTINGS = r"""
 model: {freeze: ['layers\.0\.self_attn\.[qo]', 'layers\.1\.input_layernorm']}
@@ -149,13 +150,9 @@ def test_muon_is_torchs_but_for_its_rounding(keys):
     ("model", "changes", "kinds"),
     [
         ("gpt2", {}, "c_attn c_proj c_fc"),
-        ("cohere", {"use_qk_norm": True}, "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj"),
-        ("gpt_oss", {}, "q_proj k_proj v_proj o_proj router gate_up_proj down_proj"),
-        (
-            "qwen3_5",
-            {},
-            "q_proj k_proj v_proj o_proj gate_proj up_proj down_proj out_proj in_proj_qkv in_proj_z in_proj_a in_proj_b",
-        ),
+        ("cohere", {"use_qk_norm": True}, f"{ATTENTION} {MLP}"),
+        ("gpt_oss", {}, f"{ATTENTION} router gate_up_proj down_proj"),
+        ("qwen3_5", {}, f"{ATTENTION} {MLP} out_proj in_proj_qkv in_proj_z in_proj_a in_proj_b"),
     ],
 )
 def test_tables_biases_norms_and_kernels_are_no_hidden_matrices(model, changes, kinds):
