@@ -126,4 +126,5 @@ def _size(model: nn.Module, names: Collection[str]) -> str:
 
 
 def _described(config: OptimizerConfig) -> str:
-    return ", ".join(f"{key}={value}" for key, value in config.arguments.items())
+    settings = config.model_dump(exclude={"target"}, exclude_none=True)
+    return ", ".join(f"{key}={value}" for key, value in settings.items())
