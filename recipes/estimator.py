@@ -1,7 +1,6 @@
 """What a run would need on any layout, from its data and its model's shapes. No weight is read and no rank started."""
 
 import math
-from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -231,17 +230,16 @@ def _takes_flat_batches(model: LanguageModel, layout: DistributedConfig) -> bool
 
 def _optimizer_bytes(updates: Updates, model: nn.Module) -> float:
     """The mean state per trained element."""
-    configs = {group.match: updates.config.with_group(group) for group in updates.groups.values()}
-    elements: Counter[tuple[str | None, bool]] = Counter()
+    by_kind: dict[tuple[str, bool], float] = {}
+    total, elements, under_muon = 0.0, 0, is_muon(updates.config)
     for name, weight in model.named_parameters():
-        match = updates.groups[name].match if name in updates.groups else None
-        elements[match, is_muon(updates.config) and name not in updates.matrices] += (
-            weight.numel() * weight.requires_grad
-        )
-    return sum(
-        count / elements.total() * _state_bytes(configs.get(match, updates.config), (2**16,) if is_adam else (256, 256))
-        for (match, is_adam), count in elements.items()
-    )
+        config = updates.config.with_group(updates.groups[name]) if name in updates.groups else updates.config
+        is_adamws = under_muon and name not in updates.matrices  # Muon leaves a vector to AdamW too.
+        if (kind := (repr(config), is_adamws)) not in by_kind:
+            by_kind[kind] = _state_bytes(config, (256 * 256,) if is_adamws else (256, 256))
+        total += by_kind[kind] * weight.numel() * weight.requires_grad
+        elements += weight.numel() * weight.requires_grad
+    return total / elements
 
 
 def _state_bytes(config: OptimizerConfig, shape: tuple[int, ...]) -> float:

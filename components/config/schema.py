@@ -157,7 +157,9 @@ class OptimizerConfig(Section):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        decay = {} if self.weight_decay in (None, WEIGHT_DECAYS.get(self.target)) else {"weight_decay": self.weight_decay}
+        decay = (
+            {} if self.weight_decay in (None, WEIGHT_DECAYS.get(self.target)) else {"weight_decay": self.weight_decay}
+        )
         return {"lr": self.lr, **decay, **(self.model_extra or {})}
 
     def with_group(self, group: "ParamGroupConfig") -> Self:

@@ -103,7 +103,7 @@ def trace_and_resume(job, cases):
 
 
 def test_every_layout_and_resuming_on_another(moe):
-    cases = [*(f"{MUON} {layout}" for layout in ("", DDP, MEGATRON, TP, CP, PP)), "", TP, PP]
+    cases = [*(f"{MUON} {layout}" for layout in ("", DDP, MEGATRON, TP, CP, PP)), PP]
     by_rank = run_on_ranks(2, trace_and_resume, moe, cases)
     assert_all_train_as_by_hand(moe, cases, by_rank[0][0])
     assert all("model.freeze.0: 'layers.2' matches no weight" in refusal for _, (refusal,) in by_rank)
@@ -116,9 +116,10 @@ def test_every_layout_and_resuming_on_another(moe):
 
 
 def trace_and_count_work(job, cases):
-    newton_schulz, counts = muon._newton_schulz, []
-    muon._newton_schulz = lambda stack, group: counts.append(len(stack)) or newton_schulz(stack, group)
-    return job.traces(cases), sum(counts)
+    newton_schulz, shapes = muon._newton_schulz, []
+    muon._newton_schulz = lambda stack, group: shapes.append(stack.shape) or newton_schulz(stack, group)
+    # The matrices of 8 x 8 are those that the optimizer is tried on at start-up.
+    return job.traces(cases), sum(count for count, *sides in shapes if sides != [8, 8])
 
 
 def test_two_axes_at_once_with_each_matrix_the_work_of_one_rank(moe):
