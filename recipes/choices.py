@@ -23,6 +23,7 @@ from meshtune.components.errors import UserError
 from meshtune.components.methods import method_class
 from meshtune.components.model.adapter_weights import continued
 from meshtune.components.model.balance import coefficient, for_inference
+from meshtune.components.model.new_tokens import token_count
 from meshtune.components.model.settings import (
     check_positions_fit,
     dropout_settings,
@@ -40,7 +41,7 @@ def corpus_of(config: Config, source: ModelSource) -> Corpus:
     corpus = load_corpus(
         *sections,
         tokenizer=source.tokenizer,
-        vocab_size=source.vocab_size,
+        vocab_size=max(source.vocab_size, token_count(source.tokenizer)),
         seed=config.seed,
         kind=kind,
         positions=positions,
@@ -153,7 +154,7 @@ def named_reference(
     if not (section := ModelConfig.model_validate(keys) if config.method.reference else default):
         return None
     with blaming_the_reference(config):
-        reference = ModelSource.open(section, commits)
+        reference = _with_the_new_tokens(ModelSource.open(section, commits), source, reference_key(config.method))
         if any(name.endswith("ForSequenceClassification") for name in reference.config.architectures or ()):
             raise UserError("it is a classifier or a reward model, which predicts no tokens. Name a language model.")
         check_positions_fit(reference.config, corpus.longest)
@@ -173,6 +174,17 @@ def named_reference(
     if ours and not theirs:
         logger.warning("%s has no tokenizer, so it is taken to use the model's.", reference_key(config.method))
     return replace(reference, config=for_inference(without_dropout(reference.config)))
+
+
+def _with_the_new_tokens(other: ModelSource, source: ModelSource, key: str) -> ModelSource:
+    """If they are all that it lacks, it gets them as the model did."""
+    known = min(token_count(other.tokenizer) or other.vocab_size, other.vocab_size)
+    if known not in source.new_rows or not other.vocabulary.items() <= source.vocabulary.items():
+        return other
+    logger.warning("%s has never seen the model's new tokens. Its rows for them are the mean of its others.", key)
+    new = range(min(known, other.stored_rows), source.new_rows.stop)
+    other = replace(other, new_rows=new, tokenizer=other.tokenizer and source.tokenizer)
+    return other.resized(max(other.vocab_size, new.stop))
 
 
 def splitter_of(config: Config, source: ModelSource, dp_size: int, device_type: str, flat: bool) -> BatchSplitter:

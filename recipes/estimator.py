@@ -49,6 +49,7 @@ from meshtune.recipes.choices import (
     with_the_methods_head,
 )
 from meshtune.recipes.sampling import Sampling
+from meshtune.recipes.tokens import with_the_datas_tokens
 
 _CPU = torch.device("cpu")
 _SAMPLES_TO_SPLIT = 1024
@@ -76,6 +77,9 @@ class Estimator:
         check_optimizer(config.optimizer, _CPU, is_sharded=False, groups=config.param_groups)
 
         self.corpus = corpus_of(config, source)
+        self.config, self._source = config, source = with_the_datas_tokens(
+            config, source, self.corpus, has_weights=False
+        )
         check_positions_fit(source.config, self.corpus.longest)
         self.batches = batches_of(config, self.corpus)
         self.total_steps = config.step_scheduler.total_steps(self.batches.steps_per_epoch)

@@ -36,7 +36,7 @@ def evaluate(model: str, config: Config) -> dict[str, float]:
     else:
         changes["model"] = _section_for(model, config.model)
     source = ModelSource.open(changes["model"], manifest.commits if manifest else None)
-    trainer = Trainer(config.model_copy(update=changes), source, start=config.model)
+    trainer = Trainer(config.model_copy(update=changes), source, start=config.model, earlier=manifest)
     if manifest and fingerprint(trainer.source) != manifest.model_fingerprint:
         raise UserError(f"{checkpoint} is not of '{source.name}' as that is now, or is of another kind of method.")
     trainer.engine.load_initial_weights(manifest.config["seed"] if manifest else config.seed)
@@ -71,6 +71,5 @@ def _as_saved(manifest: Manifest, config: Config) -> dict[str, Any]:
 def _section_for(model: str, configured: ModelConfig) -> ModelConfig:
     if model == configured.pretrained_model_name_or_path:
         return configured
-    return ModelConfig(
-        **weights_at(model), tokenizer=configured.tokenizer, trust_remote_code=configured.trust_remote_code
-    )
+    kept = {"tokenizer", "new_tokens", "eos_token", "pad_token", "trust_remote_code"}
+    return ModelConfig(**weights_at(model), **configured.model_dump(include=kept))

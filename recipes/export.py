@@ -89,6 +89,7 @@ def write_model(
     if any(weight_key(name) not in stored for name in names):
         own_tokenizer = {"tokenizer": str(folder / "model") if saved.tokenizer else None}
         source = _base_model(ModelConfig.model_validate(section | own_tokenizer), manifest)
+        source = source.resized(saved.vocab_size)
         source = source.as_reward_model(saved.dtype) if saved.has_scalar_head else source
         shapes, seed = {name: tensor.shape for name, tensor in tensors.items()}, manifest.config["seed"]
         # These are views of the mapped files, so they take no memory until they are read.

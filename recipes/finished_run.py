@@ -50,9 +50,14 @@ def load_trained_model(folder: RunFolder, config: Config, options: dict[str, Any
         return AutoModelForSequenceClassification.from_pretrained(folder.final, **options)
     if not config.peft:
         return AutoModelForCausalLM.from_pretrained(folder.final, **options)
-    base = ModelSource.open(base_section(folder, config, None))
+    base = ModelSource.open(base_section(folder, config, None)).without_new_rows()
     base.weight_files()
     model = AutoModelForCausalLM.from_pretrained(base.weights, **{"config": for_inference(base.config)} | options)
+    keys = weights_at(str(folder.final)) | {"base_model": base.weights, "trust_remote_code": base.trust_remote_code}
+    adapted = ModelSource.open(ModelConfig.model_validate(keys))
+    if adapted.vocab_size > adapted.stored_rows:
+        model.resize_token_embeddings(adapted.vocab_size)
+    model.generation_config = adapted.generation_config()  # It has the trained stop token.
     return import_extra("peft", extra="lora", needed_for="A LoRA run").PeftModel.from_pretrained(model, folder.final)
 
 

@@ -57,6 +57,17 @@ class PlainModel:
         """The labels' log-probabilities are those of the logits divided by it."""
         self._paths: dict[str, str] = {}
 
+    @torch.no_grad()
+    def add_tokens(self, rows: range) -> None:
+        """They start at the mean of the rows before them. A bias keeps the entries that it has."""
+        stored = self.model.config.get_text_config().vocab_size
+        if rows.stop > stored:
+            self.model.resize_token_embeddings(rows.stop, mean_resizing=False)
+        for layer in filter(None, (self.model.get_input_embeddings(), self.model.get_output_embeddings())):
+            layer.weight[rows.start : rows.stop] = layer.weight[: rows.start].double().mean(0)
+            if getattr(layer, "bias", None) is not None:
+                layer.bias[stored:] = layer.bias[:stored].double().mean()
+
     def add_adapters(self, dim: int, alpha: float, dropout: float, modules_to_save: list[str], **others: Any) -> None:
         import peft
 
@@ -67,7 +78,7 @@ class PlainModel:
         )
         with warnings.catch_warnings(action="ignore"):
             self.model = peft.get_peft_model(self.model, settings).get_base_model()
-        self._paths = {self._name(path): path for path in self.model.state_dict()}
+        self._note_paths()
 
     def load_adapter(self, folder: str, trains_on: bool, unties: bool) -> None:
         """One that does not train on is merged. `unties` says that it changes one of a tied embedding and head."""
@@ -89,6 +100,13 @@ class PlainModel:
         for name, weight in self.model.to(self._device).named_parameters():
             if not trains_on or (name.startswith("score.") and "original_module" not in name):
                 weight.requires_grad_(name not in fixed)
+        self._note_paths()
+
+    def _note_paths(self) -> None:
+        for layer in list(self.model.modules()):
+            # peft's tied token layers share one container, which `functional_call` would swap twice and not restore.
+            if rows := layer._modules.get("trainable_tokens_delta"):
+                layer.trainable_tokens_delta = torch.nn.ParameterDict(dict(rows.items()))
         self._paths = {self._name(path): path for path in self.model.state_dict()}
 
     def trainable_names(self) -> list[str]:
@@ -108,8 +126,9 @@ class PlainModel:
 
     @staticmethod
     def _name(path: str) -> str:
-        """peft trains a copy of a module in `modules_to_save`. It goes by the module's own name."""
-        return path.replace(".modules_to_save.default", "")
+        """peft trains a copy of a module in `modules_to_save`. It goes by the module's own name, as a table does."""
+        path = path.replace("token_adapter.trainable_tokens_delta.default", "lora_token_rows")
+        return path.replace(".modules_to_save.default", "").replace(".token_adapter.base_layer", "")
 
     @torch.no_grad()
     def log_probs(self, samples: Sequence[tuple[Any, Any]], dtype: torch.dtype = torch.float32) -> list[Tensor]:

@@ -26,7 +26,7 @@ from meshtune.components.loggers.mlflow import MlflowTracker
 from meshtune.components.loggers.tensorboard import TensorBoardTracker
 from meshtune.components.loggers.trackers import Outcome, TrackedRun, Tracker, Trackers
 from meshtune.components.loggers.wandb import WandbTracker
-from meshtune.components.model.lora import StoredLora, is_adapter_weight
+from meshtune.components.model.lora import Lora, is_adapter_weight
 from meshtune.components.model.weights import fingerprint, source_keys
 from meshtune.components.run.callbacks import Callback, call_back
 from meshtune.components.run.folder import RunFolder
@@ -292,6 +292,7 @@ def _describe(trainer: Trainer) -> Manifest:
         reference_commits=trainer.reference_source.commits if trainer.reference_source else {},
         source_keys=source_keys(trainer.source),
         adapter=trainer.source.adapter.home.location if trainer.source.adapter else None,
-        adapter_settings=trainer.config.peft.others if isinstance(trainer.config.peft, StoredLora) else None,
+        adapter_settings=trainer.config.peft.others if isinstance(trainer.config.peft, Lora) else None,
+        vocab_size=trainer.source.vocab_size,
         restored_from=restore_from and str(Path(restore_from).expanduser().resolve()),
     )

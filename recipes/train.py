@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Literal
 
-from meshtune.components.checkpoint.resume import commits_so_far
+from meshtune.components.checkpoint.resume import commits_so_far, manifest_so_far
 from meshtune.components.config.schema import Config
 from meshtune.components.errors import Stopped, explaining_os_errors
 from meshtune.components.launch import process
@@ -106,12 +106,13 @@ class FinetuneRecipe:
 
 
 def _trainer_of(config: Config, folder: RunFolder) -> Trainer:
-    """A run that goes on keeps the hub commits that it started from."""
+    """A run that goes on keeps the hub commits and the vocabulary that it started from."""
     places = [] if config.overwrite else [folder]
     if config.checkpoint.restore_from:
         places.append(RunFolder(config.checkpoint.restore_from, "checkpoint.restore_from"))
-    of_model, of_reference = commits_so_far(places, config.model)
-    return Trainer(config, ModelSource.open(config.model, of_model), of_reference)
+    earlier = manifest_so_far(places)
+    of_model, of_reference = commits_so_far(earlier, config.model)
+    return Trainer(config, ModelSource.open(config.model, of_model), of_reference, earlier=earlier)
 
 
 def _is_due(steps_per_epoch: int, step: int, interval: int | Literal["epoch"] | None) -> bool:

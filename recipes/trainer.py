@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.config.schema import Config, ModelConfig, PeftConfig
 from meshtune.components.data.progress import progress
@@ -44,6 +45,7 @@ from meshtune.recipes.choices import (
     with_the_methods_head,
 )
 from meshtune.recipes.sampling import Sampling
+from meshtune.recipes.tokens import warn_of_frozen_rows, with_the_datas_tokens
 from meshtune.recipes.validation import Validation
 
 logger = logging.getLogger(__name__)
@@ -57,6 +59,7 @@ class Trainer:
         source: ModelSource,
         reference_commits: Mapping[str, str] | None = None,
         start: ModelConfig | None = None,
+        earlier: Manifest | None = None,
     ) -> None:
         """With `start`, the model that a run of this config starts from, `source` is another one to evaluate."""
         device = local_device()
@@ -72,6 +75,7 @@ class Trainer:
 
         # Data and downloads come before the process group, so that ranks waiting for them cannot time out.
         self.corpus = corpus_of(config, source)
+        self.config, self.source = config, source = with_the_datas_tokens(config, source, self.corpus, earlier)
         check_positions_fit(source.config, self.corpus.longest)
         self.batches = batches_of(config, self.corpus)
         self.total_steps = config.step_scheduler.total_steps(self.batches.steps_per_epoch)
@@ -99,6 +103,7 @@ class Trainer:
         else:
             trained, peft = as_trained(config, source)
             self.engine = self._engine(trained, config.distributed, peft, UpdateSettings.of(config))
+            warn_of_frozen_rows(source, self.engine.model.model, self.engine.sharder.trained_names)
         if self.sampling:
             self.sampling.start(self.engine)
 

@@ -110,7 +110,8 @@ class _Judge:
         transformers.logging.set_verbosity_error()  # It would list the layers that a cut model leaves out.
         self._plain = _plain_model(source, trainer.mesh.device, trains_on=trainer.config.peft is not None)
         if (peft := trainer.config.peft) and not source.adapter:
-            self._plain.add_adapters(**peft.model_dump(mode="json"))
+            keys = peft.model_dump(mode="json", exclude={"train_unseen_tokens"})
+            self._plain.add_adapters(**keys.pop("others", {}), **keys)
         frozen = {name for pattern in trainer.config.model.freeze or () for name in self._plain.matching(pattern)}
         self._names = [name for name in self._plain.trainable_names() if name not in frozen]
         # A weight that the run has wrongly untied is not among these. Its partner shows the fault.
@@ -251,8 +252,10 @@ class _Judge:
 
 
 def _plain_model(source: ModelSource, device: torch.device, trains_on: bool = False) -> PlainModel:
-    config = source.without_adapter().config
+    config = source.without_adapter().without_new_rows().config
     model = PlainModel(source.auto_class, config, source.weights, source.trust_remote_code, device)
+    if source.new_rows:
+        model.add_tokens(source.new_rows)
     if source.adapter:
         model.load_adapter(str(source.adapter.home.folder), trains_on, source.is_untied)
     return model

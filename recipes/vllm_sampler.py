@@ -20,6 +20,7 @@ from meshtune.components.model import lora
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import tied_names
+from meshtune.components.model.token_rows import are_token_rows
 from meshtune.components.model.weights import source_keys
 from meshtune.components.run.folder import usable_path
 
@@ -35,6 +36,12 @@ def vllm_sampler(config: Config, vllm: VllmConfig, source: ModelSource, engine: 
     for key, section in (("generation", config.generation), ("evaluation", config.evaluation)):
         if section and section.temperature and not _COLDEST <= section.temperature <= _HOTTEST:
             raise UserError(f"{key}.temperature: vLLM samples from {_COLDEST} to {_HOTTEST}. Choose one there.")
+    if source.vocab_size > source.stored_rows:
+        raise UserError(
+            "generation.vllm: new tokens have made the model larger than the one that the server has loaded. Add them "
+            "in an earlier run, and start both from its model (for LoRA, `meshtune export --merge`). Or set "
+            "generation.vllm=null."
+        )
     sharder, peft = engine.sharder, config.peft
     stock, keys = build_empty(source), source_keys(source)
     if peft and any(name in map(lora.stock_name, sharder.everything) for name in tied_names(stock)):
@@ -64,6 +71,8 @@ def _why_merged(peft: PeftConfig, vllm: VllmConfig, trained: list[str]) -> str |
         return "generation.vllm.merge_adapter is set"
     if peft.use_dora:
         return "it has no DoRA"
+    if any(map(are_token_rows, trained)):
+        return "it cannot load the rows of single tokens"
     if not all(map(lora.is_adapter_weight, trained)):
         return "it cannot load peft.modules_to_save"
     if lora_slot(peft.dim) is None:

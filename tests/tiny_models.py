@@ -74,6 +74,7 @@ VARIANTS = {
         "gpt_oss",
         {**_DECODER, "head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 128},
     ),
+    "phi": ("phi", _DECODER),
     "phimoe": ("phimoe", {**_DECODER, "num_local_experts": 4, "router_jitter_noise": 0.0}),
     "qwen3_5": ("qwen3_5_text", _DELTA_NET),
     "qwen3_5_moe": ("qwen3_5_moe_text", {**_DELTA_NET, **_EXPERTS}),

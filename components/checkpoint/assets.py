@@ -58,6 +58,8 @@ class Assets:
             self._tokenizer_files = _read(source.tokenizer_home, [*TOKENIZER_FILES, *own_names])
             if source.tokenizer_home is source.home:  # An adapter may bring a template without a tokenizer.
                 self._tokenizer_files |= _read(of_adapter, [CHAT_TEMPLATE_FILE])
+            if source.tokenizer_edits:
+                self._edit_tokenizer_files(tokenizer, source.tokenizer_edits)
             if (templates := _after_training(tokenizer.chat_template, chat_template)) != tokenizer.chat_template:
                 tokenizer.chat_template = templates
         self._loads_as_it_is: set[bool] = set()
@@ -81,10 +83,27 @@ class Assets:
             logger.info("The reward model pads with %s, which no sample ends with.", changes["pad_token"])
         self._tokenizer = copy.deepcopy(self._tokenizer)
         self._tokenizer.pad_token, self._tokenizer.padding_side = changes.values()
+        self._set_in_tokenizer_files(changes)
+
+    def _edit_tokenizer_files(self, tokenizer: PreTrainedTokenizerBase, edits: dict[str, Any]) -> None:
+        """Every file that lists the added tokens gets the new ones, whichever of them a reader goes by."""
+        files, added = self._tokenizer_files, tokenizer.added_tokens_decoder
+        entries = {index: token.__getstate__() for index, token in sorted(added.items())}
+        self._set_in_tokenizer_files(edits | {"added_tokens_decoder": entries})
+        if "tokenizer.json" in files:
+            listed = {"added_tokens": [{"id": index, **entry} for index, entry in entries.items()]}
+            files["tokenizer.json"] = json.dumps(json.loads(files["tokenizer.json"]) | listed).encode()
+        if "added_tokens.json" in files:
+            files["added_tokens.json"] = _json({token.content: index for index, token in added.items()})
+        if "eos_token" in edits:
+            self.config.get_text_config().eos_token_id = tokenizer.eos_token_id
+
+    def _set_in_tokenizer_files(self, changes: dict[str, Any]) -> None:
         files = self._tokenizer_files
         files[_TOKENIZER_CONFIG] = _json(json.loads(files.get(_TOKENIZER_CONFIG, "{}")) | changes)
         if _SPECIAL_TOKENS in files:
-            files[_SPECIAL_TOKENS] = _json(json.loads(files[_SPECIAL_TOKENS]) | {"pad_token": changes["pad_token"]})
+            roles = {key: token for key, token in changes.items() if key.endswith("_token")}
+            files[_SPECIAL_TOKENS] = _json(json.loads(files[_SPECIAL_TOKENS]) | roles)
 
     def save(self, folder: Path, config: PreTrainedConfig | None) -> None:
         folder.mkdir(exist_ok=True)

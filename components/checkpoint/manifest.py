@@ -48,7 +48,9 @@ class Manifest:
     adapter: str | None = None
     """The adapter of `base_model` that the run started from: a hub id or an absolute path."""
     adapter_settings: dict[str, Any] | None = None
-    """If that adapter trains on: those of its settings that `peft` has no key for."""
+    """The trained adapter's settings that `peft` has no key for."""
+    vocab_size: int | None = None
+    """With the new tokens. None from the first release, which added none."""
 
     @property
     def base_commit(self) -> str | None:

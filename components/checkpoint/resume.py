@@ -24,6 +24,7 @@ _MAKE_IT_ANOTHER_RUN = (
     "step_scheduler.global_batch_size",
     "peft",
     "model.freeze",
+    "model.new_tokens",
     "optimizer._target_",
     "method.name",
     "method.num_iterations",
@@ -48,17 +49,23 @@ class Checkpoint(NamedTuple):
     manifest: Manifest
 
 
-def commits_so_far(places: list[RunFolder], model: ModelConfig) -> tuple[dict[str, str], dict[str, str]]:
-    """The model's and the reference's hub commits, in the newest checkpoint of the first folder that has one.
+def manifest_so_far(places: list[RunFolder]) -> Manifest | None:
+    """Of the newest checkpoint of the first folder that has one.
 
-    The models are opened before the ranks can agree on a checkpoint, and all of a run's have the same commits.
+    The models are built before the ranks can agree on a checkpoint, and all of a run's say the same of them.
     """
     for folder in (folder for place in places for folder in (*place.saved_checkpoints(), place.path)):
         with suppress(DamagedCheckpointError):
-            manifest = Manifest.read(folder)
-            asks_for_another = model.revision not in (manifest.config["model"].get("revision"), None)
-            return {} if asks_for_another else manifest.commits or {}, manifest.reference_commits
-    return {}, {}
+            return Manifest.read(folder)
+    return None
+
+
+def commits_so_far(manifest: Manifest | None, model: ModelConfig) -> tuple[dict[str, str], dict[str, str]]:
+    """The model's and the reference's hub commits."""
+    if manifest is None:
+        return {}, {}
+    asks_for_another = model.revision not in (manifest.config["model"].get("revision"), None)
+    return {} if asks_for_another else manifest.commits or {}, manifest.reference_commits
 
 
 def find_start(run: RunFolder, current: Manifest, overwrite: bool, mesh: Mesh) -> Checkpoint | None:
@@ -130,7 +137,7 @@ def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) 
     if start.manifest.model_fingerprint != current.model_fingerprint:
         differences += _changes(before, now, ("model",)) or [_changed_files(current)]
     if not _has_the_same_data(start.manifest, current) and not differences:
-        keys = ("dataset", "packed_sequence", "model.tokenizer")
+        keys = ("dataset", "packed_sequence", "model.tokenizer", "model.eos_token")
         if _is_from_an_earlier_version(before) and not _changes(before, now, keys):
             raise UserError(
                 f"{start.folder} is from an earlier meshtune, and the dataset's rows or their tokens have changed. "

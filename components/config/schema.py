@@ -62,6 +62,12 @@ class ModelConfig(Section):
     """Changes to the model's own config, such as `attention_dropout: 0`."""
     tokenizer: str | None = None
     """A hub id or a folder. Default: the model's own."""
+    new_tokens: tuple[Annotated[str, Field(pattern=r"\S")], ...] = ()
+    """Added to the tokenizer as special tokens. The embedding and the head grow as needed."""
+    eos_token: str | None = None
+    """The token that ends a sample and stops generation, in the place of the tokenizer's."""
+    pad_token: str | None = None
+    """The exported tokenizer's padding token. Training itself does not pad."""
     trust_remote_code: bool = False
     """Whether to run Python code that comes with the model."""
     freeze: tuple[NamePattern, ...] | None = None
@@ -250,6 +256,9 @@ class PeftConfig(Section):
     """Scale by `alpha` over the square root of `dim` instead."""
     use_dora: bool = False
     """Also train the length of each output's weights (DoRA)."""
+    train_unseen_tokens: bool = True
+    """Also train the rows of special tokens that the data has and the model was not trained on, such as a base
+    model's chat markers."""
 
     @field_validator("target_modules")
     @classmethod

@@ -56,7 +56,10 @@ def _logits(model: LanguageModel, batch: MicroBatch, cache: Any) -> Tensor:
 def _computed(logits: Tensor | LazyLogits, _batch: MicroBatch) -> Tensor:
     if isinstance(logits, Tensor):
         return logits
-    found = torch.nn.functional.linear(logits.hidden, logits.weight, logits.bias)
+    linear, head = torch.nn.functional.linear, logits.own_head()
+    found = linear(logits.hidden, head.weight, head.bias)
+    if head.places is not None and head.rows is not None:
+        found[:, head.places] = linear(logits.hidden, head.rows, None if head.bias is None else head.bias[head.places])
     return found if logits.transform == (1, None) else transformed(found, *logits.transform)
 
 

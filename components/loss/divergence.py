@@ -52,7 +52,7 @@ def distillation_sum(
     if isinstance(student, Tensor):
         first, group, transform, compiled, most_rows = 0, None, LogitTransform(), False, max(1, len(student))
     else:
-        _, _, first, group = student.own_head()
+        _, _, first, group, *_ = student.own_head()
         transform, compiled = student.transform, student.compiled
         most_rows = CHUNK_ROWS[student.device.type] // 2  # Two models' chunks take the room of one.
     formula, weights = _Formula(divergence, transform, teacher.transform), weights.float()

@@ -4,12 +4,15 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
+from meshtune.components.device.collectives import sum_gradient
 from meshtune.components.device.matmul import add_product
 from meshtune.components.launch.allocator import large_empty
 
@@ -33,6 +36,21 @@ def transformed(logits: Tensor, scale: float, cap: float | None) -> Tensor:
     return logits.float() * scale if cap is None else (logits.float() * (scale / cap)).tanh() * cap
 
 
+class Rows(NamedTuple):
+    """Trained rows that take the place of a frozen table's own."""
+
+    tokens: NDArray[np.int64]
+    values: Tensor
+
+    def within(self, first: int, count: int) -> tuple[Tensor, Tensor]:
+        """The places and the values of those in one rank's part of the table."""
+        (own,) = np.nonzero((self.tokens >= first) & (self.tokens < first + count))
+        slots, places = torch.from_numpy(np.stack([own, self.tokens[own] - first])).to(
+            self.values.device, non_blocking=True
+        )
+        return places, self.values.index_select(0, slots)
+
+
 class Head(NamedTuple):
     """One rank's part of the vocabulary."""
 
@@ -42,6 +60,9 @@ class Head(NamedTuple):
     """The token of its first row."""
     group: dist.ProcessGroup | None = None
     """The ranks that have the other parts."""
+    places: Tensor | None = None
+    rows: Tensor | None = None
+    """They replace the rows of `weight` at those places."""
 
 
 class LazyLogits(NamedTuple):
@@ -55,18 +76,20 @@ class LazyLogits(NamedTuple):
     compiled: bool = False
     add_weight_gradient: AddProduct | None = None
     """Takes the weight's gradient in the place of autograd."""
+    rows: Rows | None = None
 
     @property
     def device(self) -> torch.device:
         return self.hidden.device
 
     def own_head(self) -> Head:
-        weight, bias = self.weight, self.bias
-        if not isinstance(weight, DTensor):
-            return Head(weight, bias)
-        mesh = weight.device_mesh
-        first = mesh.get_local_rank() * -(-len(weight) // mesh.size())
-        return Head(weight.to_local(), bias.to_local() if isinstance(bias, DTensor) else None, first, mesh.get_group())
+        weight, bias, first, group, rows = self.weight, self.bias, 0, None, self.rows
+        if isinstance(weight, DTensor):
+            mesh = weight.device_mesh
+            first, group = mesh.get_local_rank() * -(-len(weight) // mesh.size()), mesh.get_group()
+            weight, bias = weight.to_local(), bias.to_local() if isinstance(bias, DTensor) else None
+            rows = rows and rows._replace(values=sum_gradient(rows.values, group))
+        return Head(weight, bias, first, group, *(rows.within(first, len(weight)) if rows else (None, None)))
 
 
 def at_temperature(logits: Tensor | LazyLogits, temperature: float) -> Tensor | LazyLogits:
@@ -84,6 +107,8 @@ def logits_in_chunks(hidden: Tensor, head: Head, compiled: bool, most_rows: int)
     for start in range(0, count, chunk_rows):
         rows = slice(start, start + chunk_rows)
         logits = torch.mm(hidden[rows], weight.T, out=scratch[: len(hidden[rows])])
+        if head.places is not None and head.rows is not None:
+            logits.index_copy_(1, head.places, hidden[rows] @ head.rows.T)
         logits = logits if compiled else logits.float()
         yield rows, logits if head.bias is None else logits.add_(head.bias)
 
@@ -104,6 +129,8 @@ class _HeadLoss(torch.autograd.Function):
         bias: Tensor | None,
         _first: int,
         group: dist.ProcessGroup | None,
+        places: Tensor | None,
+        own_rows: Tensor | None,
         chunk_loss: ChunkLoss,
         training: bool,
         compiled: bool,
@@ -111,19 +138,27 @@ class _HeadLoss(torch.autograd.Function):
         most_rows: int,
     ) -> Tensor:
         hidden_grad = torch.empty_like(hidden) if training else None
-        weight_grad = bias_grad = None
+        weight_grad = bias_grad = rows_grad = None
         loss = hidden.new_zeros((), dtype=torch.float32)
         if training and ctx.needs_input_grad[1] and add_weight_gradient is None:
             weight_grad = large_empty(weight.shape, torch.float32, weight.device)
         if training and ctx.needs_input_grad[2]:
             bias_grad = loss.new_zeros(len(weight))
-        for rows, logits in logits_in_chunks(hidden, Head(weight, bias), compiled, most_rows):
+        if training and own_rows is not None:
+            rows_grad = loss.new_zeros(own_rows.shape)
+        head = Head(weight, bias, places=places, rows=own_rows)
+        for rows, logits in logits_in_chunks(hidden, head, compiled, most_rows):
             of_chunk, logits = chunk_loss(rows, logits, training)
             loss += of_chunk
             if hidden_grad is None:
                 continue
             logits_grad = logits.to(weight.dtype)
-            torch.mm(logits_grad, weight, out=hidden_grad[rows])
+            if rows_grad is None or places is None or own_rows is None:
+                torch.mm(logits_grad, weight, out=hidden_grad[rows])
+            else:  # The rest of such a head is frozen, so nothing below reads the columns that are cleared.
+                own_grad = logits_grad[:, places]
+                add_product(rows_grad, own_grad.T, hidden[rows])
+                torch.addmm(own_grad @ own_rows, logits_grad.index_fill_(1, places, 0), weight, out=hidden_grad[rows])
             if add_weight_gradient is not None:
                 add_weight_gradient(logits_grad.T, hidden[rows])
             elif weight_grad is not None:
@@ -132,7 +167,7 @@ class _HeadLoss(torch.autograd.Function):
                 bias_grad += logits.sum(0, dtype=torch.float32)
         if hidden_grad is not None and group is not None:
             dist.all_reduce(hidden_grad, group=group)
-        ctx.gradients = hidden_grad, weight_grad, bias_grad
+        ctx.gradients = hidden_grad, weight_grad, bias_grad, None, None, None, rows_grad
         return loss
 
     @staticmethod
@@ -140,4 +175,4 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
         # Letting go of them allows autograd to keep each as `.grad` without a copy.
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if grad is None else grad.mul_(loss_grad) for grad in gradients), *[None] * 7
+        return *(None if grad is None else grad.mul_(loss_grad) for grad in gradients), *[None] * 5

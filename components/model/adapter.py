@@ -14,13 +14,14 @@ from torch import Tensor
 
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.hub import ADAPTER_CONFIG, Home
+from meshtune.components.model.token_rows import SETTING, is_well_formed, tokens_in
 
 # The settings that we follow, and those that do not change what a trained adapter computes. Any other that is on is
 # refused, so that a variant which peft adds later is never taken for plain LoRA.
 _FOLLOWED = (
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "bias", "ensure_weight_tying"),
     *("target_modules", "target_parameters", "exclude_modules", "modules_to_save"),
-    *("layers_to_transform", "layers_pattern"),
+    *("layers_to_transform", "layers_pattern", SETTING),
 )
 _WITHOUT_EFFECT = (
     *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
@@ -73,6 +74,15 @@ class Adapter:
         with self.file.open("rb") as file:
             return json.dumps(self.settings, sort_keys=True).encode() + hashlib.file_digest(file, "sha256").digest()
 
+    def rows(self, stored: int, tokens: int) -> int:
+        """Of the embedding that it was trained with, given those of its base model and its tokenizer's tokens."""
+        needed = max(stored, 1 + max(tokens_in(self.settings.get(SETTING)), default=0))
+        if max(needed, tokens) == stored:
+            return stored
+        # After a resize, it may hold whole tables, which may be padded beyond the tokenizer.
+        outside = [tensor for key, tensor in self.tensors().items() if not any(map(str.isdigit, key.split(".")))]
+        return max([needed, *(len(tensor) for tensor in outside if tensor.ndim == 2 and len(tensor) >= tokens)])
+
     def changes_vocabulary_weights(self, vocab_size: int) -> bool:
         """Whether it adapts or replaces the embedding or the head, which are then no longer one weight."""
         saved = tuple(self.settings.get("modules_to_save", ()))
@@ -88,5 +98,7 @@ def _why_not_plain(kind: str, written: dict[str, Any]) -> str | None:
         return f"is an adapter of the type {kind}, and meshtune reads only LORA"
     if (init := written.get("init_lora_weights", True)) not in _INITS_THAT_KEEP_THE_BASE:
         return f"has init_lora_weights={init}, so it may have been trained on other weights than its base model's"
+    if not is_well_formed(written.get(SETTING) or []):
+        return f"has {SETTING} that are no lists of different token ids"
     others = [name for name, value in written.items() if value and name not in (*_FOLLOWED, *_WITHOUT_EFFECT)]
     return f"sets {others[0]}, which meshtune does not support" if others else None

@@ -7,16 +7,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
 from pydantic import ValidationError
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from meshtune.components.config.schema import PeftConfig
 from meshtune.components.errors import UserError, first_line
-from meshtune.components.model import lora
+from meshtune.components.model import lora, token_rows
 from meshtune.components.model.adapter import MERGE_ELSEWHERE, Adapter
 from meshtune.components.model.build import build_empty
+from meshtune.components.model.patching.token_rows import rows_of
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import SCALAR_HEAD, output_head, stored_tensors, tied_names
 
@@ -36,7 +36,7 @@ def continued(asked: PeftConfig, source: ModelSource, adapter: Adapter) -> lora.
     for key, plain in _ONLY_FOR_MERGING.items():
         if (value := adapter.settings.get(key, plain)) != plain:
             raise UserError(f"peft: {adapter} has {key}={value}, so it cannot train on. {_MERGE_INSTEAD}")
-    own = _structure(adapter).model_copy(update={"dropout": asked.dropout})
+    own = _structure(adapter).model_copy(update=asked.model_dump(include={"dropout", "train_unseen_tokens"}))
     model = _adapted(source, own)
     _stored(model, source, adapter)
     for key, value in asked.model_dump(include=set(PeftConfig.model_fields), exclude_defaults=True).items():
@@ -76,7 +76,7 @@ def with_stored_adapter(
 
     def unmerged() -> Iterator[tuple[str, Tensor]]:
         for stock, tensor in base_weights:
-            if stock in copies and not merge and not torch.equal(copies[stock], tensor.to(copies[stock].dtype)):
+            if stock in copies and not merge and _differs(model, stock, copies[stock], tensor):
                 raise UserError(
                     f"peft: {adapter} holds other values for the frozen {stock} than its base model, and the next "
                     f"adapter would lose them. {_MERGE_INSTEAD}"
@@ -89,6 +89,14 @@ def with_stored_adapter(
     else:
         yield from ((lora.stock_name(name), tensor) for name, tensor in unmerged())
         yield from factors.items()
+
+
+def _differs(model: PreTrainedModel, name: str, copy: Tensor, tensor: Tensor) -> bool:
+    """Rows that the adapter replaces do not count."""
+    differs = copy != tensor.to(copy.dtype)
+    if name.endswith(".weight") and (rows := rows_of(model.get_submodule(name.removesuffix(".weight")))):
+        differs[rows.tokens] = False
+    return bool(differs.any())
 
 
 def _merged(
@@ -112,7 +120,7 @@ def _merged(
 
 def _outermost(name: str) -> str:
     """The LoRA layer that a weight is in. Those on a layer's stacked experts lie one inside the other."""
-    return name.partition(".base_layer.")[0].partition(".lora_")[0]
+    return name.partition(".base_layer.")[0].partition(".lora_")[0].removesuffix(".weight")
 
 
 def _structure(adapter: Adapter) -> lora.StoredLora:
@@ -157,6 +165,8 @@ def _stored(model: PreTrainedModel, source: ModelSource, adapter: Adapter) -> di
         causal = _whole(replace(source, has_scalar_head=False))
         head = next(name for name, module in causal.named_modules() if module is output_head(causal))
         stored = {name: tensor for name, tensor in stored.items() if not name.startswith(f"{head}.")}
+    ties = tied_names(model)
+    stored = {ties.get(name, name) if token_rows.are_token_rows(name) else name: one for name, one in stored.items()}
     check = "Check that it is an adapter of this model"
     if unused := sorted(stored.keys() - wanted.keys()):
         raise UserError(
@@ -186,6 +196,7 @@ def _as_peft_loads(model: PreTrainedModel, adapter: Adapter) -> dict[str, Tensor
         tensors.clear()
 
     tensors = adapter.tensors()
+    found |= token_rows.split_off(tensors)
     with model.register_load_state_dict_pre_hook(take), warnings.catch_warnings(action="ignore"):
         try:
             peft.set_peft_model_state_dict(model, tensors)

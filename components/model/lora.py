@@ -15,14 +15,25 @@ from transformers import PreTrainedModel
 from meshtune.components.config.schema import PeftConfig
 from meshtune.components.device.backends import own_backends
 from meshtune.components.errors import UserError, first_line, import_extra, suggest
-from meshtune.components.model.structure import scalar_head, set_tensor, stored_tensors, tied_names, unwrapped
+from meshtune.components.model.patching.token_rows import TOKEN_ROWS
+from meshtune.components.model.structure import (
+    scalar_head,
+    set_tensor,
+    stored_tensors,
+    tied_names,
+    token_tables,
+    unwrapped,
+)
+from meshtune.components.model.token_rows import SETTING, add_token_rows, are_token_rows, as_peft_stores
 
 
-class StoredLora(PeftConfig):
-    """The structure of an adapter that was read from a folder."""
-
+class Lora(PeftConfig):
     others: dict[str, Any]
     """peft's settings that the section has no key for, such as `rank_pattern`."""
+
+
+class StoredLora(Lora):
+    """The structure of an adapter that was read from a folder."""
 
 
 def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
@@ -30,7 +41,8 @@ def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
     if config is None:
         return
     peft = import_extra("peft", extra="lora", needed_for="peft")
-    others = copy.deepcopy(config.others) if isinstance(config, StoredLora) else {}
+    others = copy.deepcopy(config.others) if isinstance(config, Lora) else {}
+    token_indices = others.pop(SETTING, None)
     if not isinstance(config, StoredLora):  # A stored one is checked against its tensors.
         for key in ("target_modules", "exclude_modules", "modules_to_save"):
             _check_names(model, key, getattr(config, key))
@@ -69,6 +81,14 @@ def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
     # peft would train a copy of each of these beside the frozen original. Training the original is the same.
     for name in saved:
         model.get_submodule(name).requires_grad_(True)
+    if token_indices:
+        add_token_rows(model, token_indices, frozen_tables(model, config))
+
+
+def frozen_tables(model: nn.Module, config: PeftConfig) -> list[str]:
+    """The embedding and the head, unless they are adapted or trained in full."""
+    plain = (name for name, table in token_tables(model).items() if isinstance(table, nn.Embedding | nn.Linear))
+    return [name for name in plain if not is_trained_in_full(model, config, f"{name}.weight")]
 
 
 def _trained_in_full(model: nn.Module, config: PeftConfig) -> list[str]:
@@ -117,13 +137,15 @@ def with_adapter_weights(
     for name, _ in stored_tensors(model):
         if not is_adapter_weight(name):
             own_names.setdefault(stock_ties.get(stock_name(name), stock_name(name)), []).append(name)
-        elif "lora_magnitude_vector" not in name:
+        elif "lora_magnitude_vector" not in name and not are_token_rows(name):
             yield name, _initial_adapter(name, shapes[name], seed)
     for stock, tensor in stock_weights:
         if is_adapter_weight(stock) and stock in shapes:
             yield stock, tensor
         for name in own_names.get(stock, ()):
             yield name, tensor
+            if (rows := f"{name.removesuffix('.weight')}.{TOKEN_ROWS}") in shapes:
+                yield rows, tensor[model.get_submodule(name.removesuffix(".weight")).row_tokens]
             layer = name.removesuffix(".base_layer.weight")
             if (magnitude := f"{layer}.lora_magnitude_vector.default.weight") in shapes:
                 # DoRA starts from the length of each output's weights.
@@ -143,8 +165,9 @@ def adapter_file_contents(model: PreTrainedModel, tensors: dict[str, Tensor]) ->
     """Adapters and fully trained modules under the keys that stock peft loads."""
     import peft
 
-    adapters = peft.get_peft_model_state_dict(model, tensors, save_embedding_layers=False)
-    others = {name: tensor for name, tensor in tensors.items() if not is_adapter_weight(name)}
+    factors = {name: tensor for name, tensor in tensors.items() if is_adapter_weight(name) and not are_token_rows(name)}
+    adapters = peft.get_peft_model_state_dict(model, factors, save_embedding_layers=False)
+    others = {as_peft_stores(name): tensor for name, tensor in tensors.items() if name not in factors}
     return {f"base_model.model.{name}": tensor for name, tensor in (adapters | others).items()}
 
 
@@ -155,6 +178,7 @@ def save_adapter_config(
     settings.base_model_name_or_path, settings.revision, settings.inference_mode = base_model, commit, True
     # In full, because peft would take `norm` to mean every module whose name ends in those letters.
     settings.modules_to_save = _trained_in_full(model, config) or None
+    settings.trainable_token_indices = config.others.get(SETTING) if isinstance(config, Lora) else None
     settings.save_pretrained(str(folder))
 
 
@@ -167,7 +191,11 @@ def merged(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tens
             model, name, nn.Parameter(tensor.float().clone()) if isinstance(empty[name], nn.Parameter) else tensor
         )
     for path in dict.fromkeys(name.partition(".lora_")[0] for name in tensors if is_adapter_weight(name)):
-        model.get_submodule(path).merge()
+        layer: Any = model.get_submodule(path)
+        if f"{path}.{TOKEN_ROWS}" in tensors:
+            layer.weight.data[layer.row_tokens] = getattr(layer, TOKEN_ROWS).data
+        else:
+            layer.merge()
     found = {
         stock_name(name): model.get_parameter_or_buffer(name).detach()
         for name in tensors

@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -28,6 +28,7 @@ from meshtune.components.config.targets import check_model_keys
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.adapter import Adapter
 from meshtune.components.model.hub import ADAPTER_CONFIG, Home
+from meshtune.components.model.new_tokens import edit_tokenizer, token_count, with_vocab_size
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +59,14 @@ class ModelSource:
     """If the section names one. `config`, `weights` and `home` are then its base model's."""
     is_untied: bool = False
     """Whether `config` has lost the base model's tie, because the adapter changes the embedding or the head."""
+    stored_rows: int = 0
+    """The size of the vocabulary in the base model's files. `config` has the run's."""
+    new_rows: range = range(0)
+    """The tokens that those files know nothing of. The first few may lie in spare rows."""
+    adapter_rows: int = 0
+    """How many tokens the adapter was trained with."""
+    tokenizer_edits: dict[str, Any] = field(default_factory=dict)
+    """What the section has changed in the tokenizer's settings."""
 
     @classmethod
     def open(cls, section: ModelConfig, commits: Mapping[str, str] | None = None) -> Self:
@@ -87,13 +96,14 @@ class ModelSource:
         if adapter and tokenizer and tokenizer_home is home and (adapter.home.folder / CHAT_TEMPLATE_FILE).is_file():
             tokenizer.chat_template = (adapter.home.folder / CHAT_TEMPLATE_FILE).read_text(encoding="utf-8")
         adapter = adapter if has_weights else None
+        stored, before = config.get_text_config().vocab_size, token_count(tokenizer)
+        edits = edit_tokenizer(tokenizer, section)
+        after, of_adapter = token_count(tokenizer) if edits else before, adapter.rows(stored, before) if adapter else 0
         is_untied = bool(
-            adapter
-            and getattr(config, "tie_word_embeddings", False)
-            and adapter.changes_vocabulary_weights(config.get_text_config().vocab_size)
+            adapter and getattr(config, "tie_word_embeddings", False) and adapter.changes_vocabulary_weights(of_adapter)
         )
         config = _with_tie(config, False) if is_untied else config
-        return cls(
+        source = cls(
             config=config,
             tokenizer=tokenizer,
             weights=str(home.folder) if home and has_weights else None,
@@ -104,15 +114,42 @@ class ModelSource:
             opened_config=config,
             adapter=adapter,
             is_untied=is_untied,
+            stored_rows=stored,
+            new_rows=range(min(before, stored), after) if after > before else range(0),
+            adapter_rows=of_adapter if of_adapter > stored else min(before, stored),
+            tokenizer_edits=edits,
         )
+        return source.resized(max(stored, of_adapter, after if after > before or section.tokenizer else 0))
+
+    def resized(self, size: int) -> Self:
+        """With that many rows for tokens, which are at least the stored ones."""
+        first = self.new_rows.start if self.new_rows else self.stored_rows
+        rows = range(first, size if size > self.stored_rows else min(self.new_rows.stop, size))
+        source = self if size == self.vocab_size else self._changed(lambda config: with_vocab_size(config, size))
+        return replace(source, new_rows=rows)
+
+    def without_new_rows(self) -> Self:
+        return replace(self.resized(self.stored_rows), new_rows=range(0))
+
+    def own_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """The one that came with the weights, as it came."""
+        homes = [home for home in (self.adapter and self.adapter.home, self.home) if home]
+        home = next((home for home in homes if _has_tokenizer_files(home.folder)), None)
+        if home is self.tokenizer_home and not self.tokenizer_edits:
+            return self.tokenizer
+        with suppress(UserError):  # model.tokenizer may be there because that one does not load.
+            return home and _load_tokenizer(home, self.trust_remote_code)
+        return None
 
     def without_adapter(self) -> Self:
         """The base model, as its own files have it."""
-        if not self.is_untied:
-            return replace(self, adapter=None)
-        config = _with_tie(self.config, True)
-        opened = config if self.config is self.opened_config else _with_tie(self.opened_config, True)
-        return replace(self, config=config, opened_config=opened, adapter=None, is_untied=False)
+        source = self._changed(lambda config: _with_tie(config, True)) if self.is_untied else self
+        return replace(source, adapter=None, is_untied=False)
+
+    def _changed(self, change: Callable[[PreTrainedConfig], PreTrainedConfig]) -> Self:
+        config = change(self.config)
+        opened = config if self.config is self.opened_config else change(self.opened_config)
+        return replace(self, config=config, opened_config=opened)
 
     def as_reward_model(self, dtype: torch.dtype) -> Self:
         """With a scalar head in the place of the vocabulary's, and stored with no less precision than `dtype`."""
@@ -172,6 +209,18 @@ class ModelSource:
         return self.home.location if self.home and self.weights else None
 
     def generation_config(self) -> GenerationConfig:
+        generation, tokenizer = self._stored_generation_config(), self.tokenizer
+        if tokenizer and "eos_token" in self.tokenizer_edits:
+            known = generation.eos_token_id
+            stops = [tokenizer.eos_token_id, *(known if isinstance(known, list) else [known])]
+            generation.eos_token_id = [token for token in dict.fromkeys(stops) if token is not None]
+        if tokenizer and "pad_token" in self.tokenizer_edits:
+            generation.pad_token_id = tokenizer.pad_token_id
+        if self.tokenizer_edits:
+            generation._from_model_config = False  # Otherwise loading may derive it from config.json again.
+        return generation
+
+    def _stored_generation_config(self) -> GenerationConfig:
         for folder in reversed(self.weight_folders):
             with suppress(OSError):  # The file is optional.
                 return GenerationConfig.from_pretrained(folder)

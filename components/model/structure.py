@@ -41,6 +41,13 @@ def output_head(model: nn.Module) -> nn.Module | None:
     return scalar_head(model) or model.get_output_embeddings()  # type: ignore[operator]
 
 
+def token_tables(model: nn.Module) -> dict[str, nn.Module]:
+    """The embedding, and then the head if that has a row for each token."""
+    names = {module: name for name, module in model.named_modules()}
+    tables = model.get_input_embeddings(), model.get_output_embeddings()  # type: ignore[operator]
+    return {names[table]: table for table in tables if table in names}
+
+
 def scalar_head(model: nn.Module) -> nn.Module | None:
     """A reward model's."""
     return model._modules.get(SCALAR_HEAD)

@@ -28,9 +28,10 @@ from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.adapter_weights import with_stored_adapter
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.lora import StoredLora
+from meshtune.components.model.new_tokens import with_new_rows
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.stored_keys import check_stored_keys, renamed_keys
-from meshtune.components.model.structure import SCALAR_HEAD, layer_of, output_head, set_tensor, tied_names
+from meshtune.components.model.structure import SCALAR_HEAD, layer_of, output_head, set_tensor, tied_names, token_tables
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,11 @@ def initial_weights(
     if source.adapter:
         of_base = initial_weights(source.without_adapter(), seed, skipped)
         return with_stored_adapter(of_base, source, source.adapter, merge=not isinstance(peft, StoredLora))
+    if source.new_rows:
+        model = build_empty(source)
+        shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        tables = [f"{name}.weight" for name in token_tables(model)]
+        return with_new_rows(initial_weights(source.without_new_rows(), seed, skipped), shapes, tables, source.new_rows)
     # Buffers that the constructor draws at random must not differ between ranks either.
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)

@@ -62,6 +62,8 @@ def _cut_parameters(model: nn.Module, plan: dict[str, Style], mesh: DeviceMesh) 
         for part in layer.modules():
             if isinstance(part, Conv1D) and style in CUTS_OUTPUT:
                 part.nf = part.weight.to_local()[0].numel()
+        if hasattr(layer, "first_token"):
+            vars(layer)["first_token"] = mesh.get_local_rank() * -(-len(layer.get_parameter("weight")) // mesh.size())
     return views
 
 

@@ -24,6 +24,7 @@ from tests.kernels import (
 )
 from tests.ranks import run_in_fresh_process
 from tests.tiny_models import random_rows, save_tiny_model, write_rows
+from tests.tokenizers import plain_tokenizer
 from tests.unit_tests.generation.helpers import grpo_job
 
 ON_GPU = torch.cuda.device_count() > 0
@@ -113,6 +114,15 @@ def test_lora_with_activation_checkpointing(tmp_path, calls):
         (name, 0.02 * torch.randn(shapes[name], generator=generator)) for name in shapes if "lora_B" in name
     )
     assert_right_but_for_bf16(job, record(trainer))
+    assert_only_these_kernels_ran(calls, set(KERNELS))
+
+
+def test_lora_with_new_tokens(tmp_path, calls):
+    known = len(plain_tokenizer())
+    rows = [{"input_ids": [known + n % 2 if n < 20 else n for n in row["input_ids"]]} for row in random_rows(6)]
+    job = Job.create(tmp_path, rows=rows, batch_size=3, vocab_size=known, head_dim=128 if ON_GPU else 16)
+    plain_tokenizer().save_pretrained(job.model)
+    assert verify(load_config(job.yaml, [*BF16.split(), "peft=lora", "model.new_tokens=[<a>,<b>]"]), steps=2)
     assert_only_these_kernels_ran(calls, set(KERNELS))
 
 

@@ -20,6 +20,8 @@ _ANCHOR = "\U0010fffd\U0010fffc\U0010fffd"
 _WINDOW = 100_000
 # Tokens this far from a window's edge do not depend on what lies beyond it.
 _MARGIN = 1000
+NEW_TOKENS = "meshtune_new_tokens"
+"""A setting of the tokenizer, so that it is exported: the special tokens that were added for the data to use."""
 
 
 class Encoded(NamedTuple):
@@ -36,7 +38,8 @@ def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
         rules = tokenizer.backend_tokenizer.to_str()
     else:
         rules = repr([type(tokenizer).__name__, sorted(tokenizer.get_vocab().items()), tokenizer.added_tokens_decoder])
-    return hashlib.sha256(json.dumps([rules, sample, tokenizer.special_tokens_map], default=str).encode()).hexdigest()
+    roles = tokenizer.special_tokens_map, tokenizer.init_kwargs.get(NEW_TOKENS)
+    return hashlib.sha256(json.dumps([rules, sample, roles], default=str).encode()).hexdigest()
 
 
 def plain_prefix(tokenizer: PreTrainedTokenizerBase) -> list[int]:

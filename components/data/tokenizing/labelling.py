@@ -16,7 +16,7 @@ from meshtune.components.data.formats.tool_calls import parse_tools
 from meshtune.components.data.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, excerpt
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
 from meshtune.components.data.tokenizing.chat_template import ChatTemplate, Templates, choose_template
-from meshtune.components.data.tokenizing.encoder import Encoded, TextEncoder
+from meshtune.components.data.tokenizing.encoder import NEW_TOKENS, Encoded, TextEncoder
 from meshtune.components.data.tokenizing.replies import Rendering, ReplyFinder
 from meshtune.components.errors import UserError
 
@@ -49,7 +49,10 @@ class Labeller:
         self._config, self._section, self._prompts = config, section, prompts
         self._tokenizer, self._chat_template = tokenizer, chat_template
         self._encoder = TextEncoder(tokenizer)
-        spellings = sorted(self._encoder.special_tokens.keys() - _REASONING_TAGS, key=len, reverse=True)
+        # The data also means the tokens that were added for it, unless they would open or end a turn.
+        new = {*tokenizer.init_kwargs.get(NEW_TOKENS, ())} - {tokenizer.bos_token, tokenizer.eos_token}
+        meant = {*_REASONING_TAGS, *(token for token in new if token not in str(chat_template or ""))}
+        spellings = sorted(self._encoder.special_tokens.keys() - meant, key=len, reverse=True)
         self._special = re.compile("|".join(re.escape(text) for text in spellings if text.strip()) or "(?!)")
         self.stop_token_ids: set[int] = set()
         self.used_chat_template = False
@@ -161,7 +164,7 @@ class Labeller:
 
     def _plain(self, text: str, parse_special_tokens: bool) -> Rendering:
         if self._tokenizer.eos_token_id is None:
-            raise UserError("The tokenizer has no EOS token to end a sample with. Set model.tokenizer to one that has.")
+            raise UserError("The tokenizer has no EOS token to end a sample with. Name one in model.eos_token.")
         self.stop_token_ids.add(self._tokenizer.eos_token_id)
         rendering = Rendering(text)
         if not parse_special_tokens:

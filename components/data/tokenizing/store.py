@@ -85,6 +85,11 @@ class TokenStore:
         origin, kept = self._origins[index].as_py(), self._kept[index].as_py()
         return Sample(input_ids, labels, origin, float(self.ratings[index]), kept)
 
+    def distinct(self, column: str) -> set[int]:
+        """Of all samples' `input_ids` or `labels`. A store that does not hold its tokens itself gives none."""
+        chunks = self._table[column].chunks if column in self._table.column_names else ()
+        return {token for chunk in chunks for token in chunk.values.unique().to_pylist()}
+
 
 class StoreWriter:
     """Collects samples and writes them in batches, so that memory does not grow with the data."""

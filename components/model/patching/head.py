@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from meshtune.components.loss.lazy_logits import AddProduct, LazyLogits, LogitTransform
+from meshtune.components.model.patching.token_rows import rows_of
 from meshtune.components.model.structure import UnsupportedModelError
 
 _SMALL, _HUGE = 2.0**-12, 2.0**30
@@ -49,8 +50,8 @@ class DeferredHead:
         if self._transform is None:
             self._transform = _fit(self._test_logits.double(), answer.flatten().double())
         hidden = inputs[0][0].index_select(0, indices)
-        head = self._head
-        return LazyLogits(hidden, head.weight, head.bias, self._transform, self._compiled, self.add_weight_gradient)
+        head, settings = self._head, (self._transform, self._compiled, self.add_weight_gradient)
+        return LazyLogits(hidden, head.weight, head.bias, *settings, rows_of(head))
 
 
 def output_during(forward: Callable[[], Any], head: nn.Module) -> Tensor:
