@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from meshtune.arguments import command_parser, script_parser
-from meshtune.components.config.loader import load_config, to_yaml
+from meshtune.components.config.loader import load_for_ranks, to_yaml
 from meshtune.components.config.schema import Config
 from meshtune.components.config.targets import (
     blaming_model_settings,
@@ -53,7 +53,9 @@ def command_line() -> Iterator[Config]:
 
 
 def _load(arguments: Namespace, overrides: list[str]) -> Config:
-    return load_config(arguments.config, [*overrides, "overwrite=true"] if arguments.overwrite else overrides)
+    ranks = getattr(arguments, "nproc_per_node", 0) * getattr(arguments, "nnodes", 1)
+    ranks = ranks if ranks > 1 else getattr(arguments, "world_size", None)
+    return load_for_ranks(arguments.config, [*overrides, "overwrite=true"] if arguments.overwrite else overrides, ranks)
 
 
 def _with_config(work: Callable[[Config, Namespace], None], arguments: Namespace) -> None:

@@ -23,6 +23,8 @@ from meshtune.components.config.limits import Budget
 from meshtune.components.config.overrides import parse_value, set_key, split_overrides
 from meshtune.components.config.parsing import RepeatedKeyError, read, resolve_scalars
 from meshtune.components.config.schema import Config
+from meshtune.components.config.switching.tools import tool_of
+from meshtune.components.config.switching.translate import translate as translate_switched
 from meshtune.components.config.targets import check_library_keys
 from meshtune.components.config.tree import leaves, replaced
 from meshtune.components.config.validation import check_values, keeps_spelling, validate
@@ -36,20 +38,30 @@ _DICT = Path("The config")
 """A dict is read as a file of this name in the working directory would be."""
 
 
-@explaining_os_errors()
 def load_config(name: str | Path | Mapping[str, Any] | Config, overrides: Sequence[str] = ()) -> Config:
     """Read a YAML file, a config shipped under that name, or a dict of the same keys, and apply overrides to it."""
+    return load_for_ranks(name, overrides, None)
+
+
+@explaining_os_errors()
+def load_for_ranks(name: str | Path | Mapping[str, Any] | Config, overrides: Sequence[str], ranks: int | None) -> Config:
+    """Other tools' files give the batch of one device, so it matters how many `ranks` are about to start."""
     if isinstance(name, str | os.PathLike):
         path = _find(Path(os.path.expanduser(name)))  # noqa: PTH111 (pathlib's raises for an unknown user)
         written = _read(path)
     else:
         path, written = _DICT, _keys_of(name)
-    is_automodel = dialect.is_automodel(written)
-    pairs = split_overrides(overrides, allow_flags=is_automodel)
+    is_automodel, tool = dialect.is_automodel(written), tool_of(written)
+    pairs = split_overrides(overrides, allow_flags=is_automodel or tool is not None)
     defaults = {"output_dir": f"runs/{_name_after(written, pairs) if path is _DICT else path.stem}"}
     if is_automodel:
         keys = _expand(path, dialect.respell(written), pairs, {}, dialect.keeps_spelling)
         keys = defaults | translate(keys, written, [key for key, _ in pairs], path.name)
+    elif tool:
+        if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "").isdigit():
+            ranks = int(os.environ["WORLD_SIZE"])
+        keys, pairs = translate_switched(tool, written, pairs, path, ranks)
+        keys = _expand(path, _escape_interpolations(keys), pairs, defaults, keeps_spelling)
     else:
         keys = _expand(path, written, pairs, defaults, keeps_spelling)
     check_values(keys)
@@ -81,9 +93,9 @@ def _read(path: Path) -> dict[Any, Any]:
         keys = read(path)
     except RepeatedKeyError:
         keys = read(path, allow_repeats=True)
-        if not isinstance(keys, dict) or not dialect.is_automodel(keys):
+        if not isinstance(keys, dict) or not (dialect.is_automodel(keys) or tool_of(keys)):
             raise
-        logger.warning("%s has a key twice. As in Automodel, the last one counts.", path.name)
+        logger.warning("%s has a key twice. As in the tool that it is from, the last one counts.", path.name)
     if not isinstance(keys, dict):
         raise UserError(f"{path} should hold keys such as `model:` and `dataset:`, not a list.")
     return keys

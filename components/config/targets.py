@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from meshtune.components.config.schema import Config, ModelConfig, OptimizerConfig
+from meshtune.components.config.validation import key_hint
 from meshtune.components.errors import RunError, UserError, first_line, suggest
 
 # Spellings that transformers converts on the way in, so that they are not attributes afterwards.
@@ -111,7 +112,7 @@ def _check_arguments(target: Any, config: OptimizerConfig, keys: Iterable[str], 
         for key in keys:
             if key not in known:
                 own = "_target_" if section == "optimizer" else "match"
-                hint = suggest({"learning_rate": "lr"}.get(key, key), [*known, own])
+                hint = key_hint(f"{section}.{key}", [*known, own])
                 raise UserError(f"{section}.{key}: {config.target} has no such argument. {hint}")
 
 

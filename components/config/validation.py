@@ -1,6 +1,5 @@
 """Plain keys to a `Config`, with pydantic's findings reworded to name the key and the fix."""
 
-import difflib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -10,9 +9,10 @@ from typing import Any, get_args, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from meshtune.components.config.hints import hint
 from meshtune.components.config.schema import Config
 from meshtune.components.config.section import Section, alternatives
-from meshtune.components.errors import UserError, suggest
+from meshtune.components.errors import UserError
 
 _WRONG_SHAPE = ("model_type", "tuple_type")
 _PATH_KEYS = (
@@ -138,18 +138,14 @@ def _describe(key: str, findings: list[ErrorDetails]) -> str:
         return f"{key}: should be {wanted}, but got {first['input']!r:.200}."
     wanted = ", or ".join(finding["msg"].removeprefix("Input should be ").split(", unable")[0] for finding in findings)
     is_bare_template = first["type"] == "string_type" and isinstance(first["input"], dict)
-    hint = " Put text that starts with a brace in quotes." if is_bare_template else ""
-    return f"{key}: should be {wanted}, but got {first['input']!r:.200}.{hint}"
+    advice = " Put text that starts with a brace in quotes." if is_bare_template else ""
+    return f"{key}: should be {wanted}, but got {first['input']!r:.200}.{advice}"
 
 
 def _nearest_key(key: str, location: Sequence[int | str]) -> str:
-    """Looks among the key's siblings first, and then everywhere, since it may be right but misplaced."""
-    parent, dot, name = key.rpartition(".")
     section = _section_among(_locate(location[:-1])[1]) or Config
-    siblings = [other for other in _all_keys(section) if "." not in other]
-    elsewhere = {other.rpartition(".")[2]: other for other in reversed(list(_all_keys(Config)))}
-    candidates = elsewhere | {sibling: parent + dot + sibling for sibling in siblings}
-    for names in ([name] if name in candidates else [], siblings, candidates):
-        if nearest := difflib.get_close_matches(name, names, n=1, cutoff=0.7):
-            return f"Did you mean '{candidates[nearest[0]]}'?"
-    return suggest(name, siblings)
+    return key_hint(key, [other for other in _all_keys(section) if "." not in other])
+
+
+def key_hint(key: str, siblings: Sequence[str]) -> str:
+    return hint(key, siblings, list(_all_keys(Config)))

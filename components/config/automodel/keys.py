@@ -1,23 +1,10 @@
-"""One section of an Automodel config while it is rewritten, and the account of what became of each key."""
+"""One section of an Automodel config while it is rewritten."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from typing import Any
 
+from meshtune.components.config.account import Account, brief
 from meshtune.components.errors import UserError
-
-
-@dataclass
-class Account:
-    written: dict[str, Any]
-    """The file, before overrides."""
-    overridden: Collection[str]
-    """The keys that were set on the command line."""
-    changes: list[str] = field(default_factory=list)
-    defaults: list[str] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)
-    differences: list[str] = field(default_factory=list)
-    refusals: list[str] = field(default_factory=list)
 
 
 class Keys:
@@ -64,7 +51,7 @@ class Keys:
                 self.account.changes.append(f"{source} gives way to {self.name(key)}")
         elif not self.is_overridden(key):
             self.values[key] = value
-            self.account.changes.append(f"{source} -> {self.name(key)}: {_brief(value)}")
+            self.account.changes.append(f"{source} -> {self.name(key)}: {brief(value)}")
 
     def move(self, key: str, new_key: str, into: "Keys | None" = None) -> None:
         if (value := self.take(key)) is not None:
@@ -73,7 +60,7 @@ class Keys:
     def default(self, key: str, value: Any) -> None:
         if key not in self.values:
             self.values[key] = value
-            self.account.defaults.append(f"{self.name(key)}={_brief(value)}")
+            self.account.defaults.append(f"{self.name(key)}={brief(value)}")
 
     def skip(self, *keys: str) -> None:
         """Keys that choose a kernel or an implementation, and not the result."""
@@ -102,9 +89,3 @@ class Keys:
         """In Automodel, `none` asks for the default."""
         for key in [key for key in self.values if key not in self]:
             del self.values[key]
-
-
-def _brief(value: Any) -> str:
-    text = {None: "null", True: "true", False: "false"}[value] if isinstance(value, bool | None) else str(value)
-    text = repr(text) if text != text.strip() or not text.isprintable() else text
-    return text if len(text) <= 70 else f"{text[:67]}..."

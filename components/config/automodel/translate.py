@@ -1,16 +1,13 @@
 """An Automodel config to ours. Every key is carried over, noted, or refused by name."""
 
-import logging
 from collections.abc import Collection
 from typing import Any
 
+from meshtune.components.config.account import Account
 from meshtune.components.config.automodel import data, layout, model, training
 from meshtune.components.config.automodel.dialect import is_unread, read_literal
-from meshtune.components.config.automodel.keys import Account, Keys
+from meshtune.components.config.automodel.keys import Keys
 from meshtune.components.config.tree import mapped
-from meshtune.components.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 _RECIPES = ("TrainFinetuneRecipeForNextTokenPrediction", "KnowledgeDistillationRecipeForNextTokenPrediction")
 
@@ -29,10 +26,7 @@ def translate(
     data.translate_data(root)
     training.translate_training(root)
     root.drop_nulls()
-    if account.refusals:
-        heading = f"{file_name} is a NeMo Automodel config with keys that cannot be translated:"
-        raise UserError("\n  ".join([heading, *account.refusals]))
-    _say(account, file_name)
+    account.settle(f"{file_name} is a NeMo Automodel config", "Automodel")
     return root.values
 
 
@@ -54,14 +48,3 @@ def _whole_sections(root: Keys) -> None:
     for name, what in (("tool_call_eval", "this evaluation is not run"), ("comet", "nothing is sent to Comet")):
         if root.take(name):
             root.differs(name, what)
-
-
-def _say(account: Account, file_name: str) -> None:
-    lines = [f"{file_name} is a NeMo Automodel config. Translated:", *account.changes]
-    if account.defaults:
-        lines.append(f"Automodel's defaults: {', '.join(account.defaults)}")
-    if account.skipped:
-        lines.append(f"Not used, and of no effect on the result: {', '.join(account.skipped)}")
-    logger.info("%s", "\n  ".join(lines))
-    for difference in account.differences:
-        logger.warning("%s", difference)

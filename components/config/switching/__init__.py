@@ -1,0 +1,1 @@
+"""TRL's, axolotl's and LLaMA-Factory's YAML, translated to ours. Start with `rules.py`. Nothing here imports them."""

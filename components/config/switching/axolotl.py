@@ -1,0 +1,363 @@
+"""The files of `axolotl train`."""
+
+import re
+from functools import partial
+from typing import Any
+
+from meshtune.components.config.switching import trainer, trl
+from meshtune.components.config.switching.rules import Differs, Into, Lacks, Table, To, Unused
+from meshtune.components.config.switching.translation import Tool, Translation
+
+_METHODS = {"dpo": "dpo", "ipo": "dpo", "kto": "kto", "orpo": "orpo", "simpo": "simpo", "grpo": "grpo"}
+_HARMLESS_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin", "KernelsPlugin", "SwanLabPlugin")
+_CHAT_TYPES = ("chat_template", "chat_template.default", "chat_template.argilla", "chat_template.argilla_chat")
+_PAIR_COLUMNS = {
+    "intel": {"prompt": "{question}"},
+    "icr": {"prompt": "{input}"},
+    "ultra": {},
+    "prompt_pairs": {},
+    "argilla_chat": {},
+    "default": {},
+}
+
+TABLE = Table(
+    trainer.ARGUMENTS,
+    {f"trl.{key}": rule for key, rule in Table(trl.GRPO).items()},
+    {
+        # The model.
+        "base_model": To("model.pretrained_model_name_or_path"),
+        "revision_of_model model_revision": To("model.revision"),
+        "tokenizer_config": To("model.tokenizer"),
+        "overrides_of_model_config model_config": To("model.overrides"),
+        "tokens special_tokens.additional_special_tokens": Into("model.new_tokens"),
+        "special_tokens.eos_token": To("model.eos_token"),
+        "special_tokens.pad_token": To("model.pad_token"),
+        "special_tokens.bos_token special_tokens.unk_token": Differs("the tokenizer keeps its own"),
+        "tokenizer_use_mistral_common": Differs("the tokenizer is transformers', and not mistral-common's"),
+        "unfrozen_parameters": Into("model.freeze", how="It names what is not trained."),
+        "base_model_config cls_model_config": Lacks("config from another source, but model.overrides"),
+        "added_tokens_overrides fix_untrained_tokens shrink_embeddings": Lacks("such change to the vocabulary"),
+        "reinit_weights": Lacks("new start for a named model, but model.config", (False,)),
+        "processor_type": Lacks(trainer.IMAGES),
+        "load_in_4bit load_in_8bit gptq quantize_moe_experts use_onebitllms": Lacks(trainer.QUANTIZATION, (False,)),
+        "model_quantization_config peft.loftq_config": Lacks(trainer.QUANTIZATION),
+        "qat": Lacks("quantization-aware training"),
+        "model_type type_of_model tokenizer_type tokenizer_use_fast tokenizer_legacy is_*_derived_model": Unused(),
+        "resize_token_embeddings_to_32x mean_resizing_embeddings freeze_mm_modules base_model_ignore_patterns": Unused(),
+        "bnb_config_kwargs gptq_* model_quantization_config_kwargs quantization num_labels": Unused(),
+        # The adapter.
+        "adapter": Into("peft", how="With that section, an adapter is trained."),
+        "lora_model_dir": Into("model.pretrained_model_name_or_path"),
+        "lora_r": To("peft.dim"),
+        "lora_alpha": To("peft.alpha"),
+        "lora_dropout": To("peft.dropout", 0),
+        "lora_target_modules lora_target_linear": Into("peft.target_modules"),
+        "lora_modules_to_save": Into("peft.modules_to_save"),
+        "lora_exclude_modules": To("peft.exclude_modules"),
+        "peft_use_dora": To("peft.use_dora"),
+        "peft_use_rslora": To("peft.use_rslora"),
+        "loraplus_lr_ratio": Into("param_groups"),
+        "lora_target_parameters": Lacks("adapters on parameters that are chosen by name"),
+        "lora_*_pattern peft_layer* peft_trainable_token_indices peft_ensure_weight_tying": Lacks("such LoRA option"),
+        "peft_init_lora_weights": Lacks("other start for an adapter than peft's default", (True,)),
+        "relora": Lacks("ReLoRA", (False,)),
+        "lisa_n_layers": Lacks("LISA"),
+        "lora_fan_in_fan_out lora_*_kernel lora_on_cpu qlora_* relora_* lisa_* loraplus_lr_embedding": Unused(),
+        # The data.
+        "datasets pretraining_dataset": Into("dataset"),
+        "test_datasets": Into("validation_dataset"),
+        "val_set_size": Into("dataset.validation_share"),
+        "sequence_len": To("dataset.max_length", 512),
+        "excess_length_strategy": Into("dataset.max_length", "drop"),
+        "train_on_inputs": To("dataset.train_on", None, "sft", {True: "all", False: "replies"}),
+        "chat_template chat_template_jinja": Into("dataset.chat_template"),
+        "chat_template_kwargs": To("dataset.chat_template_kwargs"),
+        "default_system_message": Into("dataset.system"),
+        "streaming": To("dataset.streaming"),
+        "curriculum_sampling": To("dataset.shuffle", choices={True: False, False: True}),
+        "sample_packing": Into("packed_sequence.packed_sequence_size", how="It is a number of tokens."),
+        "pretrain_multipack_attn": Differs("the documents of a pack do not see each other", (True,)),
+        "dataset_exact_deduplication": Differs("rows that repeat are kept"),
+        "max_prompt_len eval_sequence_len": Differs("dataset.max_length is the only limit on length"),
+        "min_sample_len": Lacks("least length for a sample"),
+        "use_pose": Lacks("skipping of positions", (False,)),
+        "dataset_shard_num": Lacks("shards of a dataset, but dataset.limit"),
+        "dataset_prepared_path dataset_processes dataset_keep_in_memory skip_prepare_dataset shuffle_*": Unused(),
+        "sample_packing_* eval_sample_packing pad_to_sequence_len *multipack_* batch_flattening eot_tokens": Unused(),
+        "push_dataset_to_hub hf_use_auth_token total_num_tokens": Unused(),
+        # The updates.
+        "micro_batch_size": Into(trainer.BATCH, 1, how=trainer.PER_DEVICE),
+        "batch_size": Into(trainer.BATCH),
+        "num_epochs": Into("step_scheduler.num_epochs", 1),
+        "learning_rate": Into("optimizer.lr"),
+        "optimizer": Into("optimizer._target_", "adamw_torch_fused"),
+        "lr_scheduler": Into("lr_scheduler.lr_decay_style", "cosine"),
+        "cosine_min_lr_ratio": Into("lr_scheduler.min_lr", how="It is a rate, and not a share of the peak."),
+        "cosine_constant_lr_ratio lr_quadratic_warmup jagged_restart_steps": Lacks("such schedule"),
+        "embedding_lr embedding_lr_scale lr_groups": Lacks("such rates, but param_groups"),
+        "bf16": Into("precision", "auto", how="It is bf16, fp32 or auto."),
+        "float32": Lacks("such key, but bf16=false", (False,)),
+        "bfloat16 float16 torchdistx_path jagged_restart_*": Unused(),
+        # axolotl's own code reads none of these.
+        "adam_eps eta_min max_packed_sequence_len full_finetune torch_dtype": Unused(),
+        # The methods.
+        "rl reward_model": Into("method.name"),
+        "rl_beta trl.beta orpo_alpha dpo_beta": Into("method.beta"),
+        "dpo_loss_type": Into("method.loss", "sigmoid"),
+        "trl.loss_type": Into("method.loss", "dapo"),
+        "dpo_loss_weights": Into("method.sft_weight"),
+        "dpo_label_smoothing": Into("method.label_smoothing"),
+        "simpo_gamma": To("method.gamma", 0.5, "simpo"),
+        "cpo_alpha": Into("method.name", 1),
+        "kto_desirable_weight": To("method.desirable_weight", only="kto"),
+        "kto_undesirable_weight": To("method.undesirable_weight", only="kto"),
+        "dpo_use_weighting center_rewards_coefficient use_eaft scaling_softmax": Lacks("such term"),
+        "process_reward_model": Lacks("process reward models", (False,)),
+        "trainer_cls trl.rollout_func": Lacks("trainer or rollouts of your own"),
+        "plugins": Into("method.name"),
+        "dpo_use_liger_kernel dpo_padding_free trl.use_liger_loss vllm eaft_*": Unused(),
+        # The ranks.
+        "tensor_parallel_size": To("distributed.tp_size"),
+        "context_parallel_size sequence_parallel_degree": To("distributed.cp_size"),
+        "dp_shard_size dp_replicate_size ray_num_workers": Into(trainer.BATCH, how=trainer.PER_DEVICE),
+        "expert_parallel_size": Lacks("expert parallelism", (1,)),
+        "gradient_checkpointing": To(
+            "distributed.activation_checkpointing",
+            choices={True: True, False: False, "offload": True, "offload_disk": True},
+        ),
+        "use_ray": Differs("the ranks start on this machine, and not through Ray"),
+        "liger_* flash_* flex_* *_attention *_attn_impl *_kernel *_kernels use_*moe tiled_mlp* chunked_*": Unused(),
+        "cut_cross_entropy experts_implementation llama4_linearized_experts experimental_skip_move_to_device": Unused(),
+        "ddp device_map *_memory* layer_offloading selective_checkpointing heads_k_stride ring_attn_func": Unused(),
+        "expert_parallel_* gc_* deepcompile embeddings_skip_upcast strict": Unused(),
+        # Saving, validation and logs.
+        "saves_per_epoch": Into("step_scheduler.ckpt_every_steps"),
+        "evals_per_epoch": Into("step_scheduler.val_every_steps"),
+        "save_total_limit": To("checkpoint.keep_last", 4),
+        "early_stopping_patience": To("evaluation.patience"),
+        "wandb_project": To("wandb.project"),
+        "wandb_entity wandb_name wandb_mode": Into("wandb"),
+        "use_tensorboard": Into("tensorboard"),
+        "mlflow_tracking_uri": To("mlflow.tracking_uri"),
+        "mlflow_experiment_name": To("mlflow.experiment_name"),
+        "mlflow_run_name": To("mlflow.run_name"),
+        "loss_watchdog_threshold": Differs("a high loss does not stop the run"),
+        "use_comet use_swanlab use_trackio use_otel_metrics": Differs("nothing is sent there"),
+        "do_bench_eval do_causal_lm_eval generate_samples": Differs("this evaluation is not run"),
+        "eval_* wandb_* use_wandb use_mlflow comet_* swanlab_* otel_* gradio_* profiler_* loss_watchdog_*": Unused(),
+        "auto_resume_from_checkpoints save_first_step include_tkps hf_mlflow_log_artifacts bench_*": Unused(),
+    },
+)
+DATASET = Table(
+    {
+        "path": To("dataset.path"),
+        "name": To("dataset.name"),
+        "split": To("dataset.split"),
+        "revision": To("dataset.revision"),
+        "data_files": Into("dataset.path"),
+        "type": Into("dataset.format"),
+        "type.field_instruction type.field_prompt type.format type.prompt_format": Into("dataset.prompt"),
+        "type.field_output type.field_completion": Into("dataset.completion"),
+        "field text_column": Into("dataset.text", how='It is a template, such as "{body}".'),
+        "field_messages": Into("dataset.messages"),
+        "field_chosen": Into("dataset.chosen", how='It is a template, such as "{good}".'),
+        "field_rejected": Into("dataset.rejected", how='It is a template, such as "{bad}".'),
+        "chat_template chat_template_jinja": Into("dataset.chat_template"),
+        "roles_to_train": Lacks("labels for other roles than the assistant's", (None, ["assistant"], ["gpt"])),
+        "train_on_eos train_on_eot": Lacks("other rule for stop tokens", ("turn",)),
+        "field_tools": Lacks("other column for the tools", ("tools",)),
+        "message_field_training*": Differs("a turn's flag counts only under the names in docs/data.md"),
+        "drop_system_message": Lacks("dropping of system turns", (False,)),
+        "shards skip": Lacks("such choice of rows, but dataset.limit"),
+        "input_transform conversation": Lacks("such wording of a row"),
+        # Each usual spelling of a turn is read anyway, and any other stops the run.
+        "message_property_mappings message_field_* roles field_thinking template_thinking_key": Unused(),
+        "split_thinking ds_type trust_remote_code preprocess_shards": Unused(),
+    }
+)
+
+
+def _recognises(keys: dict[Any, Any]) -> bool:
+    return "base_model" in keys
+
+
+def _translate(run: Translation) -> None:
+    method = "reward" if run.switch("reward_model") else run.choice("rl", _METHODS)
+    trainer.set_method(run, method or "sft", "rl", "reward_model")
+    run.has_adapter = bool(run.choice("adapter", {"lora": True, "qlora": True}))
+    run.apply_table()
+    if others := [name for name in run.names("plugins") if not name.endswith(_HARMLESS_PLUGINS)]:
+        run.lack("plugins", " or ".join(name.rpartition(".")[2] for name in others))
+    _translate_model(run)
+    if run.has_adapter:
+        _translate_adapter(run)
+    _translate_loss(run)
+    _translate_data(run)
+    _translate_batch(run)
+    trainer.translate_length(run, "num_epochs")
+    if "learning_rate" not in run and "optimizer.lr" not in run.overrides:
+        run.refuse("learning_rate", "this key is required")
+    trainer.translate_optimizer(run, "optimizer")
+    trainer.translate_lora_plus(run)
+    _translate_schedule(run)
+    trainer.translate_precision(run)
+    _translate_reports(run)
+
+
+def _translate_model(run: Translation) -> None:
+    sources = ("tokens", "special_tokens.additional_special_tokens")
+    if tokens := [token for key in sources for token in run.names(key)]:
+        run.set("model.new_tokens", tokens, *sources)
+    if patterns := run.names("unfrozen_parameters"):
+        if any(re.search(r"\[\d*:?\d*\]$", pattern) for pattern in patterns):
+            run.lack("unfrozen_parameters", "training of some rows of a weight")
+        # axolotl matches from a name's start, and takes a dot literally unless a plus follows.
+        trained = "|".join(re.sub(r"\.(?!\+)", r"\\.", pattern) for pattern in patterns)
+        run.set("model.freeze", [f"^(?!{trained})"], "unfrozen_parameters")
+
+
+def _translate_adapter(run: Translation) -> None:
+    if "lora_model_dir" in run:
+        trainer.continue_adapter(run, "lora_model_dir", run.get("lora_model_dir"))
+        return
+    for key in ("lora_r", "lora_alpha"):
+        if key not in run:
+            run.refuse(key, "an adapter needs this key")
+    targets = run.get("lora_target_modules") or None
+    if run.switch("lora_target_linear"):
+        if re.search("embed|lm_head|wte", str(targets)):
+            run.lack("lora_target_linear", "all-linear beside an embedding. List every module instead", False)
+        targets = "all-linear"
+    run.set("peft.target_modules", targets, "lora_target_modules", "lora_target_linear")
+    if saved := run.names("lora_modules_to_save"):
+        run.set("peft.modules_to_save", saved, "lora_modules_to_save")
+
+
+def _translate_loss(run: Translation) -> None:
+    if run.method in ("sft", "reward"):
+        return
+    key = next((key for key in ("trl.beta", "rl_beta", "dpo_beta", "orpo_alpha") if key in run), "rl_beta")
+    run.set("method.beta", run.number(key) if key in run else 0 if run.method == "grpo" else 0.1, key)
+    if run.get("rl") == "ipo":
+        run.set("method.loss", "ipo", "rl")
+    elif run.method == "dpo":
+        trl.translate_dpo_loss(run, "dpo_loss_type", "dpo_loss_weights", "dpo_label_smoothing")
+    elif run.method == "grpo":
+        trl.translate_grpo(run, "trl.", [])
+    elif run.method == "orpo":
+        run.differs("rl", trl.ORPO_DIFFERS)
+    elif run.method == "simpo" and run.number("cpo_alpha"):
+        run.lack("cpo_alpha", "cross-entropy beside SimPO's loss, which axolotl adds by default", 0)
+
+
+def _translate_data(run: Translation) -> None:
+    source = "pretraining_dataset" if "pretraining_dataset" in run else "datasets"
+    if isinstance(path := run.theirs.get("pretraining_dataset"), str):
+        run.theirs[source] = [{"path": path}]
+    step = partial(_translate_dataset, run, source == "pretraining_dataset")
+    run.datasets = run.dataset_list(source, DATASET, step)
+    if source == "pretraining_dataset":
+        run.set("dataset.streaming", True, source)
+    if tests := run.dataset_list("test_datasets", DATASET, step):
+        run.ours["validation_dataset"] = [{"split": "train", **keys} if _is_on_hub(keys) else keys for keys in tests]
+    trainer.hold_out(run, "val_set_size")
+    if "default_system_message" in run:
+        run.set("dataset.system", trainer.literal(run.get("default_system_message")), "default_system_message")
+    if run.get("excess_length_strategy") != "truncate" and run.method != "reward":
+        run.differs("sequence_len", "a longer chat is cut and counted, where axolotl leaves it out")
+    if run.switch("sample_packing"):
+        trainer.pack(run, "sample_packing")
+
+
+def _is_on_hub(keys: dict[str, Any]) -> bool:
+    return re.fullmatch(r"[\w-]+/[\w-]+", str(keys.get("path"))) is not None
+
+
+def _translate_dataset(run: Translation, is_pretraining: bool, entry: Translation) -> None:
+    trl.translate_files(entry)
+    kind = str(entry.get("type"))
+    family, _, layout = kind.partition(".")
+    if is_pretraining or kind == "completion":
+        entry.set("dataset.text", f"{{{entry.get('field') or entry.get('text_column') or 'text'}}}", "type", "field")
+    elif kind == "alpaca":
+        entry.set("dataset.format", "alpaca", "type")
+        entry.set("dataset.chat_template", "alpaca", "type")
+    elif kind in _CHAT_TYPES or kind == "bradley_terry.chat_template":
+        _translate_chat(run, entry)
+        if family == "bradley_terry":
+            entry.set("dataset.prompt", "{input}", "type")
+    elif family in ("chatml", "llama3") and layout in _PAIR_COLUMNS:
+        for key, template in _PAIR_COLUMNS[layout].items() if run.method != "kto" else ():
+            entry.set(f"dataset.{key}", template, "type")
+        if family == "chatml":
+            entry.set("dataset.chat_template", "chatml", "type")
+        else:
+            trainer.use_own_template(entry, "type")
+    elif any(key.startswith("type.") for key in entry.theirs):
+        _translate_own_format(entry)
+    elif "type" in entry:
+        entry.lack("type", f"wording called {kind}. Without one, the format is found from the columns")
+
+
+def _translate_chat(run: Translation, entry: Translation) -> None:
+    if entry.get("field_messages") not in (None, "messages", "conversations"):
+        entry.set("dataset.messages", entry.get("field_messages"), "field_messages")
+    for side in ("chosen", "rejected"):
+        if entry.get(key := f"field_{side}") not in (None, side):
+            entry.set(f"dataset.{side}", f"{{{entry.get(key)}}}", key)
+    owner = entry if "chat_template" in entry or "chat_template_jinja" in entry else run
+    name = str(owner.get("chat_template") or "tokenizer_default")
+    if "chat_template_jinja" in owner or name in ("chatml", "alpaca"):
+        entry.set("dataset.chat_template", owner.get("chat_template_jinja") or name, "type")
+    elif name != "tokenizer_default":
+        trainer.use_own_template(owner, "chat_template")
+
+
+def _translate_own_format(entry: Translation) -> None:
+    """A `type` that is a section names the columns, and words the prompt without a chat template."""
+    column = entry.get("type.field_instruction") or entry.get("type.field_prompt") or "instruction"
+    wording = str(entry.get("type.format") or entry.get("type.prompt_format") or "{instruction}")
+    prompt = re.sub(r"\{(instruction|prompt)\}", lambda _: f"{{{column}}}", wording)
+    entry.set("dataset.prompt", prompt, "type.format", "type.field_instruction")
+    reply = entry.get("type.field_output") or entry.get("type.field_completion") or "output"
+    entry.set("dataset.completion", f"{{{reply}}}", "type.field_output")
+    entry.set("dataset.chat_template", "none")
+
+
+def _translate_batch(run: Translation) -> None:
+    if "batch_size" in run and "gradient_accumulation_steps" in run:
+        run.refuse("batch_size", "axolotl takes this or gradient_accumulation_steps. To keep that, set batch_size=null")
+    elif "batch_size" in run:
+        run.theirs["gradient_accumulation_steps"] = max(1, run.count("batch_size") // run.count("micro_batch_size"))
+    cp_size = run.count("context_parallel_size") or run.count("sequence_parallel_degree") or 1
+    per_replica, in_file = (run.count("tensor_parallel_size") or 1) * cp_size, run.count("ray_num_workers")
+    if "dp_shard_size" in run:
+        in_file = run.count("dp_shard_size") * (run.count("dp_replicate_size") or 1) * per_replica
+    generations = run.count("trl.num_generations") if run.method == "grpo" else 1
+    trainer.translate_batch(run, "micro_batch_size", trainer.data_parallel_ranks(run, in_file, per_replica), generations)
+
+
+def _translate_schedule(run: Translation) -> None:
+    if "warmup_steps" not in run and "warmup_ratio" not in run and run.get("lr_scheduler") != "constant":
+        run.theirs["warmup_ratio"] = 0.03
+        run.differs("warmup_ratio", "it is axolotl's default of 0.03, without its limit of 100 steps")
+    if run.number("warmup_steps") == 1:
+        run.theirs["warmup_steps"] = 2  # As axolotl does.
+    floor = "cosine_min_lr_ratio" if "cosine_min_lr_ratio" in run else "lr_scheduler_kwargs.min_lr_rate"
+    trainer.translate_schedule(run, "lr_scheduler", floor)
+
+
+def _translate_reports(run: Translation) -> None:
+    trainer.translate_intervals(run)
+    if "evals_per_epoch" in run and run.number("evals_per_epoch"):
+        run.set("step_scheduler.val_every_steps", "epoch", "evals_per_epoch")
+        if run.number("evals_per_epoch") > 1 and "early_stopping_patience" in run:
+            run.differs("early_stopping_patience", "validation runs once in an epoch, so this counts epochs")
+    for name in ("entity", "name", "mode") if "wandb_project" in run else ():
+        if f"wandb_{name}" in run:
+            run.set(f"wandb.{name}", run.get(f"wandb_{name}"), f"wandb_{name}")
+    if run.switch("use_tensorboard"):
+        run.set("tensorboard", {}, "use_tensorboard")
+
+
+TOOL = Tool("axolotl", TABLE, _recognises, _translate)

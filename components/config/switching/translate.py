@@ -1,0 +1,78 @@
+"""A config of another tool to ours. Every key is carried over, noted, or refused by name."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from meshtune.components.config import validation
+from meshtune.components.config.account import Account
+from meshtune.components.config.limits import Budget
+from meshtune.components.config.overrides import parse_value, set_key
+from meshtune.components.config.parsing import resolve_scalars
+from meshtune.components.config.schema import Config
+from meshtune.components.config.switching import trainer
+from meshtune.components.config.switching.rules import To
+from meshtune.components.config.switching.translation import Tool, Translation, dotted
+
+Overrides = list[tuple[str, str]]
+
+
+def translate(
+    tool: Tool, written: dict[Any, Any], pairs: Overrides, file: Path, ranks: int | None
+) -> tuple[dict[str, Any], Overrides]:
+    """Our keys, and the overrides in our spelling, which are still to be set."""
+    keys, ours = copy.deepcopy(written), []
+    for key, text in pairs:
+        if key.partition(".")[0] not in Config.model_fields or (key in tool.table and not text.startswith("{")):
+            set_key(keys, key, parse_value(key, text))
+        else:
+            ours.append(("method.name", text) if key == "method" and not text.startswith("{") else (key, text))
+    Budget(f"{file}, with its overrides,").count_all(keys)
+
+    def keeps_spelling(key: str, reading: Any) -> bool:
+        rule = tool.table.get(key)
+        return type(rule) is To and not rule.choices and validation.keeps_spelling(rule.ours, reading)
+
+    theirs = dict(dotted(resolve_scalars(keys, keeps_spelling), tool.table))
+    overrides = resolve_scalars({key: parse_value(key, text) for key, text in ours}, validation.keeps_spelling)
+    if isinstance(method := overrides.get("method"), dict) and "name" in method:
+        overrides["method.name"] = method["name"]
+    run = Translation(tool.table, theirs, Account(written, overrides), file, overrides, _slurm_ranks(overrides) or ranks)
+    tool.translate(run)
+    run.list_the_rest()
+    result = _nested(run)
+    run.account.settle(f"{file.name} is {'an' if tool.name[0] == 'a' else 'a'} {tool.name} config", tool.name)
+    return result, _for_each_dataset(ours, result.get("dataset"))
+
+
+def _slurm_ranks(overrides: dict[str, Any]) -> int | None:
+    section = overrides.get("slurm") if isinstance(overrides.get("slurm"), dict) else {}
+    nodes, tasks, gpus = (
+        overrides.get(f"slurm.{key}", (section or {}).get(key)) for key in ("nodes", "ntasks_per_node", "gpus_per_node")
+    )
+    sizes = nodes or 1, tasks or gpus or 1
+    return sizes[0] * sizes[1] if (nodes or tasks or gpus) and all(isinstance(size, int) for size in sizes) else None
+
+
+def _nested(run: Translation) -> dict[str, Any]:
+    keys: dict[str, Any] = {"peft": {}} if run.has_adapter else {}
+    for key, value in run.ours.items():
+        set_key(keys, key, value)
+    if len(run.datasets) > 1 and trainer.has_own_data(run):
+        run.differs("dataset", "the override takes the place of all the file's datasets")
+        del run.datasets[1:]
+    if datasets := [keys.get("dataset", {}) | entry for entry in run.datasets]:
+        keys["dataset"] = datasets if len(datasets) > 1 else datasets[0]
+    return keys
+
+
+def _for_each_dataset(pairs: Overrides, datasets: Any) -> Overrides:
+    """The tools have one length and one template for all datasets, so `dataset.max_length=..` means each."""
+    result = []
+    for key, text in pairs:
+        section, _, name = key.partition(".")
+        if section == "dataset" and isinstance(datasets, list) and name and not name[0].isdigit():
+            result += [(f"dataset.{index}.{name}", text) for index in range(len(datasets))]
+        else:
+            result.append((key, text))
+    return result
