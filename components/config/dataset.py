@@ -82,9 +82,10 @@ class DatasetConfig(Section):
     """Without a chat template: `tokens` tokenises prompt and reply each alone, with no separator and no EOS."""
     shifted_labels: bool = False
     """Whether each label of a `tokenized` row is the token after its position, as in Automodel's datasets."""
-    train_on: Literal["replies", "last_reply", "each_reply", "all"] = "replies"
+    train_on: Literal["replies", "last_reply", "each_reply", "completion", "all"] = "replies"
     """Which tokens of a chat are labelled. `each_reply` makes a sample of the chat up to each reply, which trains
-    reasoning that the template drops from earlier turns."""
+    reasoning that the template drops from earlier turns. `completion` is that of a row that has one, and all of any
+    other chat."""
     parse_special_tokens: bool | None = None
     """Whether a special token spelled in the data becomes that token. By default only in `text` documents."""
     max_length: int = Field(2048, ge=2)

@@ -246,8 +246,8 @@ class PeftConfig(Section):
     """An adapter's output is scaled by `alpha` / `dim`."""
     dropout: float = Field(default=0, ge=0, lt=1)
     """On an adapter's input."""
-    target_modules: str | Annotated[tuple[str, ...], Field(min_length=1)] = "all-linear"
-    """The ends of module names, or one regular expression for whole names."""
+    target_modules: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = "all-linear"
+    """The ends of module names, or one regular expression for whole names. `null`: peft's list for the family."""
     exclude_modules: tuple[str, ...] = ()
     """The ends of the names of modules that get no adapter."""
     modules_to_save: tuple[str, ...] = ()
@@ -262,7 +262,7 @@ class PeftConfig(Section):
 
     @field_validator("target_modules")
     @classmethod
-    def _one_name_is_a_list(cls, modules: str | tuple[str, ...]) -> str | tuple[str, ...]:
+    def _one_name_is_a_list(cls, modules: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
         if not isinstance(modules, str):
             return modules
         try:

@@ -45,7 +45,7 @@ def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
     token_indices = others.pop(SETTING, None)
     if not isinstance(config, StoredLora):  # A stored one is checked against its tensors.
         for key in ("target_modules", "exclude_modules", "modules_to_save"):
-            _check_names(model, key, getattr(config, key))
+            _check_names(model, key, getattr(config, key) or ())
     saved = _trained_in_full(model, config)
     inside_saved = [name for parent in saved for name, _ in model.get_submodule(parent).named_modules(prefix=parent)]
     ties = tied_names(model)
@@ -57,7 +57,7 @@ def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
         "r": config.dim,
         "lora_alpha": config.alpha,
         "lora_dropout": config.dropout,
-        "target_modules": targets if isinstance(targets, str) else list(targets),
+        "target_modules": list(targets) if isinstance(targets, tuple) else targets,
         "exclude_modules": [*config.exclude_modules, *inside_saved] or None,
         "use_rslora": config.use_rslora,
         "use_dora": config.use_dora,

@@ -1,6 +1,7 @@
 """The formats: which columns each needs, and the function that turns its row into an example."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,11 +74,11 @@ def from_alpaca(record: Record, templates: Templates) -> Example:
 def from_prompt_completion(record: Record, templates: Templates) -> Example:
     prompt, completion = (text_or_turns(key, record, templates) for key in ("prompt", "completion"))
     if isinstance(prompt, str) and isinstance(completion, str):
-        return exchange(prompt, completion, separator="")
+        return replace(exchange(prompt, completion, separator=""), has_completion=True)
     context, replies = as_turns(prompt, "user"), as_turns(completion, "assistant")
     if replies[: len(context)] == context and len(replies) > len(context):  # The completion repeats the prompt.
         replies = replies[len(context) :]
-    return parse_chat(context + replies, context=len(context))
+    return replace(parse_chat(context + replies, context=len(context)), has_completion=True)
 
 
 def from_text(record: Record, templates: Templates) -> Example:

@@ -237,8 +237,9 @@ def check_method(config: DatasetConfig, section: str, kind: RowKind) -> None:
     for key, method in _RATINGS.items():
         if getattr(config, key) is not None and key != kind.rating:
             raise UserError(f"{section}.{key} is set, but only method.name: {method} reads it. Set that, or remove it.")
-    if kind.rating == "label" and (config.text or config.train_on == "all" or config.format in _UNRATED):
-        key = "text" if config.text else "train_on" if config.train_on == "all" else "format"
+    labels_prompts = config.train_on in ("all", "completion")
+    if kind.rating == "label" and (config.text or labels_prompts or config.format in _UNRATED):
+        key = "text" if config.text else "train_on" if labels_prompts else "format"
         raise UserError(f"{section}.{key} leaves no prompt with a reply, which KTO's label has to judge. Remove it.")
     if kind.prompts and (config.text or config.format in ("text", "megatron")):
         key = "text" if config.text else "format"

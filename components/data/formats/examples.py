@@ -19,6 +19,8 @@ class Chat:
     """What stands between prompt and reply without a chat template. None if the chat needs a template."""
     options: dict[str, Any] = field(default_factory=dict)
     """The row's own `chat_template_kwargs`."""
+    has_completion: bool = False
+    """Whether the row says where its prompt ends."""
     notes: frozenset[str] = frozenset()
     """What the user should know about this row, each as the end of the sentence "3 rows ..."."""
 

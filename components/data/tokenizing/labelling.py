@@ -68,7 +68,7 @@ class Labeller:
         elif self._chat_template is None:
             draft = self._join(example)
         else:
-            draft = Draft(self._render(example), plain=False, label_all=self._config.train_on == "all")
+            draft = Draft(self._render(example), plain=False, label_all=self._labels_all(example))
         self._check(draft.rendering)
         if draft.reply is not None:
             self._check(draft.reply)
@@ -95,6 +95,9 @@ class Labeller:
             if any(start >= len(draft.rendering.text) for start, _ in whole.rendering.spans):
                 return  # It starts far beyond `max_length`, and so do all later ones.
 
+    def _labels_all(self, chat: Chat) -> bool:
+        return self._config.train_on == "all" or (self._config.train_on == "completion" and not chat.has_completion)
+
     def _shortened(self, draft: Draft, max_length: int) -> Draft:
         """Without the text that lies far beyond `max_length` tokens. A document is split instead, and stays whole."""
         if draft.is_document:
@@ -118,7 +121,7 @@ class Labeller:
 
     def _render(self, chat: Chat) -> Rendering:
         replies = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        if not (replies or self._prompts) and self._config.train_on != "all":
+        if not (replies or self._prompts) and not self._labels_all(chat):
             raise BrokenRow("the chat has no assistant turn to train on")
         trained = [turn for turn in replies if turn not in chat.untrained]
         options = self._config.chat_template_kwargs | chat.options
@@ -153,7 +156,7 @@ class Labeller:
             )
         *system, prompt, reply = [message["content"] for message in chat.messages] + [""] * self._prompts
         context = "".join(text if text[-1].isspace() else f"{text}\n\n" for text in system) + prompt
-        parse, label_all = bool(self._config.parse_special_tokens), self._config.train_on == "all"
+        parse, label_all = bool(self._config.parse_special_tokens), self._labels_all(chat)
         if self._config.join == "tokens":
             return Draft(self._plain(context, parse), True, label_all, reply=self._plain(reply, parse))
         # A space belongs to the word after it, as tokenizers see it. A line break belongs to the prompt.
