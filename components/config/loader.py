@@ -44,7 +44,9 @@ def load_config(name: str | Path | Mapping[str, Any] | Config, overrides: Sequen
 
 
 @explaining_os_errors()
-def load_for_ranks(name: str | Path | Mapping[str, Any] | Config, overrides: Sequence[str], ranks: int | None) -> Config:
+def load_for_ranks(
+    name: str | Path | Mapping[str, Any] | Config, overrides: Sequence[str], ranks: int | None
+) -> Config:
     """Other tools' files give the batch of one device, so it matters how many `ranks` are about to start."""
     if isinstance(name, str | os.PathLike):
         path = _find(Path(os.path.expanduser(name)))  # noqa: PTH111 (pathlib's raises for an unknown user)

@@ -11,14 +11,17 @@ from meshtune.components.config.switching.translation import Tool, Translation
 _METHODS = {"dpo": "dpo", "ipo": "dpo", "kto": "kto", "orpo": "orpo", "simpo": "simpo", "grpo": "grpo"}
 _HARMLESS_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin", "KernelsPlugin", "SwanLabPlugin")
 _CHAT_TYPES = ("chat_template", "chat_template.default", "chat_template.argilla", "chat_template.argilla_chat")
-_PAIR_COLUMNS = {
-    "intel": {"prompt": "{question}"},
-    "icr": {"prompt": "{input}"},
-    "ultra": {},
-    "prompt_pairs": {},
-    "argilla_chat": {},
-    "default": {},
+_ROLES_IN_CAPITALS = (
+    "{% for turn in messages %}{{ turn.role | upper }}: {{ turn.content }}"
+    "{{ eos_token if turn.role == 'assistant' else '\\n' }}{% endfor %}{{ 'ASSISTANT:' if add_generation_prompt }}"
+)
+_ALPACA_TEMPLATES = {
+    "alpaca": "alpaca",
+    "alpaca:chat": _ROLES_IN_CAPITALS,
+    "alpaca:chatml": "chatml",
+    "alpaca:phi": None,
 }
+_PAIR_LAYOUTS = ("default", "intel", "icr", "ultra", "prompt_pairs", "argilla_chat")
 
 TABLE = Table(
     trainer.ARGUMENTS,
@@ -30,14 +33,14 @@ TABLE = Table(
         "tokenizer_config": To("model.tokenizer"),
         "overrides_of_model_config model_config": To("model.overrides"),
         "tokens special_tokens.additional_special_tokens": Into("model.new_tokens"),
-        "special_tokens.eos_token": To("model.eos_token"),
-        "special_tokens.pad_token": To("model.pad_token"),
-        "special_tokens.bos_token special_tokens.unk_token": Differs("the tokenizer keeps its own"),
+        "special_tokens.eos_token tokens.eos_token": To("model.eos_token"),
+        "special_tokens.pad_token tokens.pad_token": To("model.pad_token"),
+        "*tokens.bos_token *tokens.unk_token": Differs("the tokenizer keeps its own"),
         "tokenizer_use_mistral_common": Differs("the tokenizer is transformers', and not mistral-common's"),
         "unfrozen_parameters": Into("model.freeze", how="It names what is not trained."),
         "base_model_config cls_model_config": Lacks("config from another source, but model.overrides"),
         "added_tokens_overrides fix_untrained_tokens shrink_embeddings": Lacks("such change to the vocabulary"),
-        "reinit_weights": Lacks("new start for a named model, but model.config", (False,)),
+        "reinit_weights": Into("model.config"),
         "processor_type": Lacks(trainer.IMAGES),
         "load_in_4bit load_in_8bit gptq quantize_moe_experts use_onebitllms": Lacks(trainer.QUANTIZATION, (False,)),
         "model_quantization_config peft.loftq_config": Lacks(trainer.QUANTIZATION),
@@ -198,6 +201,10 @@ def _translate(run: Translation) -> None:
     if "learning_rate" not in run and "optimizer.lr" not in run.overrides:
         run.refuse("learning_rate", "this key is required")
     trainer.translate_optimizer(run, "optimizer")
+    if run.get("optimizer") == "muon":
+        if "adam_beta1" not in run or "adam_beta2" not in run:
+            run.set("optimizer.betas", [0.95, 0.95])
+        run.differs("optimizer", "this is axolotl's Muon for one device. Its sharded one is another implementation")
     trainer.translate_lora_plus(run)
     _translate_schedule(run)
     trainer.translate_precision(run)
@@ -205,6 +212,7 @@ def _translate(run: Translation) -> None:
 
 
 def _translate_model(run: Translation) -> None:
+    trainer.translate_random_weights(run, "reinit_weights")
     sources = ("tokens", "special_tokens.additional_special_tokens")
     if tokens := [token for key in sources for token in run.names(key)]:
         run.set("model.new_tokens", tokens, *sources)
@@ -279,16 +287,20 @@ def _translate_dataset(run: Translation, is_pretraining: bool, entry: Translatio
     family, _, layout = kind.partition(".")
     if is_pretraining or kind == "completion":
         entry.set("dataset.text", f"{{{entry.get('field') or entry.get('text_column') or 'text'}}}", "type", "field")
-    elif kind == "alpaca":
+    elif kind in _ALPACA_TEMPLATES:
         entry.set("dataset.format", "alpaca", "type")
-        entry.set("dataset.chat_template", "alpaca", "type")
+        if template := _ALPACA_TEMPLATES[kind]:
+            entry.set("dataset.chat_template", template, "type")
+        else:
+            trainer.use_own_template(entry, "type")
+        entry.differs("type", trainer.ALPACA_DIFFERS)
     elif kind in _CHAT_TYPES or kind == "bradley_terry.chat_template":
         _translate_chat(run, entry)
         if family == "bradley_terry":
             entry.set("dataset.prompt", "{input}", "type")
-    elif family in ("chatml", "llama3") and layout in _PAIR_COLUMNS:
-        for key, template in _PAIR_COLUMNS[layout].items() if run.method != "kto" else ():
-            entry.set(f"dataset.{key}", template, "type")
+    elif family in ("chatml", "llama3") and layout in _PAIR_LAYOUTS:
+        if column := {"intel": "question", "icr": "input"}.get(layout):
+            entry.set("dataset.prompt", f"{{{column}}}", "type")
         if family == "chatml":
             entry.set("dataset.chat_template", "chatml", "type")
         else:
@@ -334,7 +346,9 @@ def _translate_batch(run: Translation) -> None:
     if "dp_shard_size" in run:
         in_file = run.count("dp_shard_size") * (run.count("dp_replicate_size") or 1) * per_replica
     generations = run.count("trl.num_generations") if run.method == "grpo" else 1
-    trainer.translate_batch(run, "micro_batch_size", trainer.data_parallel_ranks(run, in_file, per_replica), generations)
+    trainer.translate_batch(
+        run, "micro_batch_size", trainer.data_parallel_ranks(run, in_file, per_replica), generations
+    )
 
 
 def _translate_schedule(run: Translation) -> None:
@@ -349,8 +363,10 @@ def _translate_schedule(run: Translation) -> None:
 
 def _translate_reports(run: Translation) -> None:
     trainer.translate_intervals(run)
-    if "evals_per_epoch" in run and run.number("evals_per_epoch"):
-        run.set("step_scheduler.val_every_steps", "epoch", "evals_per_epoch")
+    if run.number("saves_per_epoch") and "checkpoint.enabled" not in run.ours:
+        trainer.each_epoch(run, "step_scheduler.ckpt_every_steps", "saves_per_epoch")
+    if run.number("evals_per_epoch"):
+        trainer.each_epoch(run, "step_scheduler.val_every_steps", "evals_per_epoch")
         if run.number("evals_per_epoch") > 1 and "early_stopping_patience" in run:
             run.differs("early_stopping_patience", "validation runs once in an epoch, so this counts epochs")
     for name in ("entity", "name", "mode") if "wandb_project" in run else ():

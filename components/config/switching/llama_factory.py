@@ -47,7 +47,7 @@ TABLE = Table(
         "moe_aux_loss_coef": Into("model.overrides"),
         "quantization_bit ref_model_quantization_bit kt_weight_path": Lacks(trainer.QUANTIZATION),
         "rope_scaling shift_attn mixture_of_depths use_llama_pro": Lacks("such change to a model"),
-        "train_from_scratch": Lacks("new start for a named model, but model.config", (False,)),
+        "train_from_scratch": Into("model.config"),
         "new_special_tokens_config": Lacks("tokens that start from a description"),
         "freeze_language_model": Lacks(trainer.IMAGES, (False,)),
         "export_dir infer_backend": Lacks("such key in a run, but `meshtune export` and `meshtune generate`"),
@@ -141,9 +141,6 @@ def _translate(run: Translation) -> None:
     trainer.translate_batch(run, "per_device_train_batch_size", ranks)
     trainer.translate_length(run, "num_train_epochs")
     trainer.translate_optimizer(run, "optim")
-    if run.switch("use_muon"):
-        use_muon(run, "use_muon")
-        run.ours.pop("param_groups", None)  # Its Muon decays every weight.
     trainer.translate_lora_plus(run)
     trainer.translate_schedule(run, "lr_scheduler_type")
     if run.switch("pure_bf16"):
@@ -168,17 +165,13 @@ def translate_preference(run: Translation) -> None:
         run.lack("pref_ftx", f"added cross-entropy for {run.method}", 0)
 
 
-def use_muon(run: Translation, key: str) -> None:
-    run.set("optimizer._target_", "torch.optim.Muon", key)
-    run.set("optimizer.adjust_lr_fn", "match_rms_adamw", key)
-
-
 def translate_targets(run: Translation, key: str) -> None:
     targets = run.names(key)
     run.set("peft.target_modules", "all-linear" if targets == ["all"] else targets, key)
 
 
 def _translate_model(run: Translation) -> None:
+    trainer.translate_random_weights(run, "train_from_scratch")
     if tokens := [*run.names("add_tokens"), *run.names("add_special_tokens")]:
         run.set("model.new_tokens", tokens, "add_tokens", "add_special_tokens")
     if coefficient := run.number("moe_aux_loss_coef"):
@@ -191,7 +184,9 @@ def _translate_model(run: Translation) -> None:
             run.set("peft.modules_to_save", saved, "additional_target")
     if adapters := run.names("adapter_name_or_path"):
         if len(adapters) > 1:
-            run.refuse("adapter_name_or_path", "meshtune starts from one adapter. Merge the others with `meshtune export`")
+            run.refuse(
+                "adapter_name_or_path", "meshtune starts from one adapter. Merge the others with `meshtune export`"
+            )
         trainer.continue_adapter(run, "adapter_name_or_path", adapters[0])
         if run.method in ("dpo", "kto") and "ref_model" not in run:  # LLaMA-Factory turns the adapter off for it.
             run.set("method.reference", run.ours["model.base_model"], "adapter_name_or_path")
@@ -212,6 +207,8 @@ def _translate_data(run: Translation) -> None:
         return
     if run.get("template") in ("chatml", "alpaca", "empty"):
         run.set("dataset.chat_template", run.get("template").replace("empty", "none"), "template")
+        if run.get("template") == "alpaca":
+            run.differs("template", trainer.ALPACA_DIFFERS)
     elif run.get("template") in ("default", "vicuna", "fewshot"):
         run.lack("template", f"chat template called {run.get('template')}", "chatml")
     elif "template" in run:

@@ -88,7 +88,7 @@ def _translate(run: Translation) -> None:
     trainer.translate_length(run, "num_train_epochs")
     run.set("optimizer.lr", run.number("learning_rate"), "learning_rate")
     if run.choice("optim_config.name", {"muon": True}):
-        llama_factory.use_muon(run, "optim_config.name")
+        trainer.use_muon(run, "optim_config.name")
     run.set("lr_scheduler.lr_decay_style", "constant")
 
 

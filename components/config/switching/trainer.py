@@ -10,9 +10,15 @@ BATCH, NO_LIMIT = "step_scheduler.global_batch_size", 2**17
 PER_DEVICE = "It is the batch of one device, times the accumulation steps, times the ranks."
 QUANTIZATION = "quantized base weights (QLoRA)"
 IMAGES = "training on images, video or audio"
+ALPACA_DIFFERS = (
+    "Alpaca's opening sentence is left out, and an input follows its instruction after a blank line, with no heading"
+)
 _EXACT_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "adamw_32bit", "paged_adamw_32bit")
 _ROUNDED_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit", "adamw_torch_4bit")
-_OPTIMIZERS = {**dict.fromkeys((*_EXACT_ADAMW, *_ROUNDED_ADAMW), "torch.optim.AdamW"), "sgd": "torch.optim.SGD"}
+_OPTIMIZERS = {
+    **dict.fromkeys((*_EXACT_ADAMW, *_ROUNDED_ADAMW), "torch.optim.AdamW"),
+    **{"sgd": "torch.optim.SGD", "muon": "torch.optim.Muon"},
+}
 _SCHEDULES = {
     **{name: name for name in ("linear", "cosine", "constant")},
     **{"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"},
@@ -136,7 +142,8 @@ def translate_length(run: Translation, epochs: str) -> None:
 def translate_optimizer(run: Translation, key: str) -> None:
     run.set("optimizer.lr", run.number("learning_rate"), "learning_rate")
     target = run.choice(key, _OPTIMIZERS)
-    run.set("optimizer._target_", target, key)
+    if target != "torch.optim.Muon":
+        run.set("optimizer._target_", target, key)
     if run.get(key) in _ROUNDED_ADAMW:
         run.differs(key, f"AdamW keeps its state in fp32, which takes more memory than {run.get(key)} and rounds less")
     if target != "torch.optim.SGD" and ("adam_beta1" in run or "adam_beta2" in run):
@@ -145,8 +152,16 @@ def translate_optimizer(run: Translation, key: str) -> None:
         run.set("optimizer.eps", run.number("adam_epsilon"), "adam_epsilon")
     run.set("optimizer.weight_decay", run.number("weight_decay"), "weight_decay")
     saved = " ".join(run.ours.get("peft.modules_to_save", ()))
-    if run.ours["optimizer.weight_decay"] and (not run.has_adapter or "norm" in saved):
+    if target == "torch.optim.Muon" or run.switch("use_muon"):
+        use_muon(run, "use_muon" if "use_muon" in run else key)  # Theirs decay every weight.
+    elif run.ours["optimizer.weight_decay"] and (not run.has_adapter or "norm" in saved):
         run.set("param_groups", [{"match": _NOT_DECAYED, "weight_decay": 0}], "weight_decay")
+
+
+def use_muon(run: Translation, key: str) -> None:
+    """The tools scale its updates to the size of AdamW's, which is not torch's default."""
+    run.set("optimizer._target_", "torch.optim.Muon", key)
+    run.set("optimizer.adjust_lr_fn", "match_rms_adamw", key)
 
 
 def translate_lora_plus(run: Translation) -> None:
@@ -204,7 +219,15 @@ def translate_intervals(run: Translation) -> None:
 def _set_interval(run: Translation, ours: str, strategy: object, *sources: str) -> None:
     """An interval below 1 is a share of the run, for which the nearest that we have is an epoch."""
     steps = run.number(sources[1])
-    run.set(ours, steps if strategy != "epoch" and (steps or 0) >= 1 else "epoch", *sources)
+    if strategy != "epoch" and (steps or 0) >= 1:
+        run.set(ours, steps, *sources)
+    else:
+        each_epoch(run, ours, *sources)
+
+
+def each_epoch(run: Translation, ours: str, *sources: str) -> None:
+    if not run.final("dataset.streaming"):  # A stream has no epochs.
+        run.set(ours, "epoch", *sources)
 
 
 def translate_trackers(run: Translation) -> None:
@@ -241,6 +264,12 @@ def continue_adapter(run: Translation, key: str, folder: str) -> None:
         run.differs(key, "the rank, alpha and targets are this adapter's, and the dropout is the file's")
     if run.ours.pop("model.revision", "main") != "main":
         run.refuse(key, "an adapter's base model has the revision that the adapter names. Remove the file's")
+
+
+def translate_random_weights(run: Translation, key: str) -> None:
+    if run.switch(key) and (name := run.ours.pop("model.pretrained_model_name_or_path", None)):
+        run.set("model.config", name, key)
+        run.set("model.tokenizer", run.ours.get("model.tokenizer", name), key)
 
 
 def use_own_template(run: Translation, key: str) -> None:

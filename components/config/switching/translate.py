@@ -37,8 +37,12 @@ def translate(
     overrides = resolve_scalars({key: parse_value(key, text) for key, text in ours}, validation.keeps_spelling)
     if isinstance(method := overrides.get("method"), dict) and "name" in method:
         overrides["method.name"] = method["name"]
-    run = Translation(tool.table, theirs, Account(written, overrides), file, overrides, _slurm_ranks(overrides) or ranks)
+    run = Translation(
+        tool.table, theirs, Account(written, overrides), file, overrides, _slurm_ranks(overrides) or ranks
+    )
     tool.translate(run)
+    if run.has_adapter:
+        run.set("peft.train_unseen_tokens", False)  # The tools train the adapter alone.
     run.list_the_rest()
     result = _nested(run)
     run.account.settle(f"{file.name} is {'an' if tool.name[0] == 'a' else 'a'} {tool.name} config", tool.name)
@@ -55,7 +59,7 @@ def _slurm_ranks(overrides: dict[str, Any]) -> int | None:
 
 
 def _nested(run: Translation) -> dict[str, Any]:
-    keys: dict[str, Any] = {"peft": {}} if run.has_adapter else {}
+    keys: dict[str, Any] = {}
     for key, value in run.ours.items():
         set_key(keys, key, value)
     if len(run.datasets) > 1 and trainer.has_own_data(run):

@@ -92,6 +92,8 @@ class Translation:
 
     def set(self, key: str, value: Any, *sources: str) -> None:
         """Set our key, which follows from the tool's `sources`, or from their defaults."""
+        if key in self.ours:  # A default that a later step replaces was never in force.
+            self.account.defaults = [line for line in self.account.defaults if not line.startswith(f"{key}=")]
         self.ours[key] = value
         written = ", ".join(self.prefix + source for source in sources if source in self)
         if key in self.overrides:
@@ -161,5 +163,3 @@ def dotted(keys: dict[Any, Any], table: Table, prefix: str = "") -> Iterator[tup
             yield from dotted(value, table, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
-
-
