@@ -2,8 +2,8 @@
 
     python benchmarks/other_tools.py CHECKOUT [--verbose]
 
-Each file is read a second time here, with PyYAML and with the defaults in the checkout's own source. That reading shares
-no code with meshtune's tables. The exit code is 1 if the two disagree on any file.
+Each file is read a second time here, with PyYAML and with the defaults in the checkout's own source. That reading
+shares no code with meshtune's tables. The exit code is 1 if the two disagree on any file.
 """
 
 import argparse
@@ -43,7 +43,7 @@ LEFT_OUT = {
     ),
     QUANTIZED: (
         r"^(load_in_[48]bit|gptq|fp8|use_onebitllms): true|^(quantization_bit|model_quantization_config): \w"
-        r"|^(qat|kt_weight_path):|^quant_config:\n|^ *loftq_config:"
+        r"|^(qat|kt_weight_path):|^quant_config:\n|^ *loftq_config:|quant_method: fp8"
         r"|^(base_model|model_name_or_path): .*(?i:awq|gptq|aqlm|fp4|fp8|nf4)"
     ),
     "Expert parallelism": r"^ *(expert_(model_)?parallel_size|ep_size): ([2-9]|\d\d)",

@@ -12,7 +12,9 @@ _OTHER_NAMES = {
     **dict.fromkeys(("model.dtype", "model.torch_dtype", "dtype", "torch_dtype"), "precision"),
     **dict.fromkeys(("optimizer.name", "optimizer.type"), "optimizer._target_"),
     **dict.fromkeys(("lr_scheduler.name", "lr_scheduler.type"), "lr_scheduler.lr_decay_style"),
-    **{"peft.rank": "peft.dim", "lora": "peft", "epochs": "step_scheduler.num_epochs"},
+    "peft.rank": "peft.dim",
+    "lora": "peft",
+    "epochs": "step_scheduler.num_epochs",
 }
 _PREFIXES = ("lr_", "pp_", "use_", "max_", "num_")
 

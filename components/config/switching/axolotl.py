@@ -46,8 +46,8 @@ TABLE = Table(
         "model_quantization_config peft.loftq_config": Lacks(trainer.QUANTIZATION),
         "qat": Lacks("quantization-aware training"),
         "model_type type_of_model tokenizer_type tokenizer_use_fast tokenizer_legacy is_*_derived_model": Unused(),
-        "resize_token_embeddings_to_32x mean_resizing_embeddings freeze_mm_modules base_model_ignore_patterns": Unused(),
-        "bnb_config_kwargs gptq_* model_quantization_config_kwargs quantization num_labels": Unused(),
+        "resize_token_embeddings_to_32x mean_resizing_embeddings freeze_mm_modules": Unused(),
+        "base_model_ignore_patterns bnb_config_kwargs gptq_* model_quantization_config_kwargs quantization num_labels": Unused(),
         # The adapter.
         "adapter": Into("peft", how="With that section, an adapter is trained."),
         "lora_model_dir": Into("model.pretrained_model_name_or_path"),
@@ -83,6 +83,7 @@ TABLE = Table(
         "dataset_exact_deduplication": Differs("rows that repeat are kept"),
         "max_prompt_len eval_sequence_len": Differs("dataset.max_length is the only limit on length"),
         "min_sample_len": Lacks("least length for a sample"),
+        "s2_attention": Lacks("shifted sparse attention", (False,)),
         "use_pose": Lacks("skipping of positions", (False,)),
         "dataset_shard_num": Lacks("shards of a dataset, but dataset.limit"),
         "dataset_prepared_path dataset_processes dataset_keep_in_memory skip_prepare_dataset shuffle_*": Unused(),

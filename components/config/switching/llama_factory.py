@@ -52,8 +52,8 @@ TABLE = Table(
         "freeze_language_model": Lacks(trainer.IMAGES, (False,)),
         "export_dir infer_backend": Lacks("such key in a run, but `meshtune export` and `meshtune generate`"),
         "resize_vocab use_fast_tokenizer cache_dir *_hub_token flash_attn use_unsloth* enable_liger_kernel": Unused(),
-        "use_v1_kernels use_kt kt_* use_reentrant_gc upcast_* quantization_* double_quantization": Unused(),
-        "image_* video_* audio_* media_dir freeze_vision_tower freeze_multi_modal_projector print_param_status": Unused(),
+        "use_v1_kernels use_kt kt_* use_reentrant_gc upcast_* quantization_* double_quantization print_*": Unused(),
+        "image_* video_* audio_* media_dir freeze_vision_tower freeze_multi_modal_projector": Unused(),
         # The adapter.
         "finetuning_type": Into("peft", "lora", how="With that section, an adapter is trained."),
         "adapter_name_or_path": Into("model.pretrained_model_name_or_path"),
@@ -275,7 +275,7 @@ def _translate_entry(entry: Translation, index: Path, is_text: bool) -> None:
     column("kto_tag", "label", usual=("label",))
     column("messages", "messages", usual=("messages", "conversations"))
     prompt, query, reply = (entry.get(f"columns.{key}") for key in ("prompt", "query", "response"))
-    is_alpaca = (prompt or "instruction", query or "input", reply or "output") == ("instruction", "input", "output")
+    is_alpaca = (prompt, query, reply) in ((None, None, None), ("instruction", "input", "output"))
     if not is_alpaca:
         asked = "\n".join(f"{{{name}}}" for name in (prompt or "instruction", query) if name)
         entry.set("dataset.prompt", asked, "columns.prompt", "columns.query")

@@ -48,7 +48,8 @@ TABLE = Table(
         "dist_config.ep_size": Lacks("expert parallelism", (1,)),
         "dist_config.dcp_path": Lacks("reader for this tool's checkpoints"),
         "dist_config.config_file": trainer.ARGUMENTS["deepspeed"],
-        "dist_config.* kernel_config init_config flash_attn cp_mode mp_* dist_timeout batching_workers": Unused(),
+        "dist_config.name dist_config.ep_dispatcher dist_config.reshard_* dist_config.offload_*": Unused(),
+        "kernel_config init_config flash_attn cp_mode mp_* dist_timeout batching_workers": Unused(),
         "save_epochs save_ckpt_as_hf sample_backend max_new_tokens": Unused(),
     },
 )

@@ -17,11 +17,13 @@ _EXACT_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "adamw_3
 _ROUNDED_ADAMW = ("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit", "adamw_torch_4bit")
 _OPTIMIZERS = {
     **dict.fromkeys((*_EXACT_ADAMW, *_ROUNDED_ADAMW), "torch.optim.AdamW"),
-    **{"sgd": "torch.optim.SGD", "muon": "torch.optim.Muon"},
+    "sgd": "torch.optim.SGD",
+    "muon": "torch.optim.Muon",
 }
 _SCHEDULES = {
     **{name: name for name in ("linear", "cosine", "constant")},
-    **{"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"},
+    "constant_with_warmup": "constant",
+    "cosine_with_min_lr": "cosine",
 }
 _NOT_DECAYED = r"(?i)bias|norm|\.ln_"
 
@@ -58,13 +60,14 @@ ARGUMENTS: dict[str, Rule] = COMMON | {
     "greater_is_better": Lacks("best step by the highest loss"),
     "neftune_noise_alpha": Lacks("NEFTune noise"),
     "label_smoothing_factor": Lacks("label smoothing of the cross-entropy", (0,)),
+    "accelerator_config.split_batches": Lacks("batch size that counts for all devices, but " + BATCH, (False,)),
     "fp8": Lacks("FP8 training", (False,)),
     "deepspeed": Differs("this file is not read. FSDP2 shards the model, and offloads nothing to the CPU"),
     "group_by_length": Differs("batches are drawn at random, since there is no padding to save"),
     "dataloader_drop_last": Differs("a short last batch is trained like any other"),
     "push_to_hub hub_model_id": Differs("nothing is uploaded. `meshtune export --push-to-hub` does that"),
     "fsdp fsdp_* ddp_* dataloader_* gradient_checkpointing_kwargs activation_offloading torch_compile_* tf32": Unused(),
-    "remove_unused_columns save_only_model save_safetensors hub_* local_rank debug accelerator_config": Unused(),
+    "remove_unused_columns save_only_model save_safetensors hub_* local_rank debug accelerator_config.*": Unused(),
     "torch_empty_cache_steps dataset_num_proc attn_implementation low_cpu_mem_usage pad_to_multiple_of fp8_*": Unused(),
     "precompute_ref_* trackio_* include_tokens_per_second": Unused(),
 }
@@ -120,13 +123,14 @@ def data_parallel_ranks(run: Translation, in_file: int | None = None, per_replic
 def translate_batch(run: Translation, per_device: str, ranks: int, samples_per_row: int = 1) -> None:
     size, steps = run.count(per_device), run.count("gradient_accumulation_steps")
     rows, left_over = divmod(size * steps * ranks, samples_per_row)
-    sum_ = f"{size} per device x {steps} accumulation step(s) x {ranks} rank(s)"
+    product = f"{per_device} {size} x gradient_accumulation_steps {steps} x {ranks} rank(s)"
     if left_over and BATCH not in run.overrides:
-        run.refuse(per_device, f"{sum_} is no multiple of num_generations. Set num_processes, or {BATCH}")
+        run.refuse(per_device, f"{product} is no multiple of num_generations. Set num_processes, or {BATCH}")
     run.ours[BATCH] = rows
+    run.mentioned.update((per_device, "gradient_accumulation_steps"))
     if BATCH not in run.overrides:
         per_row = f" / {samples_per_row} generations" if samples_per_row > 1 else ""
-        run.account.changes.append(f"{sum_}{per_row} -> {BATCH}: {rows}")
+        run.account.changes.append(f"{product}{per_row} -> {BATCH}: {rows}")
 
 
 def translate_length(run: Translation, epochs: str) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +36,7 @@ class Translation:
     """By dotted key. Those of `dataset` go to each of `datasets`."""
     datasets: list[dict[str, Any]] = field(default_factory=list)
     taken: set[str] = field(default_factory=set)
+    mentioned: set[str] = field(default_factory=set)
 
     def __contains__(self, key: str) -> bool:
         return self.theirs.get(key) is not None
@@ -95,6 +96,7 @@ class Translation:
         if key in self.ours:  # A default that a later step replaces was never in force.
             self.account.defaults = [line for line in self.account.defaults if not line.startswith(f"{key}=")]
         self.ours[key] = value
+        self.mentioned.update(sources)
         written = ", ".join(self.prefix + source for source in sources if source in self)
         if key in self.overrides:
             self.account.changes += [f"{written} gives way to {key}"] if written else []
@@ -107,6 +109,7 @@ class Translation:
         return self.overrides.get(key, self.ours.get(key))
 
     def differs(self, key: str, how: str) -> None:
+        self.mentioned.add(key)
         self.account.differences.append(f"{self.prefix}{key}: {how}.")
 
     def refuse(self, key: str, why: str) -> None:
@@ -131,7 +134,6 @@ class Translation:
                 case Lacks(feature, harmless) if value not in harmless:
                     self.lack(key, feature, harmless[0])
                 case Differs(how, harmless) if value not in harmless:
-                    self.taken.add(key)
                     self.differs(key, how)
 
     def _uses(self, rule: To) -> bool:
@@ -139,13 +141,17 @@ class Translation:
         return is_for_method and (self.has_adapter or not rule.ours.startswith("peft."))
 
     def list_the_rest(self) -> None:
-        self.account.skipped += [self.prefix + key for key in self.theirs if key in self and key not in self.taken]
+        rest = [key for key in self.theirs if key in self and key not in self.mentioned]
+        self.account.skipped += [self.prefix + key for key in rest if key not in self.taken]
+        if read := [self.prefix + key for key in rest if key in self.taken]:
+            self.account.changes.append(f"Also read: {', '.join(read)}")
 
     def dataset(self, name: str, keys: Any, table: Table, step: Callable[["Translation"], None]) -> dict[str, Any]:
         """One entry of a list of datasets, which has a table of its own."""
         if not isinstance(keys, dict):
             raise UserError(f"{name}: should be a section with keys, but got {keys!r:.200}.")
-        entry = replace(self, table=table, theirs=dict(dotted(keys, table)), prefix=f"{name}.", ours={}, taken=set())
+        theirs, shared = dict(dotted(keys, table)), (self.account, self.file, self.overrides, self.ranks)
+        entry = Translation(table, theirs, *shared, prefix=f"{name}.", method=self.method)
         entry.apply_table()
         step(entry)
         entry.list_the_rest()
