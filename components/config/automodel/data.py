@@ -104,6 +104,11 @@ def _translate_tokenizer(data: Keys, root: Keys) -> None:
             tokenizer.differs("pretrained_model_name_or_path", "validation uses the training data's tokenizer")
     if tokenizer.take("trust_remote_code"):
         model.put("trust_remote_code", True, tokenizer.name("trust_remote_code"))
+    for key in ("eos_token", "pad_token"):
+        if data.path == "dataset":
+            tokenizer.move(key, key, into=model)
+        elif tokenizer.take(key, model.get(key)) != model.get(key):
+            tokenizer.differs(key, "validation uses the training data's tokenizer")
     tokenizer.lack("truncation_side", "cutting from the left", harmless=["right"])
     tokenizer.skip("_target_", "use_fast", "padding_side", "cache_dir", "force_hf")
     tokenizer.refuse_the_rest()

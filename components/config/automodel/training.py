@@ -2,6 +2,7 @@
 
 from meshtune.components.config.automodel.dialect import PACKAGE, SECRETS
 from meshtune.components.config.automodel.keys import Keys
+from meshtune.components.config.schema import WEIGHT_DECAYS
 from meshtune.components.config.section import Section
 from meshtune.components.config.slurm import SlurmConfig
 from meshtune.components.config.trackers import MlflowConfig, WandbConfig
@@ -24,6 +25,7 @@ def translate_training(root: Keys) -> None:
     _translate_loss(root.take_section("loss_fn"))
     _translate_optimizer(root.section("optimizer"))
     _translate_schedule(root)
+    _translate_groups(root)
     _translate_checkpoint(root)
     clipping = root.section("clip_grad_norm")
     if not clipping.is_overridden("max_norm"):
@@ -91,6 +93,26 @@ def _translate_schedule(root: Keys) -> None:
         if key in schedule and not optimizer.is_overridden(argument):
             optimizer.take(argument)
         schedule.move(key, argument, into=optimizer)
+
+
+def _translate_groups(root: Keys) -> None:
+    """Automodel's groups have multiples of the optimizer's values, which the schedule has settled by now."""
+    optimizer, key = root.section("optimizer"), "param_group_overrides"
+    entries, groups = optimizer.take(key, []), []
+    for index, values in enumerate(entries if isinstance(entries, list) else [entries]):
+        entry = Keys(values, optimizer.name(f"{key}.{index}"), root.account)
+        group = {"match": entry.take("pattern")}
+        usual_decay = WEIGHT_DECAYS.get(str(optimizer.get("_target_", "torch.optim.AdamW")))
+        for name, ours, usual in (("lr_mult", "lr", None), ("wd_mult", "weight_decay", usual_decay)):
+            factor, base = entry.take(name, 1), optimizer.get(ours, usual)
+            if not all(isinstance(number, int | float) for number in (factor, base)):
+                entry.refuse(name, f"needs a number here, and one in optimizer.{ours}")
+            elif factor != 1:
+                group[ours] = float(f"{factor * base:.12g}")
+        entry.refuse_the_rest()
+        groups.append(group)
+    if groups:
+        root.put("param_groups", groups, optimizer.name(key))
 
 
 def _translate_checkpoint(root: Keys) -> None:

@@ -46,8 +46,8 @@ TABLE = Table(
         "model_quantization_config peft.loftq_config": Lacks(trainer.QUANTIZATION),
         "qat": Lacks("quantization-aware training"),
         "model_type type_of_model tokenizer_type tokenizer_use_fast tokenizer_legacy is_*_derived_model": Unused(),
-        "resize_token_embeddings_to_32x mean_resizing_embeddings freeze_mm_modules": Unused(),
-        "base_model_ignore_patterns bnb_config_kwargs gptq_* model_quantization_config_kwargs quantization num_labels": Unused(),
+        "resize_token_embeddings_to_32x mean_resizing_embeddings freeze_mm_modules num_labels": Unused(),
+        "base_model_ignore_patterns bnb_config_kwargs gptq_* model_quantization_config_kwargs quantization": Unused(),
         # The adapter.
         "adapter": Into("peft", how="With that section, an adapter is trained."),
         "lora_model_dir": Into("model.pretrained_model_name_or_path"),

@@ -331,3 +331,14 @@ def test_a_file_trains_as_the_reference_does(tmp_path, manager, target, rows, ra
     expected = reference.train(reference.load(model), [samples[:4], samples[4:]])
     losses = [json.loads(line)["loss"] for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
     assert losses == pytest.approx(expected.losses, rel=1e-5)
+
+
+def test_groups_and_a_tokenizers_tokens_become_ours(load):
+    text = dataset("squad.make_squad_dataset", tokenizer={"eos_token": "<e>"}) + (
+        "optimizer: {_target_: torch.optim.AdamW, lr: 1,\n"
+        "  param_group_overrides: [{pattern: router, lr_mult: 0.1}, {pattern: norm, wd_mult: 2}]}\n"
+        "lr_scheduler: {max_lr: 0.5}\n"
+    )
+    config = load(text=text)
+    groups = {group.match: group.arguments for group in config.param_groups}
+    assert groups == {"router": {"lr": 0.05}, "norm": {"weight_decay": 0.02}} and config.model.eos_token == "<e>"
