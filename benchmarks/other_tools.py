@@ -160,7 +160,7 @@ def reading_of(config: Config) -> Reading:
         config.method.name,
         steps.global_batch_size,
         config.optimizer.lr,
-        config.optimizer.arguments["weight_decay"],
+        config.optimizer.weight_decay or 0,
         schedule.lr_decay_style,
         float(schedule.lr_warmup_ratio or schedule.lr_warmup_steps),
         None if config.method.name == "grpo" else config.datasets[0].max_length,
