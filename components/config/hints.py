@@ -1,7 +1,7 @@
 """What to say of an unknown key. A guess is made only where it is safe, since a wrong one is worse than none."""
 
 import difflib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from meshtune.components.config.switching import axolotl
 from meshtune.components.config.switching.rules import Differs, Lacks, Rule, To, Unused
@@ -12,6 +12,8 @@ _OTHER_NAMES = {
     **dict.fromkeys(("model.dtype", "model.torch_dtype", "dtype", "torch_dtype"), "precision"),
     **dict.fromkeys(("optimizer.name", "optimizer.type"), "optimizer._target_"),
     **dict.fromkeys(("lr_scheduler.name", "lr_scheduler.type"), "lr_scheduler.lr_decay_style"),
+    "optimizer.epsilon": "optimizer.eps",
+    "generation.max_length": "generation.max_new_tokens",
     "peft.rank": "peft.dim",
     "lora": "peft",
     "epochs": "step_scheduler.num_epochs",
@@ -27,11 +29,14 @@ def hint(key: str, siblings: Collection[str], all_keys: Collection[str]) -> str:
     # A plain word such as `name` or `path` means something else in each section.
     is_specific = not parent or "_" in name or name in ("lr", "seed", "precision")
     elsewhere = [other for other in all_keys if is_specific and not other.startswith("validation_dataset.")]
-    if len(moved := {other for other in elsewhere if other.rpartition(".")[2] == name}) == 1:
+    moved = {other for other in elsewhere if other.rpartition(".")[2] == name}
+    rules = _rules(parent, name)
+    # At the top, or with an equal in its own section, it is likelier another tool's key than a misplaced one of ours.
+    if len(moved) == 1 and not (rules and (not parent or _is_in(parent, rules[0][1]))):
         return f"Did you mean '{moved.pop()}'?"
-    for tool, rule in _rules(parent, name):
+    for tool, rule in rules:
         match rule:
-            case To(ours):
+            case To(ours) if ours:
                 if parent == "validation_dataset" and ours.startswith("dataset."):
                     ours = f"validation_{ours}"
                 return f"That is {tool}'s name. Did you mean '{ours}'? {getattr(rule, 'how', '')}".rstrip()
@@ -48,16 +53,19 @@ def hint(key: str, siblings: Collection[str], all_keys: Collection[str]) -> str:
     return f"Choose from: {', '.join(sorted(siblings))}."
 
 
-def _rules(parent: str, name: str) -> Iterator[tuple[str, Rule]]:
+def _rules(parent: str, name: str) -> list[tuple[str, Rule]]:
     """What the tools' tables say of a key of that name. Those that we have a key for come first."""
-    found = []
+    found: list[tuple[str, Rule]] = []
     for tool, table in [*((tool.name, tool.table) for tool in reversed(TOOLS)), ("axolotl", axolotl.DATASET)]:
         for key, rule in table.items():
-            is_in_section = isinstance(rule, To) and rule.ours.partition(".")[0] == parent.partition(".")[0]
-            is_nested = "." in key or table is axolotl.DATASET
-            if key.rpartition(".")[2] == name and (is_in_section or "_" in name or not is_nested):
-                found.append((not is_in_section, not isinstance(rule, To), is_nested, len(found), tool, rule))
-    return ((tool, rule) for *_, tool, rule in sorted(found))
+            is_same = key == name and not parent and table is not axolotl.DATASET
+            if key.rpartition(".")[2] == name and (is_same or "_" in name or _is_in(parent, rule)):
+                found.append((tool, rule))
+    return sorted(found, key=lambda entry: (not _is_in(parent, entry[1]), not isinstance(entry[1], To)))
+
+
+def _is_in(parent: str, rule: Rule) -> bool:
+    return isinstance(rule, To) and rule.ours.startswith(f"{parent.partition('.')[0]}.")
 
 
 def _is_slip(typed: str, name: str) -> bool:

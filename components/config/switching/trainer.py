@@ -37,7 +37,7 @@ COMMON: dict[str, Rule] = {
     "max_steps": Into("step_scheduler.max_steps"),
     "max_grad_norm": Into("clip_grad_norm.max_norm", 1.0),
     "save_steps": Into("step_scheduler.ckpt_every_steps"),
-    "logging_* full_determinism": Unused(),
+    "logging_steps logging_* full_determinism": Unused(),
 }
 ARGUMENTS: dict[str, Rule] = COMMON | {
     "gradient_accumulation_steps": Into(BATCH, 1, how=PER_DEVICE),

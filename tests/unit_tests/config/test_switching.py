@@ -209,7 +209,7 @@ def test_no_value_of_any_key_gives_a_traceback(caplog):
 
 
 def test_every_table_names_keys_that_exist():
-    known = {*validation._all_keys(Config), "optimizer.betas", "optimizer.eps"}
+    known = {*validation._all_keys(Config), "optimizer.betas", "optimizer.eps", ""}
     known |= {f"optimizer.{name}" for name in ("momentum", "nesterov", "ns_steps")}
     assert not {rule.ours for tool in TOOLS for rule in tool.table.values() if isinstance(rule, To)} - known
 
@@ -253,6 +253,8 @@ def test_llama_factorys_names_are_looked_up_above_the_file(write, tmp_path, monk
         ("optimizer.learning_rate", "Did you mean 'optimizer.lr'?"),
         ("gradient_accumulation_steps", f"'{BATCH}'? It is the batch of one device, times the accumulation steps"),
         ("step_scheduler.batch_size", f"'{BATCH}'?"),
+        ("base_model", "Did you mean 'model.pretrained_model_name_or_path'?"),
+        ("wandb.run_name", "Did you mean 'wandb.name'?"),
         ("peft.r", "Did you mean 'peft.dim'?"),
         ("peft.lora_alpha", "Did you mean 'peft.alpha'?"),
         ("model_name_or_path", "Did you mean 'model.pretrained_model_name_or_path'?"),
