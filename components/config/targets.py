@@ -112,7 +112,7 @@ def _check_arguments(target: Any, config: OptimizerConfig, keys: Iterable[str], 
         for key in keys:
             if key not in known:
                 own = "_target_" if section == "optimizer" else "match"
-                hint = key_hint(f"{section}.{key}", [*known, own]).replace(f"'{section}.", "'")
+                hint = key_hint(f"optimizer.{key}", [*known, own]).replace("'optimizer.", "'")
                 raise UserError(f"{section}.{key}: {config.target} has no such argument. {hint}")
 
 

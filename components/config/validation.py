@@ -143,8 +143,8 @@ def _describe(key: str, findings: list[ErrorDetails]) -> str:
 
 
 def _nearest_key(key: str, location: Sequence[int | str]) -> str:
-    section = _section_among(_locate(location[:-1])[1]) or Config
-    return key_hint(key, [other for other in _all_keys(section) if "." not in other])
+    sections = list(_sections(_locate(location[:-1])[1])) or [Config]  # `method` has one for each name.
+    return key_hint(key, list({other for section in sections for other in _all_keys(section) if "." not in other}))
 
 
 def key_hint(key: str, siblings: Sequence[str]) -> str:

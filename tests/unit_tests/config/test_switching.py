@@ -250,7 +250,7 @@ def test_llama_factorys_names_are_looked_up_above_the_file(write, tmp_path, monk
     "key, hint",
     [
         ("learning_rate", "Did you mean 'optimizer.lr'?"),
-        ("optimizer.learning_rate", "Did you mean 'optimizer.lr'?"),
+        ("optimizer.learning_rate", "Did you mean 'lr'?"),
         ("gradient_accumulation_steps", f"'{BATCH}'? It is the batch of one device, times the accumulation steps"),
         ("step_scheduler.batch_size", f"'{BATCH}'?"),
         ("base_model", "Did you mean 'model.pretrained_model_name_or_path'?"),
