@@ -1,6 +1,8 @@
 """A run's sampler and judges: rollouts for its steps, and answers for its validations."""
 
+import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,17 +22,19 @@ from meshtune.components.generation.reward_model import RewardModel
 from meshtune.components.generation.rollouts import Rollouts
 from meshtune.components.generation.sampler import LocalSampler
 from meshtune.components.methods.advantages import advantages
+from meshtune.components.model.settings import rope_depends_on_length
 from meshtune.components.model.source import ModelSource
 from meshtune.components.run.metrics import LENGTH
 from meshtune.recipes.choices import replies_per_prompt, reward_model
 from meshtune.recipes.vllm_sampler import vllm_sampler
+
+logger = logging.getLogger(__name__)
 
 
 class Sampling:
     def __init__(self, config: Config, source: ModelSource, corpus: Corpus, dtype: torch.dtype) -> None:
         """Checks all that needs no weights."""
         self._config, self._source, self.speech = config, source, Speech(source, corpus.stop_token_ids)
-        self._longest_rollout = corpus.longest if corpus.kind.prompts else 0
         method, evaluation = config.method, config.evaluation or EvaluationConfig()
         self._evaluation = evaluation
         self.rewards = Judges(method.rewards if isinstance(method, GrpoConfig) else (), "method.rewards", self.speech)
@@ -50,6 +54,15 @@ class Sampling:
             )
         if self.held_out:
             self.metrics.check(question for _, question in self.held_out)
+        asked = (self.speech.request(one.ids, config.generation.max_new_tokens) for _, one in self.held_out)
+        self._context = max([corpus.longest * corpus.kind.prompts, *(len(one.prompt) + one.limit for one in asked)])
+        try:
+            self._rope_changes = rope_depends_on_length(source.config, self._context)
+        except UserError:
+            raise UserError(
+                f"A prompt and its reply may take {self._context} tokens, and at that length the model's dynamic RoPE "
+                "changes with the order of samples. Lower generation.max_new_tokens, or dataset.max_length."
+            ) from None
         self.reward_models = [
             (judges, name, reward_model(name, judges.key, config, dtype))
             for judges in (self.rewards, self.metrics)
@@ -58,11 +71,14 @@ class Sampling:
 
     def start(self, engine: Engine) -> None:
         self._engine, generation = engine, self._config.generation
-        self._sampler: Sampler = LocalSampler(engine.replica, generation.memory_gib)
         if generation.vllm:
-            asked = (self.speech.request(question.ids, generation.max_new_tokens) for _, question in self.held_out)
-            context = max([self._longest_rollout, *(len(one.prompt) + one.limit for one in asked)])
-            self._sampler = vllm_sampler(self._config, generation.vllm, self._source, engine, context)
+            self._sampler: Sampler = vllm_sampler(self._config, generation.vllm, self._source, engine, self._context)
+            return
+        replica = engine.replica
+        if replica.path.flat and self._rope_changes:  # A validation's replies may be longer than any sample.
+            logger.warning("The model's RoPE changes within the %d tokens of a prompt and its reply.", self._context)
+            replica = replace(replica, path=replace(replica.path, attention="eager", shortcuts=False, compiled=False))
+        self._sampler = LocalSampler(replica, generation.memory_gib)
 
     def load_reward_models(self, frozen: Callable[[ModelSource], Engine]) -> None:
         for judges, name, source in self.reward_models:

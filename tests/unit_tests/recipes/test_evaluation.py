@@ -187,3 +187,25 @@ def test_sampled_validation_averages_replies_that_only_the_weights_change(tmp_pa
     assert sampling.validate()["reward"] == pytest.approx(sum(rewards) / 10)
     with pytest.raises(UserError, match="needs a temperature"):
         job.trainer(keys)
+
+
+def evaluating(job, rows, **evaluation):
+    path = write_rows(job.folder / "held_out.jsonl", rows)
+    job.yaml.write_text(f"{job.yaml.read_text()}validation_dataset: {{path: {path}}}\nevaluation: {evaluation}\n")
+    return job
+
+
+def exchange(prompt, reply):
+    return {"input_ids": [*prompt, *reply], "labels": [-100] * len(prompt) + [*reply]}
+
+
+def test_a_long_reply_does_not_change_the_rope_of_its_batch(tmp_path):
+    rope = {"rope_type": "longrope", "factor": 4.0, "rope_theta": 1e4, "original_max_position_embeddings": 32}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    rows = [exchange(range(20, 20 + length), [30]) for length in (4, 9, 29)]
+    job = Job.create(tmp_path, rows=rows, rope_parameters=rope, max_position_embeddings=128)
+    trainer = evaluating(job, rows, metrics="exact_match").trainer("generation.max_new_tokens=20")
+    stock, stops = reference.load(job.model), trainer.sampling.speech.stop_ids
+    assert trainer.engine.splitter.flat
+    for answer in trainer.sampling.held_out_answers():
+        assert answer.reply.ids == stock_greedy(stock, answer.question.ids.tolist(), 20, stops)
