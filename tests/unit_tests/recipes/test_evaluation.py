@@ -209,3 +209,12 @@ def test_a_long_reply_does_not_change_the_rope_of_its_batch(tmp_path):
     assert trainer.engine.splitter.flat
     for answer in trainer.sampling.held_out_answers():
         assert answer.reply.ids == stock_greedy(stock, answer.question.ids.tolist(), 20, stops)
+
+
+def test_only_rows_with_a_prompt_and_a_whole_reply_are_asked_and_count_towards_the_limit(tmp_path, caplog):
+    document, unlabelled, cut = exchange([], [30, 31]), exchange([30, 31], []), exchange([30], range(40, 60))
+    rows = [document, cut, unlabelled, exchange([30], [41]), exchange([31], [42, 43])]
+    job = evaluating(Job.create(tmp_path), rows, metrics="exact_match", limit=2)
+    held_out = job.trainer("validation_dataset.max_length=8").sampling.held_out
+    assert [question.reference for _, question in held_out] == ["41", "42 43"]
+    assert "1 of 5 validation rows, which reach max_length" in caplog.text and "2 of 5 validation" in caplog.text
