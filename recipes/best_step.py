@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable
 
 from meshtune.components.checkpoint.manifest import Manifest
+from meshtune.components.config.generation import short_names
 from meshtune.components.config.schema import Config
 from meshtune.components.errors import UserError, suggest
 from meshtune.components.run.best import best_of
@@ -21,9 +22,14 @@ class BestStep:
         self._lines, self._saved = [line for line in lines if self._metric in line], set(saved_steps)
         if config.checkpoint.keep_best and folder.best.exists() and not model_facts(folder.best):
             raise UserError(f"checkpoint.keep_best writes {folder.best}, which exists already. Move that away.")
+        if config.evaluation and config.evaluation.patience and not config.step_scheduler.val_every_steps:
+            logger.warning("evaluation.patience counts validations, so set step_scheduler.val_every_steps too.")
 
     def note(self, line: Metrics) -> None:
-        if self._metric not in line and not self._lines:
+        # A function may judge no row of a validation. Any other metric is missing for good.
+        own = short_names(self._config.evaluation.metrics) if self._config.evaluation else []
+        may_come_back = self._lines and ("/" in self._metric or self._metric.removeprefix("val_") in own)
+        if self._metric not in line and not may_come_back:
             hint = suggest(self._metric, line.keys() - {"step"})
             raise UserError(f"evaluation.best_metric: the validation gives no {self._metric}. {hint}")
         self._lines.append(line)

@@ -53,6 +53,10 @@ class Validation:
             found, losses = self._of_scores(engine, score)
         else:
             found, losses = self._of_sums(engine, map(self._batches, self._sets.values()))
+        if taken := [name for name in of_tasks if name in found and not name.startswith("extra/")]:
+            raise UserError(
+                f"evaluation.metrics has a function called {taken[0]}, a name that meshtune logs itself. Rename it."
+            )
         by_set = {
             f"loss/{name}": loss for name, loss in zip(self._sets, losses, strict=True) if name and loss is not None
         }

@@ -218,3 +218,16 @@ def test_only_rows_with_a_prompt_and_a_whole_reply_are_asked_and_count_towards_t
     held_out = job.trainer("validation_dataset.max_length=8").sampling.held_out
     assert [question.reference for _, question in held_out] == ["41", "42 43"]
     assert "1 of 5 validation rows, which reach max_length" in caplog.text and "2 of 5 validation" in caplog.text
+
+
+def test_no_metric_is_lost_without_a_word(tmp_path, caplog):
+    rows = [exchange([30], [41])]
+    job = evaluating(Job.create(tmp_path), rows, metrics="exact_match", best_metric="exact_match", patience=9)
+    (tmp_path / "own.py").write_text("def token_accuracy(completions): return [7]")
+    keys = "generation.max_new_tokens=1 step_scheduler.max_steps"
+    with pytest.raises(UserError, match="a function called token_accuracy"):
+        job.run(f"{keys}=1 evaluation.metrics=[exact_match,{tmp_path}/own.py:token_accuracy]")
+    job.run(f"{keys}=1")
+    assert "set step_scheduler.val_every_steps" in caplog.text
+    with pytest.raises(UserError, match="gives no val_exact_match"):
+        job.run(f"{keys}=2 evaluation.metrics=token_f1")
