@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from meshtune.components.checkpoint.manifest import DamagedCheckpointError, Manifest
+from meshtune.components.config.generation import EvaluationConfig
 from meshtune.components.config.schema import ModelConfig, OptimizerConfig
 from meshtune.components.config.tree import leaves
 from meshtune.components.config.validation import validate
@@ -169,11 +170,17 @@ def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) 
     if compares_losses and of_the_loss:
         raise UserError(f"{'; '.join(of_the_loss)}, so checkpoint.keep_best cannot compare losses. {_WAY_OUT}")
 
-    of_the_measure = _changes(before, now, _OF_THE_MEASURE) + of_the_loss
+    was, is_now = (config.get("evaluation") for config in (before, now))
+    of_the_measure = list(of_the_loss)
+    # A method that samples is validated on its replies, also without the section.
+    if (was and is_now) or validate(now).row_kind.prompts:
+        default = EvaluationConfig().model_dump(mode="json")
+        old, new = (config | {"evaluation": own or default} for config, own in ((before, was), (now, is_now)))
+        of_the_measure += _changes(old, new, _OF_THE_MEASURE)
     if start.manifest.validation_fingerprint != current.validation_fingerprint:
         of_the_measure.append("validation_dataset has changed")
-    was, is_now = (config.get("evaluation") or {} for config in (before, now))
-    if was and is_now and (compares_losses or is_now["patience"]) and of_the_measure:
+    has_patience = is_now and is_now["patience"] and _has_validation_data(before)
+    if (compares_losses or has_patience) and of_the_measure:
         raise UserError(f"{'; '.join(of_the_measure)}, so the best step cannot be told any more. {_WAY_OUT}")
 
     if start.manifest.step > current.total_steps:
@@ -205,6 +212,11 @@ def _has_the_same_data(before: Manifest, now: Manifest) -> bool:
     streams = zip(before.block_digests, now.block_digests, strict=False)
     agree = all(old[: len(new)] == new[: len(old)] for old, new in streams)
     return agree and before.data_fingerprint == now.data_fingerprint
+
+
+def _has_validation_data(saved: dict[str, Any]) -> bool:
+    config = validate(saved)
+    return bool(config.validation_datasets or any(dataset.validation_share for dataset in config.datasets))
 
 
 def _changed_files(current: Manifest) -> str:

@@ -231,3 +231,15 @@ def test_no_metric_is_lost_without_a_word(tmp_path, caplog):
     assert "set step_scheduler.val_every_steps" in caplog.text
     with pytest.raises(UserError, match="gives no val_exact_match"):
         job.run(f"{keys}=2 evaluation.metrics=token_f1")
+
+
+def test_rewards_stay_comparable_without_an_evaluation_section(tmp_path):
+    job = grpo_job(tmp_path)
+    paths = [write_rows(tmp_path / f"{seed}.jsonl", prompts(2, seed)) for seed in (1, 2)]
+    keys = f"validation_dataset.path={paths[0]} checkpoint.keep_best=true"
+    job.run(f"{keys} step_scheduler.max_steps=1")
+    other_rows = f"validation_dataset.path={paths[1]} evaluation.patience=2"
+    for change in (f"{keys} generation.max_new_tokens=2", f"{keys} evaluation.limit=1", other_rows):
+        with pytest.raises(UserError, match="best step cannot be told"):
+            job.run(change)
+    job.run(f"{keys} evaluation.patience=2")
