@@ -113,6 +113,10 @@ class Sampling:
             }
             line |= {f"extra/{name}": cells[index] for name, cells in verdicts.extras.items()}
         rollouts = Rollouts(step, lines, mean_of("reward", rewards) | metrics | of_groups | means_of(verdicts))
+        if np.isnan(rewards).all():
+            logger.warning("Step %d learns nothing from method.rewards, which gave None for every rollout.", step)
+        elif method.mask_truncated_completions and all(answer.reply.is_truncated for answer in answers):
+            logger.warning("Step %d masks all its rollouts as truncated. Raise generation.max_new_tokens.", step)
         if method.num_iterations > 1:
             scores = self._engine.score(rollouts.samples, temperature=generation.temperature)
             for line, score in zip(lines, scores, strict=True):

@@ -1,5 +1,6 @@
 """Rewards and metrics: from answers to one number each, which is the same on every rank."""
 
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 from types import SimpleNamespace
@@ -16,6 +17,8 @@ from meshtune.components.generation import metrics
 from meshtune.components.generation.own_function import OwnFunction, Values
 from meshtune.components.generation.questions import Answer, Question, Speech
 from meshtune.components.parallel.mesh import Mesh
+
+logger = logging.getLogger(__name__)
 
 Scorer = Callable[[Sequence[Answer]], Values]
 
@@ -89,12 +92,18 @@ class Judges:
             else:
                 values[name] = list(map(metrics.OF_A_REPLY[name], texts, references))
         means = {name: float(np.mean(numbers)) for name, numbers in logged.items() if np.isfinite(numbers).all()}
+        for name in [name for name, cells in extras.items() if len(cells) != len(texts)]:
+            logger.warning(
+                "%s: log_extra has got %d values of %r for %d completions, so they are left out.",
+                *(self.key, len(extras.pop(name)), name, len(texts)),
+            )
         # Whatever they are, they have to reach the other ranks and a JSON file.
-        extras = {name: [_plain(cell) for cell in cells] for name, cells in extras.items() if len(cells) == len(texts)}
+        extras = {name: [_plain(cell) for cell in cells] for name, cells in extras.items()}
         return Verdicts(values, means, extras)
 
 
 def _plain(cell: Any) -> Any:
+    cell = cell.item() if getattr(cell, "ndim", None) == 0 else cell
     is_plain = type(cell) in (str, int, bool, type(None)) or (isinstance(cell, float) and np.isfinite(cell))
     return cell if is_plain else str(cell)
 

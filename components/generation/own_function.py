@@ -4,8 +4,11 @@ import asyncio
 import copy
 import inspect
 from collections.abc import Awaitable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from decimal import Decimal
 from functools import cache
+from itertools import groupby
 from numbers import Real
 from typing import Any
 
@@ -42,7 +45,8 @@ class OwnFunction:
         try:
             found = self._call(answers, context)
         except (Exception, SystemExit) as error:  # The function is the user's, and so is whatever it raises.
-            origin = next((one.question.origin for one in answers if self._fails_on(one, answers, context)), None)
+            rows = groupby(answers, lambda answer: answer.question.origin)
+            origin = next((name for name, own in rows if self._fails_alike(list(own), answers, context, error)), None)
             where = origin or f"the batch that starts with {answers[0].question.origin}"
             raise self._error(f"failed on {where} ({type(error).__name__}: {first_line(error)})") from error
         found = found.tolist() if hasattr(found, "tolist") else found
@@ -56,16 +60,23 @@ class OwnFunction:
 
     def _number(self, value: Any, answer: Answer) -> float | None:
         value = value.tolist() if hasattr(value, "tolist") else value
-        if value is not None and not (isinstance(value, Real) and -_LARGEST < float(value) < _LARGEST):
-            raise self._error(f"returned {excerpt(value)} for {answer.question.origin}. Return a finite number or None")
-        return None if value is None else float(value)
+        if value is None:
+            return None
+        if isinstance(value, Real | Decimal):
+            with suppress(OverflowError, ValueError):
+                if abs(number := float(value)) < _LARGEST:
+                    return number
+        shown = "a huge integer" if isinstance(value, int) else excerpt(value)  # Python refuses to write some.
+        raise self._error(f"returned {shown} for {answer.question.origin}. Return a finite number or None")
 
-    def _fails_on(self, answer: Answer, batch: Sequence[Answer], context: dict[str, Any]) -> bool:
-        """A whole batch's error does not say which row it is about."""
+    def _fails_alike(
+        self, answers: Sequence[Answer], batch: Sequence[Answer], context: dict[str, Any], error: BaseException
+    ) -> bool:
+        """A whole batch's error does not say which row it is about. A function may also fail on any row alone."""
         try:
-            self._call([answer], context, batch)
-        except (Exception, SystemExit):
-            return True
+            self._call(answers, context, batch)
+        except (Exception, SystemExit) as other:
+            return type(other) is type(error)
         return False
 
     def _call(self, answers: Sequence[Answer], context: dict[str, Any], batch: Sequence[Answer] = ()) -> Any:

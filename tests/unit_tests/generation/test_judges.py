@@ -19,7 +19,7 @@ from tests.tokenizers import chat_tokenizer, plain_tokenizer
 from tests.unit_tests.generation.helpers import grpo_job, stored_rollouts
 
 FUNCTIONS = """
-import asyncio, sys
+import asyncio, decimal, sys, numpy
 calls = []
 
 async def noting(prompts, completions, completion_ids, log_metric, log_extra, **others):
@@ -31,6 +31,23 @@ async def noting(prompts, completions, completion_ids, log_metric, log_extra, **
 
 def raising(level):
     return [1 / (one - 2) for one in level]
+
+def in_groups(level):
+    return [1 / (one - 2) for group in numpy.reshape(level, (-1, 4)).tolist() for one in group]
+
+def in_batches(level):
+    return raising(numpy.reshape(level, 8).tolist())
+
+def huge(level):
+    return [10**5000] * len(level)
+
+def exact(level, log_extra):
+    log_extra("level", numpy.array(level))
+    log_extra("short", [1])
+    return [decimal.Decimal(one) / 4 for one in level]
+
+def abstaining(level):
+    return [None] * len(level)
 
 def exiting(level):
     sys.exit(0)
@@ -118,6 +135,9 @@ def test_a_fault_names_the_function_and_the_row(tmp_path):
     job = text_job(tmp_path, [{"prompt": "Hello", "level": level} for level in (1, 2)])
     faults = {
         "raising": r"failed on rows.jsonl:2 \(ZeroDivisionError",
+        "in_groups": r"failed on rows.jsonl:2 \(ZeroDivisionError",
+        "in_batches": "failed on the batch that starts with rows.jsonl:1",
+        "huge": "returned a huge integer for rows.jsonl:1",
         "exiting": r"failed on rows.jsonl:1 \(SystemExit",
         "short": "returned 1 values for the 8 completions from rows.jsonl:1",
         "nothing": "returned None for the 8",
@@ -133,6 +153,18 @@ def test_a_fault_names_the_function_and_the_row(tmp_path):
             sampling.rollouts(1, trainer.batches[1], {})
     for message in run_on_ranks(2, failure_of, job, f"method.rewards={tmp_path}/own.py:raising", timeout=60):
         assert re.search(faults["raising"], message)
+
+
+def test_other_kinds_of_numbers_count_and_a_step_that_cannot_learn_warns(tmp_path, caplog):
+    job = text_job(tmp_path, [{"prompt": "Hello", "level": 1}])
+    (job.model / "generation_config.json").write_text("{}")
+    keys = f"generation.max_new_tokens=1 method.mask_truncated_completions=true method.rewards={tmp_path}/own.py"
+    trainer = job.trainer(f"{keys}:exact")
+    line = trainer.sampling.rollouts(1, trainer.batches[1], {}).lines[0]
+    assert (line["reward"], line["extra/level"]) == (0.25, 1)
+    assert "1 values of 'short' for 4 completions" in caplog.text and "masks all its rollouts" in caplog.text
+    job.trainer(f"{keys}:abstaining").samples(1)
+    assert "None for every rollout" in caplog.text
 
 
 def failure_of(job, keys):
