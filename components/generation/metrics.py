@@ -8,7 +8,10 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 
 # A minus after a digit or a word is a hyphen or a subtraction.
-_NUMBER = re.compile(r"((?<![\w)])[-\u2212]\$?)?(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)")
+_NUMBER = re.compile(
+    r"((?<![\w)])[-\u2212]\$?)?"
+    r"((?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}\b)?)"
+)
 
 
 def last_number(text: str) -> Decimal | None:
