@@ -26,10 +26,20 @@ class RewardModel:
     def _tokens(self, answer: Answer) -> list[int]:
         tokenizer, (ids, origin, row, _) = self._source.tokenizer, answer.question
         if tokenizer is None or self._speech.tokenizer is None:
-            return [*ids.tolist(), *answer.reply.ids]
+            tokens = [*ids.tolist(), *answer.reply.ids]
+            if max(tokens) >= self._source.vocab_size:
+                raise UserError(
+                    f"{self._source.name} has no token {max(tokens)}. Without a tokenizer on both sides, a reward "
+                    "model reads the model's own tokens, so give each its tokenizer."
+                )
+            return tokens
         if row.chat is None or not tokenizer.chat_template:
-            plain = tokenizer(self._speech.text(ids.tolist()) + answer.text, split_special_tokens=True)["input_ids"]
-            return plain if tokenizer.eos_token_id in (None, plain[-1]) else [*plain, tokenizer.eos_token_id]
+            prompt = self._speech.text(ids.tolist())
+            if row.chat and not prompt.rstrip().endswith(row.chat[-1]["content"].rstrip()):
+                # The model's own template, whose headers the reward model has never seen.
+                prompt = "\n\n".join(turn["content"] for turn in row.chat) + ("" if row.is_text else "\n\n")
+            plain = tokenizer(prompt + answer.text, split_special_tokens=True)["input_ids"]
+            return plain if tokenizer.eos_token_id in (None, *plain[-1:]) else [*plain, tokenizer.eos_token_id]
         try:
             chat = [*row.chat, {"role": "assistant", "content": answer.text}]
             return tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"]

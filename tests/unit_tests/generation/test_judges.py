@@ -13,8 +13,9 @@ from meshtune.components.methods.advantages import advantages
 from meshtune.components.model.source import ModelSource
 from meshtune.recipes.choices import corpus_of
 from meshtune.recipes.sampling import Sampling
+from tests import reference
 from tests.ranks import run_on_ranks
-from tests.tiny_models import write_rows
+from tests.tiny_models import save_tiny_model, write_rows
 from tests.tokenizers import chat_tokenizer, plain_tokenizer
 from tests.unit_tests.generation.helpers import grpo_job, stored_rollouts
 
@@ -245,3 +246,16 @@ def test_mistakes_are_refused_before_training(shared_job):
         assert expected in message, keys
     (job.folder / "rows.jsonl").write_text(json.dumps({"question": "Hello world", "answer": "1"}))
     assert 'dataset.prompt: "{question}"' in job.refusals([""])[0]
+
+
+def test_a_reward_model_without_a_template_does_not_read_the_models(tmp_path):
+    job, judge = text_job(tmp_path, [{"prompt": "Hello"}]), tmp_path / "judge"
+    stock = reference.load_classifier(save_tiny_model("llama", judge, vocab_size=382))
+    stock.save_pretrained(judge)
+    with pytest.raises(UserError, match="has no token 383"):
+        job.trainer(f"method.rewards={judge}").samples(1)
+    (tokenizer := plain_tokenizer()).save_pretrained(judge)
+    trainer = job.trainer(f"method.rewards={judge}")
+    for line in trainer.sampling.rollouts(1, trainer.batches[1], {}).lines:
+        ids = [*tokenizer("Hello" + line["completion"])["input_ids"], tokenizer.eos_token_id]
+        assert line["reward"] == pytest.approx(reference.reward_of(stock, ids).item(), abs=1e-5)
