@@ -35,8 +35,11 @@ class OwnFunction:
         named = [one for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
         self._named = {one.name for one in named}
         self._required = {one.name for one in named if one.default is one.empty}
+        self._columns: set[str] = set()
 
     def check(self, columns: set[str]) -> None:
+        """The function gets all of these in every call, also where a batch of a mix has no row with one."""
+        self._columns = columns - ({"prompt"} - self._required)
         if missing := sorted(self._required - columns - _OWN_KEYWORDS - _ON_REQUEST):
             known = ", ".join(map(excerpt, sorted(columns)[:30]))
             raise self._error(f"takes {missing[0]!r}, which is no column of the data. The columns are: {known}")
@@ -46,7 +49,7 @@ class OwnFunction:
             found = self._call(answers, context)
         except (Exception, SystemExit) as error:  # The function is the user's, and so is whatever it raises.
             rows = groupby(answers, lambda answer: answer.question.origin)
-            origin = next((name for name, own in rows if self._fails_alike(list(own), answers, context, error)), None)
+            origin = next((name for name, own in rows if self._fails_alike(list(own), context, error)), None)
             where = origin or f"the batch that starts with {answers[0].question.origin}"
             raise self._error(f"failed on {where} ({type(error).__name__}: {first_line(error)})") from error
         found = found.tolist() if hasattr(found, "tolist") else found
@@ -69,26 +72,22 @@ class OwnFunction:
         shown = "a huge integer" if isinstance(value, int) else excerpt(value)  # Python refuses to write some.
         raise self._error(f"returned {shown} for {answer.question.origin}. Return a finite number or None")
 
-    def _fails_alike(
-        self, answers: Sequence[Answer], batch: Sequence[Answer], context: dict[str, Any], error: BaseException
-    ) -> bool:
+    def _fails_alike(self, answers: Sequence[Answer], context: dict[str, Any], error: BaseException) -> bool:
         """A whole batch's error does not say which row it is about. A function may also fail on any row alone."""
         try:
-            self._call(answers, context, batch)
+            self._call(answers, context)
         except (Exception, SystemExit) as other:
             return type(other) is type(error)
         return False
 
-    def _call(self, answers: Sequence[Answer], context: dict[str, Any], batch: Sequence[Answer] = ()) -> Any:
+    def _call(self, answers: Sequence[Answer], context: dict[str, Any]) -> Any:
         rows = [answer.question.row for answer in answers]
-        columns = {column for answer in batch or answers for column in answer.question.row.cells} - {"prompt"}
-        columns |= self._required - _OWN_KEYWORDS - _ON_REQUEST  # In a mix, a batch may have no row with it.
         keywords: dict[str, Any] = {
             "references": [answer.question.reference for answer in answers],
             "truncated": [answer.reply.is_truncated for answer in answers],
         }
         keywords = {name: values for name, values in keywords.items() if name in self._named}
-        keywords |= {column: [row.cells.get(column) for row in rows] for column in sorted(columns)}
+        keywords |= {column: [row.cells.get(column) for row in rows] for column in sorted(self._columns)}
         keywords["prompts"], keywords["completions"] = map(list, zip(*map(self._exchange, answers), strict=True))
         keywords["completion_ids"] = [answer.reply.ids for answer in answers]
         # Copies, which the function is free to change in place.

@@ -47,6 +47,9 @@ def exact(level, log_extra):
     log_extra("short", [1])
     return [decimal.Decimal(one) / 4 for one in level]
 
+def hinted(**columns):
+    return columns["hint"]
+
 def abstaining(level):
     return [None] * len(level)
 
@@ -169,6 +172,13 @@ def test_other_kinds_of_numbers_count_and_a_step_that_cannot_learn_warns(tmp_pat
     assert "1 values of 'short' for 4 completions" in caplog.text and "masks all its rollouts" in caplog.text
     job.trainer(f"{keys}:abstaining").samples(1)
     assert "None for every rollout" in caplog.text
+
+
+def test_a_function_gets_every_column_whatever_its_batch_holds(tmp_path):
+    job = text_job(tmp_path, [{"prompt": "Hello", "hint": 2}, {"prompt": "Hi"}])
+    trainer = job.trainer(f"method.rewards={tmp_path}/own.py:hinted step_scheduler.global_batch_size=1")
+    rewards = [trainer.sampling.rollouts(step, trainer.batches[step], {}).lines[0]["reward"] for step in (1, 2)]
+    assert rewards == [2, None]
 
 
 def failure_of(job, keys):
