@@ -50,8 +50,13 @@ def corpus_of(config: Config, source: ModelSource) -> Corpus:
     method_class(config.method).check_data(config.method, corpus)
     if not kind.prompts:
         return corpus
+    if positions and corpus.longest >= positions:
+        raise UserError(
+            f"The model has {positions} positions, and a prompt of {corpus.longest} tokens leaves none for its reply. "
+            f"Set dataset.max_length={positions - 1} or less, and the same for any validation_dataset."
+        )
     longest = min(corpus.longest + config.generation.max_new_tokens, positions or math.inf)
-    return replace(corpus, longest=int(max(corpus.longest + 1, longest)))
+    return replace(corpus, longest=int(longest))
 
 
 def _units_to_stream(config: Config) -> int:

@@ -269,3 +269,9 @@ def test_a_reward_model_without_a_template_does_not_read_the_models(tmp_path):
     for line in trainer.sampling.rollouts(1, trainer.batches[1], {}).lines:
         ids = [*tokenizer("Hello" + line["completion"])["input_ids"], tokenizer.eos_token_id]
         assert line["reward"] == pytest.approx(reference.reward_of(stock, ids).item(), abs=1e-5)
+
+
+def test_the_advice_on_a_prompt_that_fills_the_positions_works(tmp_path):
+    job = grpo_job(tmp_path, "gpt2", [{"input_ids": [25] * length, "bonus": 1} for length in (63, 64, 70)])
+    assert "dataset.max_length=63 or less" in job.refusals([""])[0]
+    assert [len(one) for one in job.trainer("dataset.max_length=63").samples(1)] == [64] * 4
