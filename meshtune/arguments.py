@@ -1,7 +1,9 @@
 """The commands and their options."""
 
 import argparse
+import json
 import math
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -49,7 +51,7 @@ def command_parser() -> argparse.ArgumentParser:
 
     evaluate = add("evaluate", "Run a config's validation on any model, and print its metrics as JSON.")
     evaluate.add_argument(
-        "model", type=_path_or_name, metavar="MODEL", help="a run, a checkpoint, a folder or a hub id"
+        "model", type=_path_or_name, metavar="MODEL", help="a run, a checkpoint, final/, best/, a folder or a hub id"
     )
     _add_launch_options(evaluate)
 
@@ -69,20 +71,14 @@ def command_parser() -> argparse.ArgumentParser:
     slurm.add_argument("--dry-run", "--print", action="store_true", help="print the script, and submit nothing")
     _add_multirun_option(slurm)
 
-    export = add("export", "Turn a checkpoint into a Hugging Face folder.", takes_config=False)
-    export.add_argument("checkpoint", type=_path, help="a checkpoints/step_N folder, or a run's folder for its newest")
-    export.add_argument("--output", "-o", type=_path, required=True, help="a new folder")
-    export.add_argument("--merge", action="store_true", help="fold a LoRA adapter into the base weights")
-    export.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the source model's")
-    _add_base_model_options(export)
-
+    _add_export_options(add("export", "Write a run's model for transformers or llama.cpp.", takes_config=False))
     _add_generate_options(add("generate", "Get answers from a run's model. With no option, chat.", takes_config=False))
 
     score = add("score", "Score each chat or pair of a file with a run's reward model.", takes_config=False)
-    score.add_argument("run", type=_path, metavar="RUN", help="a run's output_dir")
+    _add_run_argument(score)
     score.add_argument("file", type=_path_or_name, metavar="FILE", help="in any format that training reads")
     score.add_argument("--output", "-o", type=_path, metavar="FILE", help="a new JSONL file for the scores")
-    _add_trust_option(score)
+    _add_base_model_options(score)
 
     report = add("report", "Overlay runs in one page, and list the config keys that differ.", takes_config=False)
     report.add_argument("runs", type=_path, nargs="+", metavar="RUN", help="a run's output_dir")
@@ -115,8 +111,35 @@ def _add_launch_options(parser: argparse.ArgumentParser) -> None:
     add("master-port", type=_port, default=29500, metavar="PORT", help="a free port there (default: 29500)")
 
 
+def _add_run_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "run", type=_path, metavar="RUN", help="a run's output_dir, or its final/, best/ or checkpoints/step_N"
+    )
+
+
+def _add_export_options(parser: argparse.ArgumentParser) -> None:
+    _add_run_argument(parser)
+    parser.add_argument("--output", "-o", type=_path, metavar="DIR", help="a new folder")
+    parser.add_argument("--format", choices=["hf", "gguf"], default="hf", help="gguf is for llama.cpp and Ollama")
+    parser.add_argument("--merge", action="store_true", help="fold a LoRA adapter into the base weights")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16", "float16"], help="default: the source model's, or float16 for gguf"
+    )
+    parser.add_argument("--quantize", metavar="TYPE", help="for gguf: a type of llama.cpp's, such as q8_0 or q4_k_m")
+    parser.add_argument(
+        "--llama-cpp",
+        type=lambda text: Path(os.path.expanduser(_path(text))),  # noqa: PTH111 (Path's would raise)
+        default=os.environ.get("LLAMA_CPP_DIR") or None,
+        metavar="DIR",
+        help="a clone of llama.cpp, for its converter (default: LLAMA_CPP_DIR, or the PATH)",
+    )
+    parser.add_argument("--push-to-hub", metavar="REPO", help="upload to this private Hugging Face repository")
+    parser.add_argument("--public", action="store_true", help="make it a public one")
+    _add_base_model_options(parser)
+
+
 def _add_generate_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=_path, metavar="RUN", help="a run's output_dir")
+    _add_run_argument(parser)
     task = parser.add_mutually_exclusive_group()
     task.add_argument("--prompt", "-p", metavar="TEXT", help="answer this")
     task.add_argument(
@@ -133,6 +156,10 @@ def _add_generate_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limit", type=_count, metavar="N", help="evaluate N evenly spread rows")
     parser.add_argument("--output", "-o", type=_path, metavar="FILE", help="a new JSONL file for the answers")
     parser.add_argument("--system", metavar="TEXT", help="default: the run's system prompt")
+    parser.add_argument("--tools", type=_path, metavar="FILE", help="a JSON list of the tools that the model may call")
+    parser.add_argument(
+        "--chat-template-kwargs", type=_json_object, metavar="JSON", help="the template's options, over the run's"
+    )
     parser.add_argument("--max-new-tokens", type=_count, metavar="N", help="default: 256")
     parser.add_argument("--temperature", type=_not_negative, default=0, metavar="X", help="sample (default: greedy)")
     _add_base_model_options(parser)
@@ -142,10 +169,6 @@ def _add_base_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--base-model", type=_path_or_name, metavar="PATH", help="where the source model is, if it has moved"
     )
-    _add_trust_option(parser)
-
-
-def _add_trust_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
 
 
@@ -157,6 +180,13 @@ def _path_or_name(text: str) -> str:
     if problem := path_problem(text):
         raise argparse.ArgumentTypeError(problem)
     return text
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"""should be a JSON object like {{"enable_thinking": false}}, but got '{text}'""")
 
 
 def _number(kind: type, meaning: str, accepts: Callable[[float], bool]) -> Callable[[str], Any]:

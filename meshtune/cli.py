@@ -147,10 +147,15 @@ def _plan(config: Config, arguments: Namespace) -> None:
 
 
 def _export(arguments: Namespace) -> None:
-    from meshtune.recipes.export import export_checkpoint
+    if not (arguments.output or arguments.push_to_hub):
+        raise UserError("Name a new folder with --output, a repository with --push-to-hub, or both.")
+    if arguments.quantize and arguments.format != "gguf":
+        raise UserError("--quantize needs --format gguf.")
+    if arguments.public and not arguments.push_to_hub:
+        raise UserError("--public needs --push-to-hub.")
+    from meshtune.recipes.export import Options, export_model
 
-    source = arguments.base_model, arguments.trust_remote_code
-    export_checkpoint(arguments.checkpoint, arguments.output, arguments.merge, arguments.dtype, *source)
+    export_model(arguments.run, arguments.output, Options(*(getattr(arguments, name) for name in Options._fields)))
 
 
 def _report(arguments: Namespace) -> None:
@@ -165,23 +170,23 @@ def _generate(arguments: Namespace) -> None:
         raise UserError("--limit needs --evaluate.")
     if arguments.output and not (evaluates or arguments.prompts):
         raise UserError("--output needs --prompts or --evaluate.")
-    from meshtune.recipes.generate import Options, TrainedRun
+    from meshtune.recipes.generate import Options, trained_run
 
-    run = TrainedRun(arguments.run, Options(*(getattr(arguments, name) for name in Options._fields)))
-    if evaluates:
-        run.evaluate(arguments.evaluate, arguments.limit, arguments.output)
-    elif arguments.prompts:
-        run.answer_file(arguments.prompts, arguments.output)
-    elif arguments.prompt is not None:
-        run.answer(arguments.prompt)
-    else:
-        run.chat()
+    with trained_run(arguments.run, Options(*(getattr(arguments, name) for name in Options._fields))) as run:
+        if evaluates:
+            run.evaluate(arguments.evaluate, arguments.limit, arguments.output)
+        elif arguments.prompts:
+            run.answer_file(arguments.prompts, arguments.output)
+        elif arguments.prompt is not None:
+            run.answer(arguments.prompt)
+        else:
+            run.chat()
 
 
 def _score(arguments: Namespace) -> None:
     from meshtune.recipes.score import score_file
 
-    score_file(arguments.run, arguments.file, arguments.output, arguments.trust_remote_code)
+    score_file(arguments.run, arguments.file, arguments.output, arguments.base_model, arguments.trust_remote_code)
 
 
 _COMMANDS: dict[str, Command] = {

@@ -1,14 +1,10 @@
 """`meshtune evaluate`: one validation of a config, on any model. It writes no files."""
 
 import logging
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from meshtune.components.checkpoint import state
 from meshtune.components.checkpoint.manifest import Manifest
-from meshtune.components.checkpoint.resume import open_checkpoint
 from meshtune.components.checkpoint.storage import Reader
 from meshtune.components.config.generation import EvaluationConfig
 from meshtune.components.config.schema import Config, ModelConfig
@@ -16,9 +12,7 @@ from meshtune.components.config.validation import validate
 from meshtune.components.errors import UserError
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.weights import fingerprint
-from meshtune.components.parallel.mesh import Mesh
-from meshtune.components.run.folder import RunFolder, usable_path
-from meshtune.recipes.finished_run import weights_at
+from meshtune.recipes.finished_run import TrainedModel, weights_at
 from meshtune.recipes.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -29,9 +23,10 @@ def evaluate(model: str, config: Config) -> dict[str, float]:
     if not (config.validation_datasets or any(dataset.validation_share for dataset in config.datasets)):
         raise UserError("The config has no validation data. Name a file, as in validation_dataset.path=test.jsonl.")
     changes: dict[str, Any] = {"evaluation": config.evaluation or EvaluationConfig(), "peft": None}
-    manifest = None
-    if checkpoint := _checkpoint_of(usable_path(model, "The model")):
-        checkpoint, manifest = open_checkpoint(checkpoint, Mesh(torch.device("cpu")))
+    trained, checkpoint, manifest = TrainedModel.find(model), None, None
+    if trained and trained.has_checkpoint:  # It has the weights that the run measured. final/ may hold them rounded.
+        checkpoint, manifest = trained.checkpoint
+        logger.info("Evaluating %s.", checkpoint)
         changes |= _as_saved(manifest, config)
     else:
         changes["model"] = _section_for(model, config.model)
@@ -44,18 +39,6 @@ def evaluate(model: str, config: Config) -> dict[str, float]:
     if checkpoint:
         state.restore_weights(trainer.engine.sharder, Reader(checkpoint))
     return {f"val_{name}": value for name, value in trainer.validate(manifest.step if manifest else 0).items()}
-
-
-def _checkpoint_of(path: Path) -> Path | None:
-    """A run's newest has the weights that the run measured. `final/` may hold them rounded."""
-    if (path / "manifest.json").exists():
-        return path
-    run = RunFolder(path)
-    newest = next(iter(run.saved_checkpoints()), None)
-    if newest is None or Manifest.read(newest).step < run.final_facts().get("step", 0):
-        return None
-    logger.info("Evaluating %s.", newest)
-    return newest
 
 
 def _as_saved(manifest: Manifest, config: Config) -> dict[str, Any]:

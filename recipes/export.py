@@ -1,11 +1,14 @@
-"""`meshtune export`: any checkpoint to a Hugging Face folder, in one process."""
+"""`meshtune export`: a run's model as a Hugging Face folder or as GGUF, in one process, and its way to the hub."""
 
+import json
 import logging
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,39 +16,142 @@ from transformers import PreTrainedModel
 
 from meshtune.components.checkpoint import export
 from meshtune.components.checkpoint.assets import Assets, tokenizes_alike
+from meshtune.components.checkpoint.llama_cpp import LlamaCpp
 from meshtune.components.checkpoint.manifest import Manifest
-from meshtune.components.checkpoint.resume import open_checkpoint
+from meshtune.components.checkpoint.model_card import rename_in_model_card
 from meshtune.components.checkpoint.state import weight_key
 from meshtune.components.checkpoint.storage import Pieces, Reader
+from meshtune.components.checkpoint.upload import HubRepository
 from meshtune.components.config.schema import ModelConfig, PeftConfig
 from meshtune.components.errors import UserError, explaining_os_errors
 from meshtune.components.model import lora
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.hub import ADAPTER_CONFIG
 from meshtune.components.model.source import ModelSource
-from meshtune.components.model.structure import stored_tensors, tied_names
+from meshtune.components.model.structure import layer_of, stored_tensors, tied_names
 from meshtune.components.model.weights import by_layer, fingerprint, initial_weights, source_keys
-from meshtune.components.parallel.mesh import Mesh
-from meshtune.components.run.folder import RunFolder, usable_path
+from meshtune.components.run.folder import RunFolder, model_facts, usable_path
+from meshtune.recipes.export_gguf import write_gguf
+from meshtune.recipes.finished_run import TrainedModel
 
 logger = logging.getLogger(__name__)
 
 
-def export_checkpoint(
-    path: Path, output: Path, merge: bool, dtype_name: str | None, base_model: str | None, trust_remote_code: bool
-) -> None:
-    path, output = usable_path(path, "The checkpoint"), usable_path(output, "--output")
-    with explaining_os_errors():
-        if output.exists() and not (output.is_dir() and not any(output.iterdir())):
-            raise UserError(f"--output: {output} exists already. Name a new folder.")
-        parent = next(parent for parent in output.resolve().parents if parent.exists())
-        try:
-            TemporaryDirectory(dir=parent).cleanup()
-        except OSError as error:
-            raise UserError(f"--output: cannot write to {parent}: {error.strerror}. Name another folder.") from None
-        folder, manifest = open_checkpoint(path, Mesh(torch.device("cpu")))
-    write_model(folder, manifest, output, trust_remote_code, merge, dtype_name, base_model)
-    logger.info("Step %d is in %s.", manifest.step, output)
+class Options(NamedTuple):
+    format: str = "hf"
+    merge: bool = False
+    dtype: str | None = None
+    quantize: str | None = None
+    llama_cpp: Path | None = None
+    push_to_hub: str | None = None
+    public: bool = False
+    base_model: str | None = None
+    trust_remote_code: bool = False
+
+
+def export_model(path: Path, output: Path | None, options: Options) -> None:
+    """Without `output`, the export is kept only until it is on the hub."""
+    with explaining_os_errors(), ExitStack() as held:
+        is_kept = output is not None
+        output = _new_folder(output or Path(held.enter_context(TemporaryDirectory()), "model"))
+        trained, tools = TrainedModel.open(path), None
+        if options.format == "gguf":
+            if trained.config.method.name == "reward":
+                raise UserError(f"--format gguf: {path} is a reward model, whose head llama.cpp would leave out.")
+            dtype = options.dtype or "float16"
+            options, tools = options._replace(dtype=dtype), LlamaCpp(options.llama_cpp, dtype, options.quantize)
+        repository = HubRepository(options.push_to_hub, options.public) if options.push_to_hub else None
+
+        if tools:
+            name = repository.name.rpartition("/")[2] if repository else output.name
+            output.parent.mkdir(parents=True, exist_ok=True)
+            scratch = Path(held.enter_context(TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent)))
+            write_gguf(trained, _as_one_model(trained, scratch, options), output, name, tools)
+        elif trained.has_checkpoint:
+            _write_from_checkpoint(trained, output, options)
+        else:
+            _write_from_folder(trained, cast(Path, trained.folder), output, options)
+        step = model_facts(output)["step"]
+        if is_kept:
+            logger.info("Step %d is in %s.", step, output)
+        if repository:
+            _push(output, step, repository)
+
+
+@contextmanager
+def as_folder(trained: TrainedModel, base_model: str | None, trust_remote_code: bool) -> Iterator[Path]:
+    """Stock files in the form of `final/`. A checkpoint is exported for as long as they are needed."""
+    if trained.folder:
+        yield trained.folder
+        return
+    with TemporaryDirectory(prefix="meshtune-") as scratch:
+        folder, config = Path(scratch, "model"), trained.config
+        merge = config.peft is not None and (config.method.name == "reward" or not trained.manifest.base_model)
+        write_model(*trained.checkpoint, folder, trust_remote_code, merge, base_model=base_model)
+        yield folder
+
+
+def _new_folder(output: Path) -> Path:
+    output = usable_path(output, "--output")
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise UserError(f"--output: {output} exists already. Name a new folder.")
+    parent = next(parent for parent in output.resolve().parents if parent.exists())
+    try:
+        TemporaryDirectory(dir=parent).cleanup()
+    except OSError as error:
+        raise UserError(f"--output: cannot write to {parent}: {error.strerror}. Name another folder.") from None
+    return output.resolve()
+
+
+def _as_one_model(trained: TrainedModel, scratch: Path, options: Options) -> ModelSource:
+    """From `final/` where there is one, so that these are the weights which `generate` answers with."""
+    folder, options = scratch / "model", options._replace(merge=trained.config.peft is not None)
+    if trained.folder and not options.merge:
+        folder = trained.folder
+    elif trained.folder and (trained.manifest.base_model or not trained.has_checkpoint):
+        _write_from_folder(trained, trained.folder, folder, options)
+    else:
+        _write_from_checkpoint(trained, folder, options)
+    return trained.source(folder, None, options.trust_remote_code)
+
+
+def _write_from_checkpoint(trained: TrainedModel, output: Path, options: Options) -> None:
+    folder, manifest = trained.checkpoint
+    write_model(folder, manifest, output, options.trust_remote_code, options.merge, options.dtype, options.base_model)
+
+
+def _write_from_folder(trained: TrainedModel, folder: Path, output: Path, options: Options) -> None:
+    is_adapter, dtype = (folder / ADAPTER_CONFIG).is_file(), options.dtype and getattr(torch, options.dtype)
+    if options.merge and not trained.config.peft:
+        raise UserError(f"--merge: {folder} has no LoRA adapter. Leave the option out.")
+    if is_adapter and not options.merge:
+        export.copy_adapter(folder, output, dtype, options.base_model, trained.manifest, trained.metrics)
+        return
+    source = trained.source(folder, options.base_model, options.trust_remote_code)
+    if is_adapter and trained.manifest.model_fingerprint and not trained.manifest.adapter:
+        own = {"tokenizer": str(folder) if source.tokenizer else None, "trust_remote_code": options.trust_remote_code}
+        _base_model(trained.base_section(options.base_model).model_copy(update=own), trained.manifest)
+    source = source.as_reward_model(source.dtype) if trained.config.method.name == "reward" else source
+    model, dtype = build_empty(source), dtype or source.dtype
+
+    def layers() -> export.Layers:
+        left = {name for name, _ in stored_tensors(model)}  # A file may hold a tied weight twice.
+        for _, layer in groupby(initial_weights(source, seed=0), lambda weight: layer_of(weight[0])):
+            found = {name: it.to(export.stored_dtype(model, name, it, dtype)) for name, it in layer if name in left}
+            left -= found.keys()
+            yield found
+
+    manifest = replace(trained.manifest, source_keys=source_keys(source))
+    export.write(output, layers(), Assets(source, model), dtype, None, manifest, trained.metrics)
+
+
+def _push(folder: Path, step: int, repository: HubRepository) -> None:
+    if (folder / ADAPTER_CONFIG).is_file():
+        base = json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+        if not base or Path(base).is_absolute():
+            logger.warning("This adapter's base model is not on the hub, so others cannot load it. --merge mends that.")
+    rename_in_model_card(folder, repository.name)
+    logger.info("Step %d is at %s.", step, repository.upload(folder, step))
 
 
 def write_model(
@@ -136,7 +242,7 @@ def _from_the_source(saved: ModelSource, model: PreTrainedModel, section: ModelC
 
 
 def _base_model(section: ModelConfig, manifest: Manifest) -> ModelSource:
-    hint = "The checkpoint lacks its frozen weights; --base-model names the model that has them."
+    hint = "The run has not saved its frozen weights; --base-model names the model that has them."
     try:
         source = ModelSource.open(section, manifest.commits if manifest.adapter else None)
     except UserError as error:

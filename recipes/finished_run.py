@@ -1,30 +1,155 @@
 """For the commands that use a run's model: finding it, loading it with stock code, and reading rows as it did."""
 
+import json
+import logging
+import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Self, TextIO
 
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerBase
 
-from meshtune.components.checkpoint.manifest import Manifest
+from meshtune.components.checkpoint.manifest import DamagedCheckpointError, Manifest
+from meshtune.components.checkpoint.resume import Checkpoint, open_checkpoint
 from meshtune.components.config.dataset import DatasetConfig
+from meshtune.components.config.method import RowKind
 from meshtune.components.config.schema import Config, ModelConfig
 from meshtune.components.config.validation import validate
+from meshtune.components.data.prompts import Prompter
+from meshtune.components.data.tokenizing.template_sources import find_chat_template
 from meshtune.components.errors import UserError, import_extra
 from meshtune.components.model.balance import for_inference
+from meshtune.components.model.hub import ADAPTER_CONFIG
 from meshtune.components.model.source import ModelSource
-from meshtune.components.run.folder import RunFolder
+from meshtune.components.parallel.mesh import Mesh
+from meshtune.components.run.folder import RunFolder, model_facts, usable_path
+
+logger = logging.getLogger(__name__)
+
+# These commands have options where training has config keys.
+_AS_OPTIONS = {
+    r"Name it in model\.base_model or, .*": "If it has moved, name it with --base-model.",
+    r"model\.base_model": "--base-model",
+    r"Set model\.trust_remote_code": "Add --trust-remote-code",
+    r"^model\.pretrained_model_name_or_path: ": "",
+}
 
 
-def finished_run(path: Path) -> tuple[RunFolder, Config]:
-    folder = RunFolder(path.parent if path.name == "final" else path)
-    if not folder.config.is_file():
-        raise UserError(f"{path} is no run's folder. Name the output_dir of a run.")
-    if not folder.final.is_dir():
-        raise UserError(f"{folder.path} has no final/ yet. Run its training command again to finish it.")
-    return folder, validate(folder.read_config())
+@dataclass(frozen=True)
+class TrainedModel:
+    """One step's weights, in one or both of the forms that a run leaves them in."""
+
+    path: Path
+    """What the user named."""
+    run: RunFolder | None
+    folder: Path | None
+    """`final/` or `best/`: stock files, in the source's dtype."""
+    has_checkpoint: bool
+
+    @classmethod
+    def find(cls, name: str | Path) -> Self | None:
+        """A checkpoint, `final/`, `best/`, or a run for its latest weights. None for anything else."""
+        path = usable_path(name, "The model")
+        if any((path / file).exists() for file in ("manifest.json", ".metadata")):
+            return cls(path, None, None, has_checkpoint=True)
+        for folder in (path, path.resolve()):
+            run = RunFolder(folder.parent)
+            if folder in (run.final, run.best) and folder.is_dir() and run.config.is_file():
+                return cls(path, run, folder, has_checkpoint=False)
+        run = RunFolder(path)
+        saved = next((int(folder.name.removeprefix("step_")) for folder in run.saved_checkpoints()), -1)
+        finished = run.final_facts().get("step", 0) if run.final.is_dir() and run.config.is_file() else -1
+        if saved > finished:
+            logger.info("%s is not finished, so it stands for its newest checkpoint.", path)
+        elif finished < 0:
+            if run.metrics.is_file() and run.config.is_file():
+                raise UserError(f"{path} has no final/ and no checkpoint yet. Run its training command to finish it.")
+            return None
+        return cls(path, run, run.final if finished >= saved else None, has_checkpoint=saved >= finished)
+
+    @classmethod
+    def open(cls, name: str | Path) -> Self:
+        if found := cls.find(name):
+            return found
+        raise UserError(
+            f"{name} is no checkpoint and no run's folder. Name a run's output_dir, or the final/, best/ or "
+            "checkpoints/step_N in it."
+        )
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        """All of its files are checked, so it is opened only for a command that reads them."""
+        return open_checkpoint(self.path, Mesh(torch.device("cpu")))
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        """A folder has none of its own, so it gets what the run still knows."""
+        if self.run is None or self.folder is None:
+            return self.checkpoint.manifest
+        config, facts = self.run.read_config(), model_facts(self.folder)
+        step, attempt = facts.get("step", 0), facts.get("attempt", "")
+        for checkpoint in self.run.saved_checkpoints():  # The config's paths may be relative to where training ran.
+            with suppress(DamagedCheckpointError):
+                return replace(Manifest.read(checkpoint), step=step, attempt=attempt, config=config)
+        named = validate(config).model.pretrained_model_name_or_path
+        named = str(Path(named).resolve()) if named and Path(named).exists() else named
+        base, adapter = (facts["base_model"], named) if "base_model" in facts else (named, None)
+        commits = {base: facts["revision"]} if "revision" in facts else {}
+        return Manifest(step, step, "", attempt, config, "", "", "", base, commits=commits, adapter=adapter)
+
+    @cached_property
+    def config(self) -> Config:
+        return validate(self.manifest.config)
+
+    @property
+    def metrics(self) -> bytes:
+        """The lines of `metrics.jsonl` up to this step."""
+        if self.run is None or self.folder is None:
+            return RunFolder(self.checkpoint.folder).metrics.read_bytes()
+        lines = self.run.read_metrics() if self.run.metrics.exists() else []
+        return "".join(json.dumps(line) + "\n" for line in lines if line["step"] <= self.manifest.step).encode()
+
+    def base_section(self, moved_to: str | None) -> ModelConfig:
+        """The base model that the weights or the adapter belong to, without any adapter that the run started from."""
+        manifest = self.manifest
+        if (name := moved_to or manifest.base_model) is None:
+            raise UserError("This adapter's base had random weights. `meshtune export --merge` makes a model of both.")
+        keys = weights_at(name) | {"revision": None if moved_to else manifest.base_commit}
+        if manifest.adapter:  # The subfolder was that adapter's.
+            keys["subfolder"] = None
+        return self.config.model.model_copy(update=keys)
+
+    def source(self, folder: Path, base_model: str | None, trust_remote_code: bool) -> ModelSource:
+        """Of `folder`, which holds these weights as stock files. `base_model` counts only for an adapter."""
+        keys, model = weights_at(str(folder)), self.config.model
+        if (folder / ADAPTER_CONFIG).is_file():  # It carries neither the base model's subfolder nor its overrides.
+            if model.subfolder and not self.manifest.adapter:
+                base_model = str(open_source(self.base_section(base_model), trust_remote_code).weight_files()[0].parent)
+            keys |= {"base_model": base_model, "overrides": model.overrides}
+        return open_source(ModelConfig(**keys), trust_remote_code)
+
+
+def open_source(section: ModelConfig, trust_remote_code: bool) -> ModelSource:
+    try:
+        return ModelSource.open(section.model_copy(update={"trust_remote_code": trust_remote_code}))
+    except UserError as error:
+        message = str(error)
+        for key, option in _AS_OPTIONS.items():
+            message = re.sub(key, option, message)
+        raise UserError(message) from None
+
+
+def prompter_of(
+    config: Config, tokenizer: PreTrainedTokenizerBase, system: str | None = None, options: dict[str, Any] | None = None
+) -> Prompter:
+    """For the tokenizer that the run has exported."""
+    template = find_chat_template(final_template(config), tokenizer, "dataset.chat_template")
+    return Prompter(config.datasets[0], tokenizer, template, system, RowKind.of(config.method), options)
 
 
 def final_template(config: Config) -> str | None:
@@ -50,7 +175,7 @@ def load_trained_model(folder: RunFolder, config: Config, options: dict[str, Any
         return AutoModelForSequenceClassification.from_pretrained(folder.final, **options)
     if not config.peft:
         return AutoModelForCausalLM.from_pretrained(folder.final, **options)
-    base = ModelSource.open(base_section(folder, config, None)).without_new_rows()
+    base = ModelSource.open(TrainedModel.open(folder.final).base_section(None)).without_new_rows()
     base.weight_files()
     model = AutoModelForCausalLM.from_pretrained(base.weights, **{"config": for_inference(base.config)} | options)
     keys = weights_at(str(folder.final)) | {"base_model": base.weights, "trust_remote_code": base.trust_remote_code}
@@ -59,20 +184,6 @@ def load_trained_model(folder: RunFolder, config: Config, options: dict[str, Any
         model.resize_token_embeddings(adapted.vocab_size)
     model.generation_config = adapted.generation_config()  # It has the trained stop token.
     return import_extra("peft", extra="lora", needed_for="A LoRA run").PeftModel.from_pretrained(model, folder.final)
-
-
-def base_section(folder: RunFolder, config: Config, moved_to: str | None) -> ModelConfig:
-    """The base model that the run's weights or adapter belong to, without any adapter that the run started from."""
-    # A checkpoint knows the base model's absolute path. The config's may be relative to where training ran.
-    recorded = [Manifest.read(checkpoint).base_model for checkpoint in folder.saved_checkpoints()[:1]]
-    facts = folder.final_facts()
-    names = moved_to, *recorded, facts.get("base_model"), config.model.pretrained_model_name_or_path
-    if not any(names):
-        raise UserError("This adapter's base had random weights. `meshtune export --merge` makes a model of both.")
-    keys = weights_at(next(filter(None, names))) | {"revision": None if moved_to else facts.get("revision")}
-    if "base_model" in facts:  # The run started from an adapter, and the subfolder was that adapter's.
-        keys["subfolder"] = None
-    return config.model.model_copy(update=keys)
 
 
 def weights_at(name: str) -> dict[str, Any]:

@@ -5,27 +5,25 @@ import json
 import logging
 import secrets
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from meshtune.components.config.dataset import PackedSequenceConfig
+from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig
 from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.config.method import RowKind
-from meshtune.components.config.schema import ModelConfig
 from meshtune.components.data.batching.split import BatchSplitter
 from meshtune.components.data.corpus import load_corpus
 from meshtune.components.data.formats.examples import Message
-from meshtune.components.data.prompts import Prompter
+from meshtune.components.data.prompts import Prompter, read_tools
 from meshtune.components.data.reading.rows import printable
 from meshtune.components.data.sample import Sample
-from meshtune.components.data.tokenizing.template_sources import find_chat_template
 from meshtune.components.device.backends import has_bf16, own_backends
 from meshtune.components.engine.engine import Engine
 from meshtune.components.errors import UserError
@@ -37,7 +35,15 @@ from meshtune.components.model.balance import for_inference
 from meshtune.components.model.settings import setting, without_dropout
 from meshtune.components.model.source import ModelSource
 from meshtune.components.parallel.mesh import Mesh, local_device
-from meshtune.recipes.finished_run import base_section, created, final_template, finished_run, reading_as, weights_at
+from meshtune.recipes.export import as_folder
+from meshtune.recipes.finished_run import (
+    TrainedModel,
+    created,
+    final_template,
+    open_source,
+    prompter_of,
+    reading_as,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -46,26 +52,35 @@ _TOKENS_BEYOND_A_REFERENCE = 8
 
 
 class Options(NamedTuple):
-    system: str | None
-    max_new_tokens: int | None
-    temperature: float
-    base_model: str | None
-    trust_remote_code: bool
+    system: str | None = None
+    max_new_tokens: int | None = None
+    temperature: float = 0
+    base_model: str | None = None
+    trust_remote_code: bool = False
+    tools: Path | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+@contextmanager
+def trained_run(path: Path, options: Options) -> Iterator["TrainedRun"]:
+    trained = TrainedModel.open(path)
+    if trained.config.method.name == "reward":
+        raise UserError(f"{path} is a reward model, which writes no text. Use `meshtune score`.")
+    with as_folder(trained, options.base_model, options.trust_remote_code) as folder:
+        yield TrainedRun(trained, folder, options)
 
 
 class TrainedRun:
-    def __init__(self, path: Path, options: Options) -> None:
-        folder, config = finished_run(path)
-        self._folder, self._config, self._options = folder, config, options
-        if config.method.name == "reward":
-            raise UserError(f"{folder.path} is a reward model, which writes no text. Use `meshtune score`.")
-        moved = options.base_model if config.peft else None
-        self._source = self._open(ModelConfig(**weights_at(str(folder.final)) | {"base_model": moved}))
+    def __init__(self, trained: TrainedModel, folder: Path, options: Options) -> None:
+        """`folder` holds the stock files of `trained`."""
+        self._trained, self._folder, self._config, self._options = trained, folder, trained.config, options
+        self._template_options = options.chat_template_kwargs or {}
+        if options.tools:
+            self._template_options = self._template_options | {"tools": read_tools(options.tools)}
+        self._source = trained.source(folder, options.base_model, options.trust_remote_code)
         if self._source.tokenizer is None:
-            raise UserError(f"{folder.final} has no tokenizer, so text cannot be put to it.")
+            raise UserError(f"{trained.path} has no tokenizer, so text cannot be put to it.")
         self._tokenizer = self._source.tokenizer
-        self._template_setting = final_template(config)
-        self._template = find_chat_template(self._template_setting, self._tokenizer, "dataset.chat_template")
         self._speech = Speech(self._source)
 
     def answer(self, text: str) -> None:
@@ -118,7 +133,7 @@ class TrainedRun:
 
     def _samples(self, path: str | None, limit: int | None) -> list[Sample]:
         """Of the file at `path`, read as the training data was, or of the validation data. Only good replies."""
-        config, same = self._config, {"chat_template": self._template_setting}
+        config, same = self._config, {"chat_template": final_template(self._config)}
         if self._options.system is not None:
             same["system"] = self._options.system.replace("{", "{{").replace("}", "}}")
         kind = RowKind.of(config.method)
@@ -126,11 +141,16 @@ class TrainedRun:
         load = partial(
             load_corpus, tokenizer=self._tokenizer, vocab_size=self._source.vocab_size, seed=config.seed, kind=kind
         )
+
+        def changed(dataset: DatasetConfig, keys: dict[str, Any]) -> DatasetConfig:
+            options = dataset.chat_template_kwargs | self._template_options
+            return dataset.model_copy(update=keys | {"chat_template_kwargs": options})
+
         if path:
-            parts = load([reading_as(config.datasets[0], path, scored)], [], PackedSequenceConfig()).train
+            parts = load([reading_as(changed(config.datasets[0], scored), path, {})], [], PackedSequenceConfig()).train
         elif config.validation_datasets or any(dataset.validation_share for dataset in config.datasets):
-            train = [dataset.model_copy(update=same) for dataset in config.datasets]
-            validation = [dataset.model_copy(update=scored) for dataset in config.validation_datasets]
+            train = [changed(dataset, same) for dataset in config.datasets]
+            validation = [changed(dataset, scored) for dataset in config.validation_datasets]
             parts = load(train, validation, config.packed_sequence).validation or ()
         else:
             raise UserError("--evaluate: this run has no validation data. Name a file, as in --evaluate test.csv.")
@@ -147,22 +167,19 @@ class TrainedRun:
         return [speech.text(reply.said, skip_special_tokens=False).strip() for reply in replies]
 
     def _prompter(self) -> Prompter:
-        dataset, kind = self._config.datasets[0], RowKind.of(self._config.method)
-        return Prompter(dataset, self._tokenizer, self._template, self._options.system, kind)
+        return prompter_of(self._config, self._tokenizer, self._options.system, self._template_options)
 
     def _sampler(self, other: ModelSource | None = None) -> LocalSampler:
         return LocalSampler(frozen_on_one_device(other or self._source).replica, shows_progress=True)
 
     def _base(self) -> ModelSource:
-        section = base_section(self._folder, self._config, self._options.base_model)
-        return self._open(section.model_copy(update={"tokenizer": str(self._folder.final)}))
-
-    def _open(self, section: ModelConfig) -> ModelSource:
+        section = self._trained.base_section(self._options.base_model)
+        section = section.model_copy(update={"tokenizer": str(self._folder)})
         try:
-            return ModelSource.open(section.model_copy(update={"trust_remote_code": self._options.trust_remote_code}))
+            return open_source(section, self._options.trust_remote_code)
         except UserError as error:
-            cause = str(error).partition(" Name it in model.base_model")[0]
-            raise UserError(f"{cause} If the base model has moved, name it with --base-model.") from None
+            hint = " If it has moved, name it with --base-model." * str(error).startswith("cannot load")
+            raise UserError(f"The base model: {error}{hint}") from None
 
 
 @own_backends()

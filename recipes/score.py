@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from meshtune.components.config.dataset import FORMAT_KEYS, DatasetConfig, PackedSequenceConfig
 from meshtune.components.config.method import PLAIN_ROWS, RowKind
-from meshtune.components.config.schema import Config, ModelConfig
+from meshtune.components.config.schema import Config
 from meshtune.components.data.corpus import load_corpus
 from meshtune.components.data.formats.pairs import SIDES
 from meshtune.components.data.formats.ratings import VERDICT_COLUMNS
@@ -24,15 +25,8 @@ from meshtune.components.data.validation import format_of
 from meshtune.components.device.backends import has_bf16, own_backends
 from meshtune.components.errors import UserError
 from meshtune.components.model.settings import setting
-from meshtune.components.model.source import ModelSource
-from meshtune.recipes.finished_run import (
-    created,
-    final_template,
-    finished_run,
-    load_trained_model,
-    reading_as,
-    weights_at,
-)
+from meshtune.recipes.export import as_folder
+from meshtune.recipes.finished_run import TrainedModel, created, final_template, reading_as
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +34,16 @@ _TOKENS_PER_BATCH = 4096
 _ANY_LENGTH = 2**30  # The score is that of a row's last token, so none is cut.
 
 
-def score_file(run: Path, path: str, output: Path | None, trust_remote_code: bool) -> None:
-    folder, config = finished_run(run)
-    if config.method.name != "reward":
-        raise UserError(f"{folder.path} is no reward model. Train one with method.name: reward.")
-    source = ModelSource.open(ModelConfig(**weights_at(str(folder.final)), trust_remote_code=trust_remote_code))
+def score_file(run: Path, path: str, output: Path | None, base_model: str | None, trust_remote_code: bool) -> None:
+    trained = TrainedModel.open(run)
+    if trained.config.method.name != "reward":
+        raise UserError(f"{run} is no reward model. Train one with method.name: reward.")
+    with as_folder(trained, base_model, trust_remote_code) as folder:
+        _score(trained, folder, path, output, trust_remote_code)
+
+
+def _score(trained: TrainedModel, folder: Path, path: str, output: Path | None, trust_remote_code: bool) -> None:
+    source, config = trained.source(folder, None, trust_remote_code), trained.config
     dataset, kind = _how_to_read(config, path)
     (part,) = load_corpus(
         [dataset],
@@ -65,7 +64,8 @@ def score_file(run: Path, path: str, output: Path | None, trust_remote_code: boo
     with created(output) as file:
         on_gpu = torch.cuda.is_available()
         options = {"dtype": "auto" if on_gpu and has_bf16() else torch.float32, "trust_remote_code": trust_remote_code}
-        classifier = load_trained_model(folder, config, options).to("cuda" if on_gpu else "cpu")
+        classifier = AutoModelForSequenceClassification.from_pretrained(folder, **options)
+        classifier = classifier.to("cuda" if on_gpu else "cpu")
         with progress(_scores(classifier, samples), "scores", lambda: len(samples)) as found:
             scores = [score for _, score in sorted(found)]
         names = SIDES if kind.pairs else ("score",)

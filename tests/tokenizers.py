@@ -4,7 +4,7 @@ import re
 from functools import cache
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import PreTrainedTokenizerFast
+from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
 CHAT_TEMPLATE = (
     "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -51,6 +51,17 @@ def chat_tokenizer(*, adds_bos=False):
     """384 tokens and a ChatML-like template. Turns end with `<|im_end|>`, which is not the EOS token."""
     tokenizer = plain_tokenizer(adds_bos=adds_bos, markers=("<|im_start|>", "<|im_end|>"))
     tokenizer.chat_template = CHAT_TEMPLATE
+    return tokenizer
+
+
+def llama_tokenizer():
+    """One that llama.cpp's converter takes, with a token per character. Turns end with a marker that it does not know."""
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *map(chr, range(33, 127))]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = LlamaTokenizer(vocab=vocabulary, merges=[], add_prefix_space=False, add_bos_token=True)
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("<|go|>", "<|over|>")], special_tokens=True)
+    template = CHAT_TEMPLATE.replace("<|im_start|>", "<|go|>").replace("<|im_end|>", "<|over|>")
+    tokenizer.chat_template = "{{ bos_token }}" + template
     return tokenizer
 
 

@@ -4,12 +4,14 @@ import copy
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -20,6 +22,7 @@ from meshtune.components.config.schema import PeftConfig
 from meshtune.components.errors import RunError, UserError, root_cause
 from meshtune.components.model import lora
 from meshtune.components.model.build import build_empty
+from meshtune.components.model.hub import ADAPTER_CONFIG
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import tied_names
 from meshtune.components.model.weights import by_layer, initial_weights, with_checkpoint_keys
@@ -32,6 +35,7 @@ Layers = Iterable[dict[str, Tensor]]
 
 # One file's tensors are in memory at a time: about an eighth of the model, within these bounds.
 _FILE_BYTES = (300 * 10**6, 5 * 10**9)
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def gathered_layers(sharder: Sharder, names: Iterable[str], dtype: torch.dtype) -> Layers:
@@ -93,15 +97,41 @@ def write(
     check: Callable[[], None] = lambda: None,
 ) -> None:
     """An adapter's folder, or with `adapter` None a model's. It appears once it is complete, and `check` passes."""
-    staging, layers = atomic.staging_path(folder), _only_finite(layers, assets.model, manifest.step)
-    shutil.rmtree(staging, ignore_errors=True)
-    try:
-        staging.mkdir(parents=True)
+    layers = _only_finite(layers, assets.model, manifest.step)
+    with staged(folder, check) as staging:
         if adapter is None:
             _write_model(staging, layers, assets, dtype, manifest.source_keys)
         else:
             _write_adapter(staging, layers, assets, adapter, manifest)
-        write_model_card(staging, manifest, metrics, is_adapter=adapter is not None)
+        write_model_card(staging, manifest, metrics, is_adapter=adapter is not None, name=str(folder.resolve()))
+
+
+def copy_adapter(
+    adapter: Path, folder: Path, dtype: torch.dtype | None, base_model: str | None, manifest: Manifest, metrics: bytes
+) -> None:
+    """Of `final/` or `best/`. It needs no base model, and `base_model` is only written down."""
+    with staged(folder) as staging:
+        shutil.copytree(adapter, staging, dirs_exist_ok=True, ignore=lambda *_: [staging.name])
+        if dtype:
+            tensors = {key: tensor.to(dtype) for key, tensor in load_file(adapter / _ADAPTER_WEIGHTS).items()}
+            if key := next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None):
+                raise UserError(f"{key} is too large for {dtype}, so no adapter is written. Leave --dtype out.")
+            save_file(tensors, staging / _ADAPTER_WEIGHTS, metadata={"format": "pt"})
+        if base_model:
+            manifest, file = replace(manifest, base_model=base_model), staging / ADAPTER_CONFIG
+            moved = {"base_model_name_or_path": base_model, "revision": manifest.base_commit}
+            file.write_text(json.dumps(json.loads(file.read_bytes()) | moved, indent=2))
+        write_model_card(staging, manifest, metrics, is_adapter=True, name=str(folder.resolve()))
+
+
+@contextmanager
+def staged(folder: Path, check: Callable[[], None] = lambda: None) -> Iterator[Path]:
+    """A folder to fill, model card included. It becomes `folder` at the end, or else is removed."""
+    staging = atomic.staging_path(folder)
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        staging.mkdir(parents=True)
+        yield staging
         for file in staging.glob("*.safetensors"):  # safetensors makes them private, whatever the umask says.
             shutil.copymode(staging / "README.md", file)
         atomic.publish(folder, check)
@@ -129,7 +159,7 @@ def _only_finite(layers: Layers, model: PreTrainedModel, step: int) -> Layers:
 
 def write_adapter_weights(folder: Path, layers: Layers, model: PreTrainedModel) -> None:
     contents = lora.adapter_file_contents(model, {name: tensor for layer in layers for name, tensor in layer.items()})
-    save_file(contents, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    save_file(contents, folder / _ADAPTER_WEIGHTS, metadata={"format": "pt"})
 
 
 def write_weights(

@@ -2,11 +2,13 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from meshtune.components.checkpoint.card_snippet import python_snippet
 from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.run.metrics import latest, method_metrics, parse_metrics
 
@@ -24,7 +26,10 @@ _METHODS = {
 }
 
 
-def write_model_card(folder: Path, manifest: Manifest, metric_lines: bytes, is_adapter: bool) -> None:
+def write_model_card(
+    folder: Path, manifest: Manifest, metric_lines: bytes, is_adapter: bool, name: str = ".", gguf_commands: str = ""
+) -> None:
+    """The model's other files are in `folder` by now. `name` is where its readers will find them."""
     metrics = latest(parse_metrics(metric_lines))
     progress = {key: metrics[key] for key in ("step", "epoch", "loss", "val_loss") if key in metrics}
     method = manifest.config.get("method") or {"name": "sft"}  # Runs from before there were others have no such key.
@@ -39,15 +44,22 @@ def write_model_card(folder: Path, manifest: Manifest, metric_lines: bytes, is_a
         "Settings": {key: manifest.config[key] for key in (*_SETTINGS, *["generation"] * samples)},
         "Final metrics": progress | {key: metrics[key] for key in method_metrics(metrics)},
     }
-    library = "peft" if is_adapter else "transformers"
+    library = "gguf" if gguf_commands else "peft" if is_adapter else "transformers"
     task = "text-classification" if method["name"] == "reward" else "text-generation"
     header = {"library_name": library, "pipeline_tag": task, "tags": ["meshtune", method["name"]]}
     if manifest.base_model and not Path(manifest.base_model).is_absolute():
         header["base_model"] = manifest.base_model
     title = f"# {'A LoRA adapter' if is_adapter else 'A model'} fine-tuned with meshtune"
     how = f"It was trained with {_METHODS.get(method['name'], method['name'].upper())}."
-    sections = [f"## {heading}\n\n{_fenced(contents)}" for heading, contents in facts.items()]
-    card = "\n\n".join([f"---\n{yaml.safe_dump(header)}---", title, how, *sections])
+    if gguf_commands:
+        usage = _fenced("bash", f"# In this folder, with llama.cpp or with Ollama:\n{gguf_commands}")
+    elif is_adapter and not manifest.base_model:
+        usage = "Its base model had random weights. `meshtune export --merge` makes a model of both."
+    else:
+        usage = _fenced("python", python_snippet(folder, name, manifest.config, is_adapter, method["name"] == "reward"))
+    as_yaml = partial(yaml.safe_dump, sort_keys=False, allow_unicode=True)
+    sections = [f"## {heading}\n\n{_fenced('yaml', as_yaml(_without_unset(it)))}" for heading, it in facts.items()]
+    card = "\n\n".join([f"---\n{yaml.safe_dump(header)}---", title, usage, how, *sections])
     (folder / "README.md").write_text(card + "\n", encoding="utf-8")
     identity = {"step": manifest.step, "attempt": manifest.attempt, "revision": manifest.base_commit}
     if manifest.adapter:  # The run's config then names the adapter, which may be gone when the base is needed.
@@ -55,11 +67,17 @@ def write_model_card(folder: Path, manifest: Manifest, metric_lines: bytes, is_a
     (folder / "training.json").write_text(json.dumps(progress | _without_unset(identity)))
 
 
-def _fenced(contents: dict[str, Any]) -> str:
+def rename_in_model_card(folder: Path, name: str) -> None:
+    """For a folder that moves on, as to the hub."""
+    card = folder / "README.md"
+    text = re.sub("^name = .*$", lambda _: f"name = {name!r}", card.read_text(encoding="utf-8"), count=1, flags=re.M)
+    card.write_text(text, encoding="utf-8")
+
+
+def _fenced(language: str, text: str) -> str:
     """In a fence longer than any in the user's text, which therefore stays text."""
-    text = yaml.safe_dump(_without_unset(contents), sort_keys=False, allow_unicode=True)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}yaml\n{text}{fence}"
+    return f"{fence}{language}\n{text}{fence}"
 
 
 def _without_unset(node: Any) -> Any:

@@ -3,30 +3,32 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.config.method import RowKind
-from meshtune.components.data.formats.columns import ColumnTemplate, Record
+from meshtune.components.data import dialects
+from meshtune.components.data.formats.columns import ColumnTemplate, Record, is_empty
 from meshtune.components.data.formats.converter import Converter
 from meshtune.components.data.formats.examples import Chat, Document, Example, Message
+from meshtune.components.data.formats.messages import parse_chat
 from meshtune.components.data.formats.prompts import before_last_reply
+from meshtune.components.data.formats.tool_calls import parse_tools
 from meshtune.components.data.reading.own_code import call_target
-from meshtune.components.data.reading.rows import BrokenRow, DataFile, Reading
+from meshtune.components.data.reading.rows import BrokenRow, DataFile, Reading, excerpt, parse_json
 from meshtune.components.data.reading.sources import READERS, ending, find_source, read_file
 from meshtune.components.data.reading.text_files import bounded_lines, open_text
-from meshtune.components.data.sample import Sample
 from meshtune.components.data.tokenizing.chat_template import Templates
-from meshtune.components.data.tokenizing.labelling import Labeller
+from meshtune.components.data.tokenizing.labelling import Draft, Labeller
 from meshtune.components.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 _ROWS_TO_LEARN_FROM = 100
+_OPTIONS = "chat_template_kwargs"
 
 
 class Prompt(NamedTuple):
@@ -42,8 +44,9 @@ class Prompter:
         chat_template: Templates | None,
         system: str | None,
         kind: RowKind,
+        options: dict[str, Any] | None = None,
     ) -> None:
-        """`system` replaces the run's system prompt."""
+        """`system` replaces the run's system prompt, and `options` its template's options, among which are `tools`."""
         labelling = dataset.model_copy(update={"train_on": "last_reply"})
         self._labeller = Labeller(labelling, "dataset", tokenizer, chat_template, kind.prompts)
         self._is_open_ended = kind.prompts
@@ -59,8 +62,16 @@ class Prompter:
         # Without a template, it depends on the reply whether a space before it counts as its own or as the prompt's.
         reply = chats[0].messages[-1]["content"] if chats and chat_template is None else "Reply"
         self._any_reply = {"role": "assistant", "content": reply}
-        # Like a system prompt, template options that all rows share are part of what the model has learnt.
-        self._options = chats[0].options if chats and all(chat.options == chats[0].options for chat in chats) else {}
+        if options and not self.can_chat:
+            raise UserError("--tools and --chat-template-kwargs are for a chat template, and this run has used none.")
+        # Like a system prompt, the options and tools that all rows share are part of what the model has learnt.
+        self._options = _shared([chat.options for chat in chats]) or {}
+        if tools := _shared([chat.tools for chat in chats]):
+            self._options = self._options | {"tools": tools}
+        elif any(chat.tools for chat in chats) and "tools" not in (options or {}):
+            logger.info("The training rows have several sets of tools, so none is offered. --tools names one.")
+        self._options = self._options | (options or {})
+        self._is_worded, self._said = dataset.prompt is not None, set[str]()
         systems = {chat.messages[0]["content"] if chat.messages[0]["role"] == "system" else "" for chat in chats}
         if system is None and dataset.system is None and len(systems) > 1:
             logger.info("The training rows have several system prompts, so none is used. --system sets one.")
@@ -74,17 +85,30 @@ class Prompter:
         filled = self._template.fill(Record(dict.fromkeys(columns, text))) if len(columns) == 1 else text
         return {"role": "user", "content": filled}
 
+    @property
+    def constant_system_prompt(self) -> str:
+        """Empty if there is none, or if it depends on the row."""
+        return "" if self._system_template and self._system_template.columns else self._system_prompt(Record({}))
+
+    @property
+    def stop_token_ids(self) -> set[int]:
+        """What would end the replies to the prompts so far."""
+        return self._labeller.stop_token_ids
+
     def ids(self, turns: Sequence[Message], record: Record | None = None) -> list[int]:
         if not turns[-1]["content"].strip():
             raise BrokenRow("the prompt is empty")
+        record = record or Record({})
+        system = "" if turns[0]["role"] == "system" else self._system_prompt(record)
+        (sample,) = self._labeller.finish([self._draft(turns, system, self._own_options(record))])
         if self._continues_text:
-            return self._tokens(Document(turns[-1]["content"])).input_ids[:-1].tolist()  # Less its EOS.
-        system = self._system_prompt(record or Record({}))
-        opening = [{"role": "system", "content": system}] if system.strip() else []
-        chat = Chat([*opening, *turns], separator=self._separator, options=self._options)
-        if self._is_open_ended:
-            return self._tokens(chat).input_ids.tolist()
-        return before_last_reply(self._tokens(replace(chat, messages=[*chat.messages, self._any_reply])))
+            return sample.input_ids[:-1].tolist()  # Less its EOS.
+        return sample.input_ids.tolist() if self._is_open_ended else before_last_reply(sample)
+
+    def text(self, turns: Sequence[Message], system: str) -> str:
+        """What `ids` spells, for a program that tokenizes by itself."""
+        rendering = self._draft(turns, system, {}).rendering
+        return rendering.text[: rendering.spans[-1][0] if rendering.spans else None]
 
     def read(self, path: Path) -> list[Prompt]:
         """A prompt per line of a text file, or per row of a table that has the template's columns."""
@@ -93,16 +117,17 @@ class Prompter:
         if not os.access(path, os.R_OK):
             raise UserError(f"--prompts {path} cannot be read: permission denied.")
         prompts = []
-        reading = Reading(lambda names: all(map(Record(dict.fromkeys(names)).find, self._template.columns)))
+        reading = Reading(lambda names: self._fills(Record(dict.fromkeys(names))) or "messages" in names)
         reading.detects = False
         for origin, cells in self._rows(DataFile(path.name, path), reading):
             try:
                 if isinstance(cells, BrokenRow):
                     raise cells
-                record = None if isinstance(cells, str) else Record(cells)
-                text = self._template.fill_required(record) if record else str(cells)
-                turn = {"role": "user", "content": text} if record else self.user_turn(text)
-                prompts.append(Prompt(text, self.ids([turn], record)))
+                if isinstance(cells, str):
+                    prompts.append(Prompt(cells, self.ids([self.user_turn(cells)])))
+                else:
+                    turns = self._turns(record := Record(cells))
+                    prompts.append(Prompt(turns[-1]["content"], self.ids(turns, record)))
             except BrokenRow as fault:
                 raise UserError(f"{origin}: {fault}.") from None
         for warning in reading.warnings:
@@ -127,8 +152,52 @@ class Prompter:
             raise BrokenRow(f"the run's system prompt needs the column {missing[0]!r}. Give its text with --system")
         return self._system_template.fill(record)
 
-    def _tokens(self, example: Chat | Document) -> Sample:
-        return self._labeller.finish([self._labeller.draft(example)])[0]
+    def _fills(self, record: Record) -> bool:
+        return all(map(record.find, self._template.columns))
+
+    def _turns(self, record: Record) -> list[Message]:
+        """A whole chat loses its last reply, so that training rows can be asked as they are."""
+        given = self._template.turns(record) if self._fills(record) else record.turns("messages")
+        if given is None:
+            return [{"role": "user", "content": self._template.fill_required(record)}]
+        turns = parse_chat(given).messages
+        return turns[:-1] if turns[1:] and turns[-1]["role"] == "assistant" else turns
+
+    def _own_options(self, record: Record) -> dict[str, Any]:
+        options = {} if is_empty(record.get(_OPTIONS)) else record.nested(_OPTIONS)
+        if not isinstance(options, dict):
+            raise BrokenRow(f"the column {_OPTIONS!r} must be an object, but is {excerpt(options)}")
+        for column in dialects.TOOL_COLUMNS:
+            # Beside a prompt template, a column called `tools` may be about anything.
+            is_text = isinstance(record.structure(column), str) or column in self._template.columns
+            if not is_empty(record.get(column)) and not (self._is_worded and is_text):
+                return options | {"tools": record.nested(column)}
+        return options
+
+    def _draft(self, turns: Sequence[Message], system: str, own_options: dict[str, Any]) -> Draft:
+        if self._continues_text:
+            return self._labeller.draft(Document(turns[-1]["content"]))
+        opening = [{"role": "system", "content": system}] if system.strip() and turns[0]["role"] != "system" else []
+        ending = [] if self._is_open_ended else [self._any_reply]
+        options = self._options | own_options
+        draft = self._labeller.draft(Chat([*opening, *turns, *ending], separator=self._separator, options=options))
+        for note in sorted(draft.rendering.notes - self._said):
+            logger.warning("Prompts %s.", note)
+            self._said.add(note)
+        return draft
+
+
+def read_tools(path: Path) -> list[dict[str, Any]]:
+    try:
+        return parse_tools(parse_json(path.expanduser().read_text(encoding="utf-8-sig"), "the file")) or []
+    except OSError as error:
+        raise UserError(f"--tools {path}: {error.strerror}.") from None
+    except (BrokenRow, UnicodeDecodeError) as fault:
+        raise UserError(f"--tools {path}: {fault}. It should hold a JSON list of tools.") from None
+
+
+def _shared(values: list[Any]) -> Any:
+    return values[0] if values and all(value == values[0] for value in values) else None
 
 
 def _first_examples(dataset: DatasetConfig, tokenizer: PreTrainedTokenizerBase, kind: RowKind) -> list[Example]:

@@ -14,7 +14,7 @@ from meshtune import UserError
 from meshtune.components.checkpoint import state
 from meshtune.components.errors import RunError
 from meshtune.components.run import atomic
-from meshtune.recipes.export import export_checkpoint
+from meshtune.recipes.export import Options, export_model
 from meshtune.recipes.trainer import Trainer
 from tests.harness import Job, results
 from tests.ranks import run_on_ranks
@@ -24,7 +24,7 @@ NOBODY = 65534
 
 
 def export(run, output, dtype=None):
-    export_checkpoint(Path(run), Path(output), False, dtype, None, False)
+    export_model(Path(run), Path(output), Options(dtype=dtype))
 
 
 def after_step(patch, last_step, action):

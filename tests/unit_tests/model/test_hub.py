@@ -12,7 +12,6 @@ from meshtune.components.config.schema import ModelConfig
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.weights import fingerprint, initial_weights
 from meshtune.recipes import trainer
-from meshtune.recipes.generate import Options, TrainedRun
 from meshtune.recipes.verify import verify
 from tests import reference
 from tests.ranks import run_on_ranks
@@ -109,7 +108,7 @@ def test_a_run_and_all_that_is_made_of_it_keep_the_first_commit(job, hub, capsys
         main(["export", str(run), "--merge", "-o", str(run / "merged")])
         merged.append(load_file(run / "merged/model.safetensors"))
         shutil.rmtree(run / "checkpoints")
-        TrainedRun(run, Options(None, 4, 0, None, False)).answer("Hello")
+        main(["generate", str(run), "--prompt", "Hello", "--max-new-tokens", "4"])
         answers.append(capsys.readouterr().out)
     torch.testing.assert_close(*merged)
     assert answers[0] == answers[1]

@@ -46,7 +46,7 @@ def test_the_export_has_the_chat_template_and_a_card_in_which_text_stays_text(jo
     export(job.output, "-o", job.folder / "out")
     assert AutoTokenizer.from_pretrained(job.folder / "out").chat_template == tokenizer.chat_template
     card = (job.folder / "out/README.md").read_text()
-    assert card == (job.output / "final/README.md").read_text()
+    assert card.replace(f"{job.folder}/out", f"{job.output}/final") == (job.output / "final/README.md").read_text()
     assert yaml.safe_load(card.split("````yaml")[1].split("````")[0])["dataset"]["system"] == "```<b>"
     assert all(fact in card for fact in (str(job.model), "lr: 0.001", f"loss: {job.metrics()[-1]['loss']}"))
 

@@ -50,6 +50,62 @@ def generate(taught, capsys):
     return run
 
 
+WEATHER, CLOCK = ({"name": name, "parameters": {"type": "object"}} for name in ("weather", "clock"))
+MOOD = "{% if mood %}mood: {{ mood }}\n{% endif %}"
+
+
+def test_tools_and_template_options_come_from_the_row_the_command_or_the_run(tmp_path, monkeypatch, capsys):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": {}}}]}
+    chat, tokenizer = [{"role": "user", "content": "Hello"}], chat_tokenizer()
+    tokenizer.chat_template = MOOD + tokenizer.chat_template
+    job = text_job(tmp_path, tokenizer, [{"messages": [*chat, call], "tools": [WEATHER]}])
+    job.run("+dataset.chat_template_kwargs.mood=calm")
+    asked, replies = [], LocalSampler.replies
+
+    def noting(sampler, requests, decoding):
+        asked.extend(request.prompt.tolist() for request in requests)
+        return replies(sampler, requests, decoding)
+
+    def prompts(*words):
+        asked.clear()
+        assert main(["generate", str(job.output), "--max-new-tokens=1", *map(str, words)]) == 0
+        return asked
+
+    def stock(tool, mood, turns=chat):
+        tools = tool and [{"type": "function", "function": tool}]
+        return tokenizer.apply_chat_template(turns, tools=tools, mood=mood, add_generation_prompt=True)["input_ids"]
+
+    monkeypatch.setattr(LocalSampler, "replies", noting)
+    tools = tmp_path / "tools.json"
+    tools.write_text(json.dumps([CLOCK]))
+    options = "--tools", tools, "--chat-template-kwargs", '{"mood": "glad", "unread": 1}'
+    assert prompts("--prompt", "Hello") == [stock(WEATHER, "calm")]
+    result = [*chat, call | {"content": ""}, {"role": "tool", "content": "rain"}]
+    rows = [
+        {"prompt": "Hello"},
+        {"prompt": "Hello", "tools": [WEATHER], "chat_template_kwargs": {"mood": "sad"}},
+        {"messages": [*result, {"role": "assistant", "content": "It rains."}]},
+    ]
+    found = prompts("--prompts", write_rows(tmp_path / "asked.jsonl", rows), *options)
+    assert found == [stock(CLOCK, "glad"), stock(WEATHER, "sad"), stock(CLOCK, "glad", result)]
+    assert capsys.readouterr().err.count("'unread', which the chat template does not read") == 1
+    test = write_rows(tmp_path / "test.jsonl", [{"messages": [*chat, call]}])
+    assert prompts("--evaluate", test, *options) == [stock(CLOCK, "glad")] * 2
+    tools.write_text("[]")
+    assert prompts("--prompt", "Hello", "--tools", tools) == [stock(None, "calm")]
+
+    tools.write_text('[{"title": "clock"}]')
+    for words, message in [
+        (["--tools", tools], "tools.json: a tool must be an object with a 'name'"),
+        (["--tools", tmp_path / "gone.json"], "gone.json: No such file"),
+        (["--chat-template-kwargs", "mood=sad"], "should be a JSON object"),
+        (["--prompts", write_rows(tmp_path / "bad.jsonl", [{"prompt": "Hi", "tools": [1]}])], "bad.jsonl:1: a tool"),
+    ]:
+        with pytest.raises(SystemExit, match="2"):
+            prompts(*words)
+        assert message in capsys.readouterr().err
+
+
 def test_a_prompt_and_files_of_prompts_get_the_taught_answers(generate, tmp_path):
     assert generate("--prompt", "Thank you") == ["a large coffee"]
     assert generate("--prompt", "Thank you", "--max-new-tokens", 1) == ["a"]

@@ -1,0 +1,66 @@
+"""The Python that opens a model card: it loads the folder with stock code, and asks the model as training did."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import CHAT_TEMPLATE_FILE
+
+from meshtune.components.data.formats.columns import ColumnTemplate, Record
+
+_QUESTION, _REPLY = "Hello!", "Hi, how can I help?"
+
+
+def python_snippet(folder: Path, name: str, config: dict[str, Any], is_adapter: bool, is_reward: bool) -> str:
+    """For the files in `folder`, which will be found as `name`. All of the user's text goes through `repr`."""
+    auto = f"Auto{'Peft' * is_adapter}ModelFor{'SequenceClassification' if is_reward else 'CausalLM'}"
+    trust = ", trust_remote_code=True" * bool(config["model"].get("trust_remote_code"))
+    # An adapter's folder has no say in its base model's head, or in where that stops.
+    imports, labels = [] if is_adapter else [auto], ", num_labels=1" * (is_adapter and is_reward)
+    lines = [f"name = {name!r}", f"model = {auto}.from_pretrained(name{labels}{trust})"]
+    if is_adapter and not is_reward:
+        imports.append("GenerationConfig")
+        lines.append("model.generation_config = GenerationConfig.from_pretrained(name)")
+
+    if has_tokenizer := (folder / "tokenizer_config.json").exists() or (folder / "tokenizer.json").exists():
+        imports.append("AutoTokenizer")
+        dataset = config["dataset"][0] if isinstance(config["dataset"], list) else config["dataset"]
+        lines += [f"tokenizer = AutoTokenizer.from_pretrained(name{trust})", "", *_inputs(folder, dataset, is_reward)]
+    else:
+        lines += ["", 'inputs = {"input_ids": torch.tensor([[3, 4, 5]])}  # This model has no tokenizer.']
+    if is_reward:
+        lines.append("print(model(**inputs).logits.item())")
+    else:
+        lines.append('reply = model.generate(**inputs, max_new_tokens=64)[0, inputs["input_ids"].shape[1] :]')
+        lines.append("print(tokenizer.decode(reply, skip_special_tokens=True))" if has_tokenizer else "print(reply)")
+
+    head = ["import torch"] * (not has_tokenizer) + [f"from peft import {auto}"] * is_adapter
+    head += [f"from transformers import {', '.join(sorted(imports))}"] * bool(imports)
+    return "\n".join([*head, "", *lines, ""])
+
+
+def _inputs(folder: Path, dataset: dict[str, Any], is_reward: bool) -> list[str]:
+    system, prompt = (ColumnTemplate(dataset.get(key) or "", f"dataset.{key}") for key in ("system", "prompt"))
+    turns = {
+        "system": "" if system.columns else system.fill(Record({})),
+        "user": prompt.fill(Record(dict.fromkeys(prompt.columns, _QUESTION))) or _QUESTION,
+        "assistant": _REPLY * is_reward,
+    }
+    is_text = dataset.get("text") is not None or dataset.get("format") in ("text", "megatron")
+    if is_text or dataset.get("chat_template") == "none" or not _has_chat_template(folder):
+        text = "\n\n".join(filter(None, (turns["system"], turns["user"]))) + turns["assistant"]
+        end = " + tokenizer.eos_token" * is_reward  # A sample's score is that of its last token.
+        return [f'inputs = tokenizer({text!r}{end}, return_tensors="pt")']
+    chat = [f'    {{"role": "{role}", "content": {text!r}}},' for role, text in turns.items() if text]
+    lines = ["chat = [", *chat, "]"]
+    arguments = ["chat", *["add_generation_prompt=True"] * (not is_reward), 'return_dict=True, return_tensors="pt"']
+    if options := dataset.get("chat_template_kwargs"):
+        lines.append(f"options = {options!r}")
+        arguments.append("**options")
+    return [*lines, f"inputs = tokenizer.apply_chat_template({', '.join(arguments)})"]
+
+
+def _has_chat_template(folder: Path) -> bool:
+    settings = folder / "tokenizer_config.json"
+    is_inline = settings.exists() and json.loads(settings.read_bytes()).get("chat_template")
+    return bool(is_inline) or (folder / CHAT_TEMPLATE_FILE).exists()

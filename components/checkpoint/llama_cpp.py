@@ -1,0 +1,81 @@
+"""Finding and running llama.cpp's own tools, which alone know what each model looks like as GGUF."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from meshtune.components.errors import RunError, UserError, import_extra, suggest
+
+OUTPUT_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
+_OF_THE_CONVERTER = "q8_0"
+_LINES_OF_A_FAILURE = 4
+
+
+class LlamaCpp:
+    def __init__(self, checkout: Path | None, dtype_name: str, quantization: str | None) -> None:
+        """Checks that every tool which this export needs is there."""
+        for package in ("gguf", "sentencepiece"):
+            import_extra(package, extra="gguf", needed_for="--format gguf")
+        self._quantizer, self._converted_type = None, OUTPUT_TYPES[dtype_name]
+        self.file_type = (quantization or self._converted_type).lower()
+        self._converter = _find("convert_hf_to_gguf.py", checkout)
+        if self._converter is None:
+            where = f"{checkout} has no" if checkout else "--format gguf needs llama.cpp's"
+            raise UserError(
+                f"{where} convert_hf_to_gguf.py. Run `git clone --depth 1 https://github.com/ggml-org/llama.cpp`, and "
+                "name that folder with --llama-cpp or in LLAMA_CPP_DIR. It need not be built."
+            )
+        if self.file_type in (_OF_THE_CONVERTER, *OUTPUT_TYPES.values()):
+            self._converted_type = self.file_type
+            return
+        self._quantizer = _find("llama-quantize", checkout)
+        if self._quantizer is None:
+            raise UserError(
+                f"--quantize {quantization} needs llama-quantize on the PATH. `conda install -c conda-forge llama.cpp` "
+                f"or `brew install llama.cpp` brings it. --quantize {_OF_THE_CONVERTER} works without it."
+            )
+        usage = subprocess.run([self._quantizer, "--help"], capture_output=True, text=True, check=False).stdout
+        known = re.findall(r"^ *\d+ +or +(\w+) *:", usage.lower(), re.MULTILINE)
+        if known and self.file_type not in known:
+            raise UserError(f"--quantize: llama-quantize has no {quantization!r}. {suggest(self.file_type, known)}")
+
+    def convert(self, model: Path, file: Path, name: str, other_stops: Sequence[int]) -> None:
+        """`other_stops` end a reply as EOS does. The converter itself never reads generation_config.json for them."""
+        options = [f"--outfile={file}", f"--outtype={self._converted_type}", f"--model-name={name}"]
+        _run("converter", sys.executable, self._converter, model, *options)
+        earlier = file.with_name("earlier.gguf")
+        if self._quantizer:
+            _run("quantizer", self._quantizer, file.replace(earlier), file, self.file_type)
+        if other_stops:
+            slots = zip(("eot", "eom"), other_stops, strict=False)
+            tokens = [word for slot, token in slots for word in ("--special-token-by-id", slot, token)]
+            editor = sys.executable, "-m", "gguf.scripts.gguf_new_metadata"
+            _run("metadata editor", *editor, file.replace(earlier), file, "--force", *tokens)
+        earlier.unlink(missing_ok=True)
+
+
+def _find(name: str, checkout: Path | None) -> Path | None:
+    """In the checkout or its build, or else on the PATH."""
+    places = [checkout, checkout / "build" / "bin"] if checkout else []
+    found = next((place / name for place in places if os.path.isfile(place / name)), None)  # noqa: PTH113
+    found = found or (Path(on_path) if (on_path := shutil.which(name)) else None)
+    return found and found.resolve()
+
+
+def _run(tool: str, *words: object) -> None:
+    done = subprocess.run(
+        list(map(str, words)),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        check=False,
+    )
+    if done.returncode:
+        end = "\n".join(f"  {line[:300]}" for line in done.stdout.strip().splitlines()[-_LINES_OF_A_FAILURE:])
+        raise RunError(f"llama.cpp's {tool} failed with code {done.returncode}. Its last words were:\n{end}")
