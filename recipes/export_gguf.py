@@ -33,8 +33,7 @@ def write_gguf(trained: TrainedModel, source: ModelSource, output: Path, name: s
 
     with staged(output) as staging:
         logger.info("Converting to GGUF as %s.", tools.file_type)
-        other_stops = sorted(prompter.stop_token_ids - {tokenizer.eos_token_id})
-        tools.convert(source.weight_folders[0], staging / file, name, other_stops)
+        tools.convert(source.weight_folders[0], tokenizer, staging / file, name, prompter.stop_token_ids)
         (staging / "Modelfile").write_bytes(for_ollama.encode())
         for pattern in ("LICENSE*", "NOTICE*", "USE_POLICY*"):
             for notice in source.weight_folders[0].glob(pattern):

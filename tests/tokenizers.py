@@ -55,7 +55,7 @@ def chat_tokenizer(*, adds_bos=False):
 
 
 def llama_tokenizer():
-    """One that llama.cpp's converter takes, with a token per character. Turns end with a marker that it does not know."""
+    """One that llama.cpp's converter takes, with a token per character. Turns end with an unusual marker."""
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *map(chr, range(33, 127))]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     tokenizer = LlamaTokenizer(vocab=vocabulary, merges=[], add_prefix_space=False, add_bos_token=True)

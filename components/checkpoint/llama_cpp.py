@@ -1,12 +1,16 @@
 """Finding and running llama.cpp's own tools, which alone know what each model looks like as GGUF."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from transformers import PreTrainedTokenizerBase
 
 from meshtune.components.errors import RunError, UserError, import_extra, suggest
 
@@ -43,19 +47,38 @@ class LlamaCpp:
         if known and self.file_type not in known:
             raise UserError(f"--quantize: llama-quantize has no {quantization!r}. {suggest(self.file_type, known)}")
 
-    def convert(self, model: Path, file: Path, name: str, other_stops: Sequence[int]) -> None:
-        """`other_stops` end a reply as EOS does. The converter itself never reads generation_config.json for them."""
+    def convert(
+        self, model: Path, tokenizer: PreTrainedTokenizerBase, file: Path, name: str, stop_ids: Collection[int]
+    ) -> None:
+        """The converter knows of no stop token but EOS, so the others of `stop_ids` are written in afterwards."""
         options = [f"--outfile={file}", f"--outtype={self._converted_type}", f"--model-name={name}"]
-        _run("converter", sys.executable, self._converter, model, *options)
+        with TemporaryDirectory() as view:
+            _link_for_the_converter(model, tokenizer, Path(view))
+            _run("converter", sys.executable, self._converter, view, *options)
         earlier = file.with_name("earlier.gguf")
         if self._quantizer:
             _run("quantizer", self._quantizer, file.replace(earlier), file, self.file_type)
-        if other_stops:
+        if other_stops := sorted({*stop_ids} - {tokenizer.eos_token_id}):
             slots = zip(("eot", "eom"), other_stops, strict=False)
             tokens = [word for slot, token in slots for word in ("--special-token-by-id", slot, token)]
             editor = sys.executable, "-m", "gguf.scripts.gguf_new_metadata"
             _run("metadata editor", *editor, file.replace(earlier), file, "--force", *tokens)
         earlier.unlink(missing_ok=True)
+
+
+def _link_for_the_converter(model: Path, tokenizer: PreTrainedTokenizerBase, view: Path) -> None:
+    """It looks in tokenizer_config.json for what transformers 5 takes from other files, and would miss new tokens."""
+    for entry in model.iterdir():
+        (view / entry.name).symlink_to(entry)
+    file, added = view / "tokenizer_config.json", tokenizer.added_tokens_decoder
+    settings = json.loads(file.read_bytes()) if file.exists() else {}
+    settings["added_tokens_decoder"] = {index: token.__getstate__() for index, token in added.items()}
+    if not isinstance(settings.get("extra_special_tokens") or [], dict):  # A marker that is not special gets printed.
+        settings["extra_special_tokens"] = [token.content for token in added.values() if token.special]
+    if isinstance(tokenizer.chat_template, str):
+        settings["chat_template"] = tokenizer.chat_template
+    file.unlink(missing_ok=True)
+    file.write_text(json.dumps(settings))
 
 
 def _find(name: str, checkout: Path | None) -> Path | None:

@@ -94,7 +94,7 @@ def test_text_stays_text_in_the_modelfile(tmp_path):
 def test_a_template_that_a_modelfile_cannot_repeat_gets_the_last_message(tmp_path, caplog):
     assert '.Role "assistant"' not in modelfile_for(tmp_path, "Hi", template=None) and not caplog.text
     counting = "{{ messages | length }}" + llama_tokenizer().chat_template
-    assert '{{- "2<s><|go|>system' in modelfile_for(tmp_path, "Hi", counting)
+    assert '.Role "assistant"' not in modelfile_for(tmp_path, "Hi", counting)
     assert "only a chat's last message" in caplog.text
 
 

@@ -122,7 +122,8 @@ def test_every_command_takes_a_run_a_checkpoint_final_and_best(tmp_path, command
     assert answers[1] != answers[2]
 
     def check(name, step):
-        path, out = job.output / name, tmp_path / f"out{len(list(tmp_path.iterdir()))}"
+        path, out = job.output / name, tmp_path / "out"
+        shutil.rmtree(out, ignore_errors=True)
         assert command("generate", path, "--prompt", "Hello!", "--max-new-tokens", 5).strip() == answers[step]
         found = json.loads(command("evaluate", path, "--config", job.yaml, *keys.split()))
         assert found["val_loss"] == pytest.approx(job.metrics("val_loss")[step]["val_loss"], rel=1e-5)
