@@ -34,26 +34,29 @@ def llama_server(gguf):
 
 
 @contextmanager
-def ollama_server(folder):
-    """The same for the folder's Modelfile. The function also takes further keys of a request."""
+def ollama_environment():
+    """The variables with which `ollama` commands reach a server of their own, which asks no other host."""
     port = _free_port()
+    with TemporaryDirectory() as home:
+        own = {"HOME": home, "OLLAMA_MODELS": home, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+        with _running(["ollama", "serve"], port, "/api/version", os.environ | own):
+            yield os.environ | own
+
+
+@contextmanager
+def ollama_server(folder):
+    """As `llama_server`, for the folder's Modelfile. The function also takes further keys of a request."""
 
     def reply(messages, limit, **keys):
-        options = {"num_predict": limit, "num_thread": 1}
-        found = _call(
-            port, "/api/chat", {"model": "tuned", "messages": messages, "stream": False, "options": options} | keys
-        )
+        keys |= {"model": "tuned", "stream": False, "options": {"num_predict": limit, "num_thread": 1}}
+        found = _call(environment["OLLAMA_HOST"].partition(":")[2], "/api/chat", keys | {"messages": messages})
         if "_debug_info" in found:
             return found["_debug_info"]["rendered_template"]
         return found["message"]["content"], found["prompt_eval_count"]
 
-    with TemporaryDirectory() as home:
-        own = {"HOME": home, "OLLAMA_MODELS": home, "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
-        with _running(["ollama", "serve"], port, "/api/version", os.environ | own):
-            subprocess.run(
-                ["ollama", "create", "tuned"], cwd=folder, env=os.environ | own, check=True, capture_output=True
-            )
-            yield reply
+    with ollama_environment() as environment:
+        subprocess.run(["ollama", "create", "tuned"], cwd=folder, env=environment, check=True, capture_output=True)
+        yield reply
 
 
 @contextmanager
