@@ -43,7 +43,7 @@ def evaluate(model: str, config: Config) -> dict[str, float]:
 
 def _as_saved(manifest: Manifest, config: Config) -> dict[str, Any]:
     saved = validate(manifest.config)
-    changes = {"trust_remote_code": config.model.trust_remote_code}
+    changes: dict[str, Any] = {"trust_remote_code": config.model.trust_remote_code}
     if manifest.adapter:
         changes |= weights_at(manifest.adapter) | {"base_model": manifest.base_model}
     elif manifest.base_model:

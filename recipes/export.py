@@ -121,7 +121,7 @@ def _write_from_checkpoint(trained: TrainedModel, output: Path, options: Options
 
 
 def _write_from_folder(trained: TrainedModel, folder: Path, output: Path, options: Options) -> None:
-    is_adapter, dtype = (folder / ADAPTER_CONFIG).is_file(), options.dtype and getattr(torch, options.dtype)
+    is_adapter, dtype = (folder / ADAPTER_CONFIG).is_file(), getattr(torch, options.dtype) if options.dtype else None
     if options.merge and not trained.config.peft:
         raise UserError(f"--merge: {folder} has no LoRA adapter. Leave the option out.")
     if is_adapter and not options.merge:

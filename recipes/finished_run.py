@@ -99,7 +99,7 @@ class TrainedModel:
         named = validate(config).model.pretrained_model_name_or_path
         named = str(Path(named).resolve()) if named and Path(named).exists() else named
         base, adapter = (facts["base_model"], named) if "base_model" in facts else (named, None)
-        commits = {base: facts["revision"]} if "revision" in facts else {}
+        commits = {base: facts["revision"]} if base and "revision" in facts else {}
         return Manifest(step, step, "", attempt, config, "", "", "", base, commits=commits, adapter=adapter)
 
     @cached_property

@@ -2,7 +2,6 @@
 
 import json
 import re
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +56,7 @@ def write_model_card(
         usage = "Its base model had random weights. `meshtune export --merge` makes a model of both."
     else:
         usage = _fenced("python", python_snippet(folder, name, manifest.config, is_adapter, method["name"] == "reward"))
-    as_yaml = partial(yaml.safe_dump, sort_keys=False, allow_unicode=True)
-    sections = [f"## {heading}\n\n{_fenced('yaml', as_yaml(_without_unset(it)))}" for heading, it in facts.items()]
+    sections = [f"## {heading}\n\n{_fenced('yaml', _as_yaml(contents))}" for heading, contents in facts.items()]
     card = "\n\n".join([f"---\n{yaml.safe_dump(header)}---", title, usage, how, *sections])
     (folder / "README.md").write_text(card + "\n", encoding="utf-8")
     identity = {"step": manifest.step, "attempt": manifest.attempt, "revision": manifest.base_commit}
@@ -78,6 +76,10 @@ def _fenced(language: str, text: str) -> str:
     """In a fence longer than any in the user's text, which therefore stays text."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text}{fence}"
+
+
+def _as_yaml(contents: dict[str, Any]) -> str:
+    return yaml.safe_dump(_without_unset(contents), sort_keys=False, allow_unicode=True)
 
 
 def _without_unset(node: Any) -> Any:
