@@ -33,6 +33,8 @@ def test_a_sharded_checkpoint_exports_to_what_final_holds_without_the_source(tmp
     shutil.rmtree(job.model)
     export(job.output / "checkpoints/step_3", "--output", tmp_path / "out")
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), job.final_weights(), rtol=0, atol=0)
+    export(job.output / "final", "--output", tmp_path / "again")
+    torch.testing.assert_close(load_file(tmp_path / "again/model.safetensors"), job.final_weights(), rtol=0, atol=0)
     export(job.output, "--output", tmp_path / "half", "--dtype", "bfloat16")
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "half").dtype == torch.bfloat16
 
