@@ -15,6 +15,7 @@ CONSTRAINTS = Path(__file__).parents[2] / "constraints.txt"
 MOST_BYTES = 40 * 10**6
 PURE = ("hydra-core", "omegaconf", "pydantic", "annotated-types", "typing-inspection", "typing-extensions")
 PURE += ("rich", "markdown-it-py", "mdurl", "pygments", "megatron-fsdp", "einops")
+PURE += ("httpx2", "httpcore2", "truststore", "anyio", "h11", "idna")
 PURE += ("pytest", "pytest-timeout", "pytest-xdist", "execnet", "iniconfig", "pluggy")
 WITHOUT_A_WHEEL = "antlr4-python3-runtime"
 USUAL_PYTHON = "3.12"  # That of most GPU images. Since they have pyarrow, any kit then works on them.

@@ -1,12 +1,13 @@
 """The GPU's scripts on the CPU, so that they are in working order when a GPU comes."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 
-from benchmarks.gpu import check, roofline
+from benchmarks.gpu import check, kit, roofline
 from benchmarks.gpu.models import MODELS
 from benchmarks.gpu.workloads import WORKLOADS
 
@@ -31,6 +32,14 @@ def test_a_part_that_crashes_or_hangs_does_not_stop_the_others(tmp_path):
     report, text = json.loads((tmp_path / "report.json").read_text()), (tmp_path / "report.md").read_text()
     assert [part["status"] for part in report["parts"]] == ["failed", "failed", "passed"]
     assert all(words in text for words in ("GPU check: failed", "A card", "last words", "no end in", "torch 2."))
+
+
+def test_the_kit_has_whatever_the_source_always_imports():
+    sources = [file for folder in ("components", "recipes") for file in (check.ROOT / folder).rglob("*.py")]
+    imported = {name for file in sources for name in re.findall(r"^(?:import|from) (\w+)", file.read_text(), re.M)}
+    packed = {name.replace("-", "_") for name in kit.PURE} | {"hydra", "pyarrow", "pydantic_core", "meshtune"}
+    brought = {"filelock", "huggingface_hub", "jinja2", "numpy", "safetensors", "tokenizers", "tqdm", "yaml"}
+    assert imported - sys.stdlib_module_names - packed - brought == {"torch", "transformers"}
 
 
 def test_every_shipped_model_has_its_sizes_listed():
