@@ -48,6 +48,9 @@ def corpus_of(config: Config, source: ModelSource) -> Corpus:
         units=_units_to_stream(config),
     )
     method_class(config.method).check_data(config.method, corpus)
+    for key in ("val_every_steps", "ckpt_every_steps"):
+        if getattr(config.step_scheduler, key) == "epoch" and not corpus.has_epochs:
+            logger.warning("No epoch of the stream ends in this run, so give step_scheduler.%s a number of steps.", key)
     if not kind.prompts:
         return corpus
     if positions and corpus.longest >= positions:

@@ -236,6 +236,13 @@ def test_what_a_stream_cannot_do_is_refused_by_name(job, tmp_path):
             assert hint in message
 
 
+def test_an_interval_of_an_epoch_that_never_ends_gets_a_warning(tmp_path, caplog):
+    job = Job.create(tmp_path, rows=random_rows(300))
+    for streaming in (False, True):
+        job.trainer(f"dataset.streaming={streaming} step_scheduler.max_steps=2 step_scheduler.ckpt_every_steps=epoch")
+        assert ("give step_scheduler.ckpt_every_steps a number" in caplog.text) == streaming
+
+
 def test_another_split_of_a_stream_is_streamed_too(job):
     config = load_config(job.yaml, ["dataset.path=a/b", "dataset.streaming=true", "validation_dataset.path=a/b"])
     assert config.validation_datasets[0].streaming
