@@ -170,18 +170,13 @@ def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) 
     if compares_losses and of_the_loss:
         raise UserError(f"{'; '.join(of_the_loss)}, so checkpoint.keep_best cannot compare losses. {_WAY_OUT}")
 
-    was, is_now = (config.get("evaluation") for config in (before, now))
-    of_the_measure = list(of_the_loss)
-    # A method that samples is validated on its replies, also without the section.
-    if (was and is_now) or validate(now).row_kind.prompts:
-        default = EvaluationConfig().model_dump(mode="json")
-        old, new = (config | {"evaluation": own or default} for config, own in ((before, was), (now, is_now)))
-        of_the_measure += _changes(old, new, _OF_THE_MEASURE)
-    if start.manifest.validation_fingerprint != current.validation_fingerprint:
-        of_the_measure.append("validation_dataset has changed")
-    has_patience = is_now and is_now["patience"] and _has_validation_data(before)
-    if (compares_losses or has_patience) and of_the_measure:
-        raise UserError(f"{'; '.join(of_the_measure)}, so the best step cannot be told any more. {_WAY_OUT}")
+    has_patience = (now.get("evaluation") or {}).get("patience")
+    if (compares_losses or has_patience) and _has_validation_data(before):
+        of_the_measure = of_the_loss + _changes_of_the_measure(before, now)
+        if start.manifest.validation_fingerprint != current.validation_fingerprint:
+            of_the_measure.append("validation_dataset has changed")
+        if of_the_measure:
+            raise UserError(f"{'; '.join(of_the_measure)}, so the best step cannot be told any more. {_WAY_OUT}")
 
     if start.manifest.step > current.total_steps:
         raise UserError(
@@ -212,6 +207,15 @@ def _has_the_same_data(before: Manifest, now: Manifest) -> bool:
     streams = zip(before.block_digests, now.block_digests, strict=False)
     agree = all(old[: len(new)] == new[: len(old)] for old, new in streams)
     return agree and before.data_fingerprint == now.data_fingerprint
+
+
+def _changes_of_the_measure(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    # A method that samples is validated on its replies, also without the section.
+    if not (before.get("evaluation") and now.get("evaluation")) and not validate(now).row_kind.prompts:
+        return []
+    default = EvaluationConfig().model_dump(mode="json")
+    old, new = (config | {"evaluation": config.get("evaluation") or default} for config in (before, now))
+    return _changes(old, new, _OF_THE_MEASURE)
 
 
 def _has_validation_data(saved: dict[str, Any]) -> bool:
