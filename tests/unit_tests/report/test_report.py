@@ -102,6 +102,7 @@ def test_runs_are_overlaid_with_their_differences(tmp_path, monkeypatch, caplog)
         ["", "cp1/run", "cp2/run", "lr/run"],
         ["distributed.cp_size", "1", "2", "1"],
         ["optimizer._target_", "torch.optim.AdamW", "torch.optim.AdamW", "never.imported"],
+        ["optimizer.weight_decay", "0.01", "0.01", "null"],
     ]
     assert report.table("@id='agreement'")[1:] == [
         ["cp2/run", "1e-5 at step 2", "2"],
