@@ -11,8 +11,9 @@ demo: $(INSTALLED)
 demo-rl: $(INSTALLED)
 	$(BIN)/python examples/demo/demo_rl.py
 
+# The tests start many processes, each of which would compile the source again if the environment forbade bytecode.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

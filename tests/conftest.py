@@ -1,9 +1,21 @@
+import gc
 import logging
 import os
 
 import pytest
 
 from tests.harness import Job
+
+
+def pytest_configure():
+    # With more ranks than cores, a message wakes a gloo thread that spins in the place of the rank that it waits for.
+    # Under this policy, which all child processes inherit, a woken thread takes its turn.
+    if hasattr(os, "SCHED_BATCH"):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Spares every garbage collection a walk over all that has been imported.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,13 +1,13 @@
 """forked_ranks.py RANKS SCRIPT [ARGUMENTS...]: what torchrun does on one node, with the slow imports done once."""
 
+import gc
+import importlib
 import multiprocessing
 import os
 import runpy
 import socket
 import sys
 from multiprocessing.connection import wait
-
-import meshtune.recipes.train  # noqa: F401
 
 
 def run_rank(rank, world_size, port):
@@ -19,6 +19,12 @@ def run_rank(rank, world_size, port):
 
 
 if __name__ == "__main__":
+    gc.disable()  # Imports leave little garbage, and looking for it takes a good part of their time.
+    for name in ("meshtune.recipes.train", "transformers.models.qwen3.modeling_qwen3", "pandas"):
+        importlib.import_module(name)
+    importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("qwen3")
+    gc.freeze()
+    gc.enable()
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     world_size, fork = int(sys.argv[1]), multiprocessing.get_context("fork")
