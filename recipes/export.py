@@ -196,6 +196,8 @@ def write_model(
         own_tokenizer = {"tokenizer": str(folder / "model") if saved.tokenizer else None}
         source = _base_model(ModelConfig.model_validate(section | own_tokenizer), manifest)
         source = source.resized(saved.vocab_size)
+        if manifest.new_rows:  # That tokenizer has the new tokens already, so it does not tell which they are.
+            source = replace(source, new_rows=range(*manifest.new_rows))
         source = source.as_reward_model(saved.dtype) if saved.has_scalar_head else source
         shapes, seed = {name: tensor.shape for name, tensor in tensors.items()}, manifest.config["seed"]
         # These are views of the mapped files, so they take no memory until they are read.

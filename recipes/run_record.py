@@ -294,5 +294,6 @@ def _describe(trainer: Trainer) -> Manifest:
         adapter=trainer.source.adapter.home.location if trainer.source.adapter else None,
         adapter_settings=trainer.config.peft.others if isinstance(trainer.config.peft, Lora) else None,
         vocab_size=trainer.source.vocab_size,
+        new_rows=[trainer.source.new_rows.start, trainer.source.new_rows.stop],
         restored_from=restore_from and str(Path(restore_from).expanduser().resolve()),
     )

@@ -51,6 +51,8 @@ class Manifest:
     """The trained adapter's settings that `peft` has no key for."""
     vocab_size: int | None = None
     """With the new tokens. None from the first release, which added none."""
+    new_rows: list[int] | None = None
+    """The start and the end of the rows that the run set to the mean. Spare ones leave no other trace."""
 
     @property
     def base_commit(self) -> str | None:

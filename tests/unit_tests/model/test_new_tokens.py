@@ -6,6 +6,7 @@ from unittest.mock import patch
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import meshtune
@@ -180,6 +181,13 @@ def test_whole_tables_in_an_adapter_grow_too(tmp_path):
     result = meshtune.train(job.yaml, [ADD, "peft.modules_to_save=[embed_tokens,lm_head]"])
     loss = reference.mean_loss(result.load_model(), job.batches[0]).item()
     assert job.trainer(f"{MODEL}={job.output}").compute_gradients(1).loss == pytest.approx(loss, rel=1e-5)
+
+
+def test_frozen_spare_rows_are_exported_as_the_run_had_them(tmp_path):
+    job = token_job(tmp_path, "phi", spare=1)
+    job.run(f"{ADD} model.freeze=[embed,lm_head] step_scheduler.max_steps=1")
+    assert main(["export", str(job.output), "-o", str(tmp_path / "out")]) == 0
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), job.final_weights(), rtol=0, atol=0)
 
 
 def test_vllm_gets_trained_spare_rows_merged_in(tmp_path):
