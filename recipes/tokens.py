@@ -3,8 +3,6 @@
 import logging
 from collections.abc import Collection
 
-from torch import nn
-
 from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.config.schema import Config, PeftConfig
 from meshtune.components.data.corpus import Corpus
@@ -48,11 +46,15 @@ def with_the_datas_tokens(
     return config, source
 
 
-def warn_of_frozen_rows(source: ModelSource, model: nn.Module, trained: Collection[str]) -> None:
-    if new := _without_a_row(source):
-        embedding = next(iter(token_tables(model)))
-        if not any(name.startswith(f"{embedding}.") for name in trained):
-            logger.warning("%s is frozen, so the model cannot learn what %s mean.", embedding, _listed(source, new))
+def warn_of_frozen_rows(source: ModelSource, trained: Collection[str]) -> None:
+    """New rows all start alike, so only training tells them apart."""
+    if not (new := _without_a_row(source)):
+        return
+    model = build_empty(source)  # A pipeline rank's own has lost its ties.
+    for table, skill in zip(token_tables(model), ("what {} mean", "to write {}"), strict=False):
+        is_trained = any(name.startswith(f"{table}.") and name != f"{table}.bias" for name in trained)
+        if not is_trained and f"{table}.weight" not in tied_names(model):
+            logger.warning("%s is frozen, so the model cannot learn %s.", table, skill.format(_listed(source, new)))
 
 
 def _say_what_is_new(config: Config, source: ModelSource) -> None:

@@ -183,9 +183,10 @@ def test_whole_tables_in_an_adapter_grow_too(tmp_path):
     assert job.trainer(f"{MODEL}={job.output}").compute_gradients(1).loss == pytest.approx(loss, rel=1e-5)
 
 
-def test_frozen_spare_rows_are_exported_as_the_run_had_them(tmp_path):
+def test_frozen_spare_rows_are_exported_as_the_run_had_them(tmp_path, caplog):
     job = token_job(tmp_path, "phi", spare=1)
     job.run(f"{ADD} model.freeze=[embed,lm_head] step_scheduler.max_steps=1")
+    assert "lm_head is frozen, so the model cannot learn to write '<a>', '<b>', '<c>'" in caplog.text
     assert main(["export", str(job.output), "-o", str(tmp_path / "out")]) == 0
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), job.final_weights(), rtol=0, atol=0)
 
