@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -98,7 +98,13 @@ class ModelSource:
         adapter = adapter if has_weights else None
         stored, before = config.get_text_config().vocab_size, token_count(tokenizer)
         edits = edit_tokenizer(tokenizer, section)
-        after, of_adapter = token_count(tokenizer) if edits else before, adapter.rows(stored, before) if adapter else 0
+        after = token_count(tokenizer) if edits else before
+        if tokenizer and section.tokenizer and after > before and has_weights:
+            # The weights may be from a run of this same section, and then have trained rows for its new tokens.
+            own = _own_tokenizer([named, home], section.trust_remote_code)
+            known, ours = own.get_vocab() if own else {}, tokenizer.added_tokens_decoder
+            before = next((new for new in range(before, after) if known.get(str(ours.get(new))) != new), after)
+        of_adapter = adapter.rows(stored, before) if adapter else 0
         is_untied = bool(
             adapter and getattr(config, "tie_word_embeddings", False) and adapter.changes_vocabulary_weights(of_adapter)
         )
@@ -133,13 +139,10 @@ class ModelSource:
 
     def own_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """The one that came with the weights, as it came."""
-        homes = [home for home in (self.adapter and self.adapter.home, self.home) if home]
-        home = next((home for home in homes if _has_tokenizer_files(home.folder)), None)
-        if home is self.tokenizer_home and not self.tokenizer_edits:
+        homes = [self.adapter and self.adapter.home, self.home]
+        if _first_with_a_tokenizer(homes) is self.tokenizer_home and not self.tokenizer_edits:
             return self.tokenizer
-        with suppress(UserError):  # model.tokenizer may be there because that one does not load.
-            return home and _load_tokenizer(home, self.trust_remote_code)
-        return None
+        return _own_tokenizer(homes, self.trust_remote_code)
 
     def without_adapter(self) -> Self:
         """The base model, as its own files have it."""
@@ -319,9 +322,20 @@ def _overridden(
 
 def _tokenizer_home(section: ModelConfig, homes: list[Home], commits: Mapping[str, str]) -> Home | None:
     if (name := _expand(section.tokenizer)) is None:
-        return next((home for home in homes if _has_tokenizer_files(home.folder)), None)
+        return _first_with_a_tokenizer(homes)
     with _blaming("model.tokenizer", name):
         return _fetch(name, next((home.commit for home in homes if home.name == name), commits.get(name)))
+
+
+def _first_with_a_tokenizer(homes: Iterable[Home | None]) -> Home | None:
+    return next((home for home in homes if home and _has_tokenizer_files(home.folder)), None)
+
+
+def _own_tokenizer(homes: Iterable[Home | None], trust_remote_code: bool) -> PreTrainedTokenizerBase | None:
+    home = _first_with_a_tokenizer(homes)
+    with suppress(UserError):  # model.tokenizer may be there because that one does not load.
+        return home and _load_tokenizer(home, trust_remote_code)
+    return None
 
 
 def _load_tokenizer(home: Home, trust_remote_code: bool) -> PreTrainedTokenizerBase:

@@ -191,6 +191,15 @@ def test_frozen_spare_rows_are_exported_as_the_run_had_them(tmp_path, caplog):
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), job.final_weights(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("lora", ["", LORA], ids=["full", "lora"])
+def test_a_named_tokenizer_does_not_make_trained_tokens_new_again(tmp_path, lora):
+    job = token_job(tmp_path)
+    keys = f"{ADD} {lora} model.tokenizer={job.model} validation_dataset.path=${{dataset.path}}"
+    job.run(f"{keys} optimizer.lr=0.05 step_scheduler.max_steps=1")
+    found = job.trainer(f"{keys} {MODEL}={job.output}").validate()["loss"]
+    assert found == pytest.approx(job.metrics("val_loss")[-1]["val_loss"], rel=1e-5)
+
+
 def test_vllm_gets_trained_spare_rows_merged_in(tmp_path):
     job = token_job(tmp_path, spare=8)
     with StandIn(job.model) as server:
