@@ -29,7 +29,7 @@ def evaluate(model: str, config: Config) -> dict[str, float]:
         logger.info("Evaluating %s.", checkpoint)
         changes |= _as_saved(manifest, config)
     else:
-        changes["model"] = _section_for(model, config.model)
+        changes["model"] = _section_for(model, trained, config.model)
     source = ModelSource.open(changes["model"], manifest.commits if manifest else None)
     trainer = Trainer(config.model_copy(update=changes), source, start=config.model, earlier=manifest)
     if manifest and fingerprint(trainer.source) != manifest.model_fingerprint:
@@ -51,8 +51,10 @@ def _as_saved(manifest: Manifest, config: Config) -> dict[str, Any]:
     return {"model": saved.model.model_copy(update=changes), "peft": saved.peft}
 
 
-def _section_for(model: str, configured: ModelConfig) -> ModelConfig:
+def _section_for(model: str, trained: TrainedModel | None, configured: ModelConfig) -> ModelConfig:
     if model == configured.pretrained_model_name_or_path:
         return configured
-    kept = {"tokenizer", "new_tokens", "eos_token", "pad_token", "trust_remote_code"}
-    return ModelConfig(**weights_at(model), **configured.model_dump(include=kept))
+    kept = configured.model_dump(include={"tokenizer", "new_tokens", "eos_token", "pad_token", "trust_remote_code"})
+    if trained and trained.folder:
+        return trained.section(trained.folder, None, configured.trust_remote_code).model_copy(update=kept)
+    return ModelConfig(**weights_at(model), **kept)

@@ -125,13 +125,16 @@ class TrainedModel:
         return self.config.model.model_copy(update=keys)
 
     def source(self, folder: Path, base_model: str | None, trust_remote_code: bool) -> ModelSource:
-        """Of `folder`, which holds these weights as stock files. `base_model` counts only for an adapter."""
+        return open_source(self.section(folder, base_model, trust_remote_code), trust_remote_code)
+
+    def section(self, folder: Path, base_model: str | None, trust_remote_code: bool) -> ModelConfig:
+        """For `folder`, which holds these weights as stock files. `base_model` counts only for an adapter."""
         keys, model = weights_at(str(folder)), self.config.model
         if (folder / ADAPTER_CONFIG).is_file():  # It carries neither the base model's subfolder nor its overrides.
             if model.subfolder and not self.manifest.adapter:
                 base_model = str(open_source(self.base_section(base_model), trust_remote_code).weight_files()[0].parent)
             keys |= {"base_model": base_model, "overrides": model.overrides}
-        return open_source(ModelConfig(**keys), trust_remote_code)
+        return ModelConfig(**keys)
 
 
 def open_source(section: ModelConfig, trust_remote_code: bool) -> ModelSource:

@@ -147,7 +147,10 @@ def test_every_command_takes_a_run_a_checkpoint_final_and_best(tmp_path, command
 
 def test_only_a_base_model_that_is_missing_gets_the_hint_and_it_has_to_be_the_same(tmp_path, command):
     job = text_job(tmp_path)
-    job.run(f"{SFT} peft.dim=2 model.overrides.rms_norm_eps=0.5")
+    keys = f"{SFT} peft.dim=2 model.overrides.rms_norm_eps=0.5 validation_dataset.path=${{dataset.path}}"
+    job.run(keys)
+    found = json.loads(command("evaluate", job.output / "final", "--config", job.yaml, *keys.split()))
+    assert found["val_loss"] == pytest.approx(job.metrics("val_loss")[-1]["val_loss"], rel=1e-5)
     final, moved = job.output / "final", job.model.rename(tmp_path / "moved")
     message = command("generate", final, "-p", "Hello!", code=2)
     assert "If it has moved, name it with --base-model." in message and "model.base_model" not in message
