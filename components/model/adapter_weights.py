@@ -36,7 +36,7 @@ def continued(asked: PeftConfig, source: ModelSource, adapter: Adapter) -> lora.
     for key, plain in _ONLY_FOR_MERGING.items():
         if (value := adapter.settings.get(key, plain)) != plain:
             raise UserError(f"peft: {adapter} has {key}={value}, so it cannot train on. {_MERGE_INSTEAD}")
-    own = _structure(adapter).model_copy(update=asked.model_dump(include={"dropout", "train_unseen_tokens"}))
+    own = _structure(adapter, source).model_copy(update=asked.model_dump(include={"dropout", "train_unseen_tokens"}))
     model = _adapted(source, own)
     _stored(model, source, adapter)
     for key, value in asked.model_dump(include=set(PeftConfig.model_fields), exclude_defaults=True).items():
@@ -59,7 +59,7 @@ def with_stored_adapter(
     base_weights: Iterable[tuple[str, Tensor]], source: ModelSource, adapter: Adapter, merge: bool
 ) -> Iterator[tuple[str, Tensor]]:
     """Under the stock model's names. Unmerged, the adapter's own weights come last, under the adapted model's."""
-    structure = _structure(adapter)
+    structure = _structure(adapter, source)
     model = _adapted(source, structure)
     stored, ties = _stored(model, source, adapter), tied_names(build_empty(source.without_adapter()))
     # peft also stores weights that it did not train in full. It loads those in place, and so into both of a tied pair.
@@ -123,7 +123,7 @@ def _outermost(name: str) -> str:
     return name.partition(".base_layer.")[0].partition(".lora_")[0].removesuffix(".weight")
 
 
-def _structure(adapter: Adapter) -> lora.StoredLora:
+def _structure(adapter: Adapter, source: ModelSource) -> lora.StoredLora:
     # Where the file has none, these are peft's defaults.
     others: dict[str, Any] = {"r": 8, "lora_alpha": 8} | adapter.settings
     others = {_OUR_NAMES.get(key, key): value for key, value in others.items() if key not in _ONLY_FOR_MERGING}
@@ -131,6 +131,9 @@ def _structure(adapter: Adapter) -> lora.StoredLora:
         # peft then also adapts the head, and stores its factors without naming it.
         adapted = [key.removeprefix("base_model.model.").partition(".lora_A.") for key in adapter.tensors()]
         others["target_modules"] = [*targets, *(module for module, is_factor, _ in adapted if is_factor)]
+    if source.has_scalar_head and isinstance(indices := others.get(token_rows.SETTING), dict):
+        head = f".{_vocabulary_head(source)}"
+        others[token_rows.SETTING] = {end: rows for end, rows in indices.items() if not head.endswith(f".{end}")}
     # What our keys cannot say stays among the others: no targets but parameters, and exclusion by a pattern.
     keys = ["dim", "alpha", "use_rslora", "use_dora", "modules_to_save"]
     keys += ["target_modules"] if others.setdefault("target_modules", None) else []
@@ -148,6 +151,12 @@ def _whole(source: ModelSource) -> PreTrainedModel:
     return build_empty(replace(source, config=source.opened_config))
 
 
+def _vocabulary_head(source: ModelSource) -> str:
+    """Its name. A reward model leaves it out of an adapter, as it does out of a model's own files."""
+    causal = _whole(replace(source, has_scalar_head=False))
+    return next(name for name, module in causal.named_modules() if module is output_head(causal))
+
+
 def _adapted(source: ModelSource, structure: PeftConfig) -> PreTrainedModel:
     model = _whole(source)
     lora.add_adapters(model, structure)
@@ -161,9 +170,8 @@ def _trained(model: PreTrainedModel) -> set[str]:
 def _stored(model: PreTrainedModel, source: ModelSource, adapter: Adapter) -> dict[str, Tensor]:
     """The file's tensors under their names in `model`, which they have to fit."""
     stored, wanted = _as_peft_loads(model, adapter), model.state_dict()
-    if source.has_scalar_head:  # As from a model's own files, a reward model leaves the vocabulary's head out.
-        causal = _whole(replace(source, has_scalar_head=False))
-        head = next(name for name, module in causal.named_modules() if module is output_head(causal))
+    if source.has_scalar_head:
+        head = _vocabulary_head(source)
         stored = {name: tensor for name, tensor in stored.items() if not name.startswith(f"{head}.")}
     ties = tied_names(model)
     stored = {ties.get(name, name) if token_rows.are_token_rows(name) else name: one for name, one in stored.items()}

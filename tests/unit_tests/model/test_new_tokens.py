@@ -21,7 +21,7 @@ from meshtune.recipes.verify import verify
 from tests import reference
 from tests.harness import Job
 from tests.ranks import run_on_ranks
-from tests.tiny_models import random_pairs, random_rows, save_tiny_model
+from tests.tiny_models import random_pairs, random_rows, save_tiny_model, write_rows
 from tests.tokenizers import chat_tokenizer, plain_tokenizer
 from tests.vllm_stand_in import StandIn
 
@@ -198,6 +198,15 @@ def test_a_named_tokenizer_does_not_make_trained_tokens_new_again(tmp_path, lora
     job.run(f"{keys} optimizer.lr=0.05 step_scheduler.max_steps=1")
     found = job.trainer(f"{keys} {MODEL}={job.output}").validate()["loss"]
     assert found == pytest.approx(job.metrics("val_loss")[-1]["val_loss"], rel=1e-5)
+
+
+def test_a_reward_model_starts_from_an_adapter_with_rows_in_its_head(tmp_path):
+    job, pairs = token_job(tmp_path, "phi"), write_rows(tmp_path / "pairs.jsonl", random_pairs(4))
+    job.run(f"{ADD} {LORA} step_scheduler.max_steps=1")
+    (rows,) = [tensor for key, tensor in job.final_weights().items() if "embed_tokens" in key]
+    keys = f"{MODEL}={job.output} method=reward dataset.path={pairs}"
+    assert torch.equal(job.trainer(keys).engine.sharder.whole("model.embed_tokens.weight")[NEW], rows)
+    assert trained_rows(job.trainer(f"{keys} peft=lora")) == {"model.embed_tokens": NEW}
 
 
 def test_vllm_gets_trained_spare_rows_merged_in(tmp_path):
