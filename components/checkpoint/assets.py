@@ -60,6 +60,8 @@ class Assets:
                 self._tokenizer_files |= _read(of_adapter, [CHAT_TEMPLATE_FILE])
             if source.tokenizer_edits:
                 self._edit_tokenizer_files(tokenizer, source.tokenizer_edits)
+            if _has_a_new_eos(source, tokenizer):
+                self.config.get_text_config().eos_token_id = tokenizer.eos_token_id
             if (templates := _after_training(tokenizer.chat_template, chat_template)) != tokenizer.chat_template:
                 tokenizer.chat_template = templates
         self._loads_as_it_is: set[bool] = set()
@@ -95,8 +97,6 @@ class Assets:
             files["tokenizer.json"] = json.dumps(json.loads(files["tokenizer.json"]) | listed).encode()
         if "added_tokens.json" in files:
             files["added_tokens.json"] = _json({token.content: index for index, token in added.items()})
-        if "eos_token" in edits:
-            self.config.get_text_config().eos_token_id = tokenizer.eos_token_id
 
     def _set_in_tokenizer_files(self, changes: dict[str, Any]) -> None:
         files = self._tokenizer_files
@@ -147,6 +147,14 @@ class Assets:
             found = AutoTokenizer.from_pretrained(folder, trust_remote_code=self._source.trust_remote_code)
             return tokenizes_alike(found, tokenizer) and found.chat_template == tokenizer.chat_template
         return False
+
+
+def _has_a_new_eos(source: ModelSource, tokenizer: PreTrainedTokenizerBase) -> bool:
+    """By `model.eos_token`, of this run or of the one that made the adapter, which has no config.json to keep it in."""
+    if "eos_token" in source.tokenizer_edits:
+        return True
+    of_base = source.without_adapter().own_tokenizer() if source.adapter else None
+    return of_base is not None and tokenizer.eos_token not in (None, of_base.eos_token)
 
 
 def _ways_to_pad(tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedConfig) -> Iterator[int]:

@@ -130,6 +130,9 @@ def test_stock_peft_loads_the_rows_and_every_export_agrees(tmp_path, model, spar
     ):
         torch.testing.assert_close(adapted(TOKENS).logits, expected, rtol=0, atol=2e-5)
     assert max(map(len, job.final_weights().values())) < KNOWN
+    assert main(["export", str(job.output / "final"), "--merge", "-o", str(tmp_path / "of_final")]) == 0
+    for name in ("merged", "of_final"):
+        assert json.loads((tmp_path / name / "config.json").read_text())["eos_token_id"] == NEW[2]
     for folder in (job.output / "final", again, tmp_path / "merged"):
         tokenizer, generation = AutoTokenizer.from_pretrained(folder), GenerationConfig.from_pretrained(folder)
         assert tokenizer.encode("<a><b><c>") == NEW and tokenizer.decode(NEW, skip_special_tokens=True) == ""
