@@ -13,6 +13,7 @@ from meshtune.components.data.formats.prompts import KeptRow, before_last_reply
 from meshtune.components.data.sample import Sample
 from meshtune.components.errors import UserError
 from meshtune.components.generation.requests import Reply, Request
+from meshtune.components.model.new_tokens import tokens_of_the_data
 from meshtune.components.model.settings import position_table_size
 from meshtune.components.model.source import ModelSource
 
@@ -29,9 +30,9 @@ class Answer(NamedTuple):
     question: Question
     reply: Reply
     text: str
-    """Without special tokens, as TRL gives it to a reward."""
+    """Without special tokens, as TRL gives it to a reward. The run's new tokens stay."""
     verbatim: str
-    """With them, since a class's label may be one."""
+    """With all of them, since a class's label may be one."""
 
 
 class Speech:
@@ -44,11 +45,17 @@ class Speech:
         stops = {*trained_stops, *(known if isinstance(known, list | tuple) else [known])}
         stops.add(self.tokenizer.eos_token_id if self.tokenizer else None)
         self.stop_ids: tuple[int, ...] = tuple(sorted(stops - {None}))
+        self.new_ids: set[int] = {*tokens_of_the_data(self.tokenizer).values()} - stops if self.tokenizer else set()
+        """Special tokens that a reply says something with, such as a class's label."""
+        added = self.tokenizer.added_tokens_decoder if self.tokenizer else {}
+        self._skipped = {index for index, token in added.items() if token.special} - self.new_ids
 
     def text(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         """Without a tokenizer, the ids with spaces between them."""
         if self.tokenizer is None:
             return " ".join(map(str, ids))
+        if skip_special_tokens and self.new_ids:
+            ids, skip_special_tokens = [token for token in ids if token not in self._skipped], False
         return self.tokenizer.decode(ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
 
     def until_stop(self, ids: list[int]) -> list[int]:

@@ -9,6 +9,7 @@ from meshtune.components.engine.engine import Engine
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.generation.own_function import Values
 from meshtune.components.generation.questions import Answer, Speech
+from meshtune.components.model.new_tokens import tokens_of_the_data
 from meshtune.components.model.settings import position_table_size
 from meshtune.components.model.source import ModelSource
 
@@ -17,6 +18,11 @@ class RewardModel:
     def __init__(self, source: ModelSource, engine: Engine, speech: Speech) -> None:
         self._source, self._engine, self._speech = source, engine, speech
         self._most_tokens = position_table_size(source.config) or 0
+        # As in its training, these stay text where a text spells them, and its new tokens do not.
+        self._markers: set[str] = set()
+        if tokenizer := source.tokenizer:
+            special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+            self._markers = special - tokens_of_the_data(tokenizer).keys()
 
     def __call__(self, answers: Sequence[Answer]) -> Values:
         # The score is read at the end, so what does not fit is cut from the start.
@@ -38,7 +44,8 @@ class RewardModel:
             if row.chat and not prompt.rstrip().endswith(row.chat[-1]["content"].rstrip()):
                 # The model's own template, whose headers the reward model has never seen.
                 prompt = "\n\n".join(turn["content"] for turn in row.chat) + ("" if row.is_text else "\n\n")
-            plain = tokenizer(prompt + answer.text, split_special_tokens=True)["input_ids"]
+            text = prompt + answer.text
+            plain = tokenizer(text, split_special_tokens=any(marker in text for marker in self._markers))["input_ids"]
             return plain if tokenizer.eos_token_id in (None, *plain[-1:]) else [*plain, tokenizer.eos_token_id]
         try:
             chat = [*row.chat, {"role": "assistant", "content": answer.text}]

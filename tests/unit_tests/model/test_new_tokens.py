@@ -1,8 +1,10 @@
 import json
 import logging
 import shutil
-from unittest.mock import patch
+from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -13,9 +15,13 @@ import meshtune
 from meshtune import UserError, load_config
 from meshtune.cli import main
 from meshtune.components.checkpoint.manifest import Manifest
+from meshtune.components.data.formats.prompts import KeptRow
 from meshtune.components.engine.probe import Probe
+from meshtune.components.generation.questions import Question, Speech
+from meshtune.components.generation.reward_model import RewardModel
 from meshtune.components.model.language_model import ForwardPath
 from meshtune.components.model.new_tokens import untrained_rows
+from meshtune.components.model.source import ModelSource
 from meshtune.recipes.evaluate import evaluate
 from meshtune.recipes.verify import verify
 from tests import reference
@@ -210,6 +216,17 @@ def test_a_reward_model_starts_from_an_adapter_with_rows_in_its_head(tmp_path):
     keys = f"{MODEL}={job.output} method=reward dataset.path={pairs}"
     assert torch.equal(job.trainer(keys).engine.sharder.whole("model.embed_tokens.weight")[NEW], rows)
     assert trained_rows(job.trainer(f"{keys} peft=lora")) == {"model.embed_tokens": NEW}
+
+
+def test_rewards_read_the_new_tokens_of_a_reply(tmp_path):
+    job = token_job(tmp_path)
+    source = ModelSource.open(load_config(job.yaml, [ADD, "model.pad_token=<c>"]).model)
+    speech, hello = Speech(source), source.tokenizer.encode("Hello")
+    said = [NEW[1], source.tokenizer.bos_token_id, NEW[2], NEW[0]]
+    answer = speech.answer(Question(np.array(hello), "", KeptRow.loads(None), None), SimpleNamespace(said=said))
+    assert answer.text == "<b><a>"
+    RewardModel(source, engine := Mock(**{"score.return_value": [0]}), speech)([answer])
+    assert engine.score.call_args[0][0][0].input_ids.tolist() == [*hello, NEW[1], NEW[0], KNOWN - 1]
 
 
 def test_vllm_gets_trained_spare_rows_merged_in(tmp_path):
