@@ -7,6 +7,7 @@ from typing import Any
 from transformers.utils import CHAT_TEMPLATE_FILE
 
 from meshtune.components.data.formats.columns import ColumnTemplate, Record
+from meshtune.components.data.tokenizing.encoder import NEW_TOKENS
 
 _QUESTION, _REPLY = "Hello!", "Hi, how can I help?"
 
@@ -32,7 +33,7 @@ def python_snippet(folder: Path, name: str, config: dict[str, Any], is_adapter: 
         lines.append("print(model(**inputs).logits.item())")
     else:
         lines.append('reply = model.generate(**inputs, max_new_tokens=64)[0, inputs["input_ids"].shape[1] :]')
-        lines.append("print(tokenizer.decode(reply, skip_special_tokens=True))" if has_tokenizer else "print(reply)")
+        lines.append(_printing(folder) if has_tokenizer else "print(reply)")
 
     head = ["import torch"] * (not has_tokenizer) + [f"from peft import {auto}"] * is_adapter
     head += [f"from transformers import {', '.join(sorted(imports))}"] * bool(imports)
@@ -60,7 +61,16 @@ def _inputs(folder: Path, dataset: dict[str, Any], is_reward: bool) -> list[str]
     return [*lines, f"inputs = tokenizer.apply_chat_template({', '.join(arguments)})"]
 
 
+def _printing(folder: Path) -> str:
+    if _tokenizer_setting(folder, NEW_TOKENS):
+        return "print(tokenizer.decode(reply))  # skip_special_tokens would drop this model's new tokens."
+    return "print(tokenizer.decode(reply, skip_special_tokens=True))"
+
+
 def _has_chat_template(folder: Path) -> bool:
+    return bool(_tokenizer_setting(folder, "chat_template")) or (folder / CHAT_TEMPLATE_FILE).exists()
+
+
+def _tokenizer_setting(folder: Path, key: str) -> Any:
     settings = folder / "tokenizer_config.json"
-    is_inline = settings.exists() and json.loads(settings.read_bytes()).get("chat_template")
-    return bool(is_inline) or (folder / CHAT_TEMPLATE_FILE).exists()
+    return json.loads(settings.read_bytes()).get(key) if settings.exists() else None

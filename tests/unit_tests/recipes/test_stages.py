@@ -183,6 +183,12 @@ def test_the_card_starts_with_code_that_asks_as_training_did(tmp_path, capsys, l
     assert printed == greedy(stock(job, job.output / "final") if lora else reference.load(job.output / "final"), 64)
 
 
+def test_the_card_prints_a_new_token(tmp_path, capsys):
+    job = text_job(tmp_path)
+    job.run(f"{ASKED} dataset.completion=<yes> model.new_tokens=[<yes>] step_scheduler.max_steps=10")
+    assert "<yes>" in run_the_card(job.output / "final", capsys)[0]
+
+
 def test_the_card_runs_without_a_chat_template_and_without_a_tokenizer(job, capsys):
     job.run("step_scheduler.max_steps=1")
     assert run_the_card(job.output / "final", capsys)[0].startswith("tensor([")
