@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from meshtune.components.checkpoint.export import staged
-from meshtune.components.checkpoint.llama_cpp import LlamaCpp
+from meshtune.components.checkpoint.llama_cpp import LlamaCpp, print_as_text
 from meshtune.components.checkpoint.model_card import write_model_card
 from meshtune.components.checkpoint.modelfile import modelfile
 from meshtune.components.errors import UserError
@@ -23,7 +23,8 @@ def write_gguf(trained: TrainedModel, source: ModelSource, output: Path, name: s
         raise UserError(f"{trained.path} has no tokenizer, and llama.cpp needs one.")
     prompter, file = prompter_of(trained.config, tokenizer), f"model-{tools.file_type}.gguf"
     added_bos = tokenizer.bos_token if tokenizer.encode("")[:1] == [tokenizer.bos_token_id] else ""
-    stops = [tokenizer.decode([token]) for token in Speech(source).stop_ids]
+    speech = Speech(source)
+    stops = [tokenizer.decode([token]) for token in speech.stop_ids]
     for_ollama = modelfile(file, prompter, added_bos, stops)
     system = ["--system-prompt", prompter.constant_system_prompt] if prompter.constant_system_prompt else []
     commands = [["llama-cli", "-m", file, "--no-escape", *system], ["ollama", "create", "tuned"]]
@@ -34,6 +35,7 @@ def write_gguf(trained: TrainedModel, source: ModelSource, output: Path, name: s
     with staged(output) as staging:
         logger.info("Converting to GGUF as %s.", tools.file_type)
         tools.convert(source.weight_folders[0], tokenizer, staging / file, name, prompter.stop_token_ids)
+        print_as_text(staging / file, speech.new_ids)
         (staging / "Modelfile").write_bytes(for_ollama.encode())
         for pattern in ("LICENSE*", "NOTICE*", "USE_POLICY*"):
             for notice in source.weight_folders[0].glob(pattern):

@@ -66,6 +66,19 @@ class LlamaCpp:
         earlier.unlink(missing_ok=True)
 
 
+def print_as_text(file: Path, tokens: Collection[int]) -> None:
+    """In place. The converter makes control tokens of special ones, and servers leave those out of a reply."""
+    if not tokens:
+        return
+    gguf = import_extra("gguf", extra="gguf", needed_for="--format gguf")
+    reader = gguf.GGUFReader(file, "r+")
+    if (types := reader.get_field(gguf.Keys.Tokenizer.TOKEN_TYPE)) is None or max(tokens) >= len(types.data):
+        raise RunError("llama.cpp's converter has left the new tokens out of this model's vocabulary.")
+    for token in tokens:
+        types.parts[types.data[token]][0] = gguf.TokenType.USER_DEFINED
+    reader.data.flush()
+
+
 def _link_for_the_converter(model: Path, tokenizer: PreTrainedTokenizerBase, view: Path) -> None:
     """It looks in tokenizer_config.json for what transformers 5 takes from other files, and would miss new tokens."""
     for entry in model.iterdir():

@@ -121,3 +121,21 @@ def test_a_missing_or_failing_tool_is_named_and_leaves_nothing(tmp_path, monkeyp
     (tools / "llama-quantize").write_text("#!/bin/sh\necho '  15  or  Q4_K_M  :  4.58G'")
     (tools / "llama-quantize").chmod(0o755)
     assert "Did you mean 'q4_k_m'?" in refusal(*gguf, "--quantize", "q4km")
+
+
+def test_new_tokens_are_printed_unless_they_stop(tmp_path):
+    gguf, known = pytest.importorskip("gguf"), len(llama_tokenizer())
+    job = text_job(tmp_path)
+    keys = "model.new_tokens=[<yes>,<end>,<|no|>] model.eos_token=<end> dataset.chat_template=none"
+    job.run(f"{keys} dataset.prompt={{text}} dataset.completion=<yes>")
+    writer = gguf.GGUFWriter(tmp_path / "converted", "llama")
+    writer.add_token_types([gguf.TokenType.CONTROL] * (known + 3))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    stand_in = f"import shutil, sys; shutil.copy({str(tmp_path / 'converted')!r}, sys.argv[2].partition('=')[2])"
+    (tmp_path / "convert_hf_to_gguf.py").write_text(stand_in)
+    words = job.output, "-o", tmp_path / "out", "--format", "gguf", "--llama-cpp", tmp_path
+    assert main(["export", *map(str, words)]) == 0
+    types = gguf.GGUFReader(tmp_path / "out/model-f16.gguf").get_field("tokenizer.ggml.token_type").contents()
+    assert [token for token, kind in enumerate(types) if kind == gguf.TokenType.USER_DEFINED] == [known, known + 2]
