@@ -55,7 +55,7 @@ def edit_tokenizer(tokenizer: PreTrainedTokenizerBase | None, section: ModelConf
 
 
 def tokens_of_the_data(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
-    """Those that this run or an earlier one has added, unless they have a role. They are special, but part of a text."""
+    """Those that this run or an earlier one has added, unless they have a role. Though special, they are text."""
     new = {*tokenizer.init_kwargs.get(NEW_TOKENS, ())} - {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token}
     return {token.content: index for index, token in tokenizer.added_tokens_decoder.items() if token.content in new}
 
