@@ -46,11 +46,12 @@ def with_the_datas_tokens(
     return config, source
 
 
-def warn_of_frozen_rows(source: ModelSource, trained: Collection[str]) -> None:
+def warn_of_frozen_rows(source: ModelSource, peft: PeftConfig | None, trained: Collection[str]) -> None:
     """New rows all start alike, so only training tells them apart."""
     if not (new := _without_a_row(source)):
         return
     model = build_empty(source)  # A pipeline rank's own has lost its ties.
+    lora.add_adapters(model, peft)
     for table, skill in zip(token_tables(model), ("what {} mean", "to write {}"), strict=False):
         is_trained = any(name.startswith(f"{table}.") and name != f"{table}.bias" for name in trained)
         if not is_trained and f"{table}.weight" not in tied_names(model):

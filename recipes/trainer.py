@@ -103,7 +103,7 @@ class Trainer:
         else:
             trained, peft = as_trained(config, source)
             self.engine = self._engine(trained, config.distributed, peft, UpdateSettings.of(config))
-            warn_of_frozen_rows(source, self.engine.sharder.trained_names)
+            warn_of_frozen_rows(source, peft, self.engine.sharder.trained_names)
         if self.sampling:
             self.sampling.start(self.engine)
 
