@@ -238,6 +238,8 @@ def _fetch(name: str, revision: str | None, subfolder: str | None = None) -> Hom
             return Home.fetch(str(folder / "final"))
         if (folder / "config.yaml").is_file() and (folder / "metrics.jsonl").is_file():
             raise OSError("this run has no final/ yet. Finish it, or `meshtune export` its checkpoint.")
+        if (folder / "manifest.json").is_file() and (folder / ".metadata").is_file():
+            raise OSError("it is a checkpoint. `meshtune export` it and name that, or use checkpoint.restore_from.")
     return Home.fetch(name, revision, subfolder or "")
 
 

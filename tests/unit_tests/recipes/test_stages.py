@@ -151,6 +151,8 @@ def test_only_a_base_model_that_is_missing_gets_the_hint_and_it_has_to_be_the_sa
     job.run(keys)
     found = json.loads(command("evaluate", job.output / "final", "--config", job.yaml, *keys.split()))
     assert found["val_loss"] == pytest.approx(job.metrics("val_loss")[-1]["val_loss"], rel=1e-5)
+    later = f"{SFT} model.pretrained_model_name_or_path={job.output}"
+    assert "it is a checkpoint. `meshtune export` it" in job.refusals([f"{later}/checkpoints/step_2"])[0]
     final, moved = job.output / "final", job.model.rename(tmp_path / "moved")
     message = command("generate", final, "-p", "Hello!", code=2)
     assert "If it has moved, name it with --base-model." in message and "model.base_model" not in message
