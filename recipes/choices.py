@@ -31,6 +31,7 @@ from meshtune.components.model.settings import (
     without_dropout,
 )
 from meshtune.components.model.source import ModelSource
+from meshtune.components.run.folder import model_facts
 
 logger = logging.getLogger(__name__)
 
@@ -104,6 +105,17 @@ def with_the_adapters_structure(config: Config, source: ModelSource) -> Config:
     peft = continued(config.peft, source, source.adapter)
     validate(config.model_copy(update={"peft": peft}).model_dump(mode="json"))  # Not every layout suits DoRA.
     return config.model_copy(update={"peft": peft})
+
+
+def warn_of_lost_overrides(source: ModelSource) -> None:
+    """peft's files have no place for them, so a later run would start from another model than the earlier one left."""
+    earlier = model_facts(source.adapter.home.folder).get("overrides", {}) if source.adapter else {}
+    if lost := [f"{key}={value}" for key, value in earlier.items() if source.definition.get(key) != value]:
+        logger.warning(
+            "This run uses %s without the model.overrides that it was trained with: %s. Set them again, or `meshtune "
+            "export --merge` it and name that.",
+            *(source.adapter, ", ".join(lost)),
+        )
 
 
 def compute_dtype(config: Config, device_type: str) -> torch.dtype:

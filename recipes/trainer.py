@@ -41,6 +41,7 @@ from meshtune.recipes.choices import (
     group_size,
     named_reference,
     splitter_of,
+    warn_of_lost_overrides,
     with_the_adapters_structure,
     with_the_methods_head,
 )
@@ -89,6 +90,7 @@ class Trainer:
         self.sampling = Sampling(config, source, self.corpus, self.dtype) if config.generates else None
         self._validation = Validation(config, self.corpus, self.method, self.sampling)
         for model in filter(None, (source, self.reference_source)):
+            warn_of_lost_overrides(model)
             model.weight_files()
         for _, _, model in self.sampling.reward_models if self.sampling else ():
             model.weight_files()

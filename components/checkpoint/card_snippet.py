@@ -19,6 +19,8 @@ def python_snippet(folder: Path, name: str, config: dict[str, Any], is_adapter: 
     # An adapter's folder has no say in its base model's head, or in where that stops.
     imports, labels = [] if is_adapter else [auto], ", num_labels=1" * (is_adapter and is_reward)
     lines = [f"name = {name!r}", f"model = {auto}.from_pretrained(name{labels}{trust})"]
+    if is_adapter and config["model"].get("overrides"):
+        lines.insert(1, "# This loads the base model without model.overrides. `meshtune export --merge` keeps them.")
     if is_adapter and not is_reward:
         imports.append("GenerationConfig")
         lines.append("model.generation_config = GenerationConfig.from_pretrained(name)")

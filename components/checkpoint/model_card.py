@@ -59,9 +59,11 @@ def write_model_card(
     sections = [f"## {heading}\n\n{_fenced('yaml', _as_yaml(contents))}" for heading, contents in facts.items()]
     card = "\n\n".join([f"---\n{yaml.safe_dump(header)}---", title, usage, how, *sections])
     (folder / "README.md").write_text(card + "\n", encoding="utf-8")
-    identity = {"step": manifest.step, "attempt": manifest.attempt, "revision": manifest.base_commit}
+    identity: dict[str, Any] = {"step": manifest.step, "attempt": manifest.attempt, "revision": manifest.base_commit}
     if manifest.adapter:  # The run's config then names the adapter, which may be gone when the base is needed.
         identity["base_model"] = manifest.base_model
+    if is_adapter:
+        identity["overrides"] = manifest.config["model"].get("overrides")
     (folder / "training.json").write_text(json.dumps(progress | _without_unset(identity)))
 
 

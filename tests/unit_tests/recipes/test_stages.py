@@ -145,7 +145,7 @@ def test_every_command_takes_a_run_a_checkpoint_final_and_best(tmp_path, command
     torch.testing.assert_close(load_file(file), rounded, rtol=0, atol=0)
 
 
-def test_only_a_base_model_that_is_missing_gets_the_hint_and_it_has_to_be_the_same(tmp_path, command):
+def test_only_a_base_model_that_is_missing_gets_the_hint_and_it_has_to_be_the_same(tmp_path, command, caplog):
     job = text_job(tmp_path)
     keys = f"{SFT} peft.dim=2 model.overrides.rms_norm_eps=0.5 validation_dataset.path=${{dataset.path}}"
     job.run(keys)
@@ -153,6 +153,9 @@ def test_only_a_base_model_that_is_missing_gets_the_hint_and_it_has_to_be_the_sa
     assert found["val_loss"] == pytest.approx(job.metrics("val_loss")[-1]["val_loss"], rel=1e-5)
     later = f"{SFT} model.pretrained_model_name_or_path={job.output}"
     assert "it is a checkpoint. `meshtune export` it" in job.refusals([f"{later}/checkpoints/step_2"])[0]
+    assert "without the model.overrides" not in caplog.text
+    job.trainer(later)
+    assert "without the model.overrides that it was trained with: rms_norm_eps=0.5" in caplog.text
     final, moved = job.output / "final", job.model.rename(tmp_path / "moved")
     message = command("generate", final, "-p", "Hello!", code=2)
     assert "If it has moved, name it with --base-model." in message and "model.base_model" not in message
