@@ -139,7 +139,7 @@ class ModelSource:
 
     def own_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """The one that came with the weights, as it came."""
-        homes = [self.adapter and self.adapter.home, self.home]
+        homes = [self.adapter.home if self.adapter else None, self.home]
         if _first_with_a_tokenizer(homes) is self.tokenizer_home and not self.tokenizer_edits:
             return self.tokenizer
         return _own_tokenizer(homes, self.trust_remote_code)
