@@ -1,5 +1,6 @@
 """The files of `axolotl train`."""
 
+import os
 import re
 from functools import partial
 from typing import Any
@@ -268,7 +269,8 @@ def _translate_data(run: Translation) -> None:
     if source == "pretraining_dataset":
         run.set("dataset.streaming", True, source)
     if tests := run.dataset_list("test_datasets", DATASET, step):
-        run.ours["validation_dataset"] = [{"split": "train", **keys} if _is_on_hub(keys) else keys for keys in tests]
+        split = "test" if run.method in ("sft", "reward") else "train"  # axolotl has two loaders, which differ in this.
+        run.ours["validation_dataset"] = [{"split": split, **keys} if _is_on_hub(keys) else keys for keys in tests]
     trainer.hold_out(run, "val_set_size")
     if "default_system_message" in run:
         run.set("dataset.system", trainer.literal(run.get("default_system_message")), "default_system_message")
@@ -279,7 +281,9 @@ def _translate_data(run: Translation) -> None:
 
 
 def _is_on_hub(keys: dict[str, Any]) -> bool:
-    return re.fullmatch(r"[\w-]+/[\w-]+", str(keys.get("path"))) is not None
+    path = str(keys.get("path"))
+    # A dot before a digit is a version's, and any other is that of a file's ending.
+    return re.fullmatch(r"[\w-]+/([\w-]|\.\d)+", path) is not None and not os.path.exists(path)  # noqa: PTH110
 
 
 def _translate_dataset(run: Translation, is_pretraining: bool, entry: Translation) -> None:

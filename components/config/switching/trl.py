@@ -247,7 +247,8 @@ def translate_files(entry: Translation) -> None:
     if files := entry.names("data_files"):
         if len(files) > 1 or entry.get("path") not in ("json", "csv", "parquet", "text", files[0]):
             entry.refuse("data_files", "meshtune reads one file or glob, or a whole hub dataset. Name the file as path")
-        entry.ours.pop("dataset.split", None)
+        if entry.ours.pop("dataset.split", "train") != "train":
+            entry.lack("split", "slice of a local file, but dataset.limit", "train")
         entry.set("dataset.path", files[0], "data_files")
 
 

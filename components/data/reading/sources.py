@@ -114,7 +114,8 @@ def _find_source(path: Path, config: DatasetConfig, section: str) -> Source:
     if path.is_dir():
         paths = _split_of_folder(path, config, section)
     elif paths := _matching_files(path):
-        if config.split is not None:
+        # To `datasets` a lone file is the split `train`, and configs that were written for it say so.
+        if config.split is not None and not (config.split == "train" and path.is_file()):
             raise UserError(f"{section}.split applies to hub datasets and folders, not to {config.path}. Remove it.")
     elif _HUB_ID.fullmatch(config.path) and ending(config.path) not in (*READERS, *_MEGATRON_ENDINGS):
         return _hub_dataset(config.path, config, section)

@@ -22,7 +22,7 @@ from meshtune.components.config.switching.translate import translate
 from tests.tiny_models import write_rows
 from tests.tokenizers import chat_tokenizer
 from tests.unit_tests.config.local import PAIRS, save_model
-from tests.unit_tests.data.helpers import assistant, replies_of, user
+from tests.unit_tests.data.helpers import assistant, replies_of, texts_of, user
 from tests.unit_tests.data.helpers import load as load_data
 
 TRL = "model_name_or_path: a/b\ndataset_name: c/d\n"
@@ -105,6 +105,8 @@ def value_at(config, key):
             r"{packed_sequence.packed_sequence_size: 99, model.freeze: ['^(?!lm_head\.weight)'], model.eos_token: <e>,"
             " model.new_tokens: [<e>], optimizer.adjust_lr_fn: match_rms_adamw}",
         ),
+        (AXOLOTL + "test_datasets: [{path: c/d-v1.5}]", "", "{validation_dataset.0.split: test}"),
+        (AXOLOTL + "test_datasets: [{path: c/d}]\nrl: dpo", "", "{validation_dataset.0.split: train}"),
         (AXOLOTL + "rl: simpo\ncpo_alpha: 0", "", "{method.name: simpo, method.beta: 0.1, method.gamma: 0.5}"),
         (
             AXOLOTL + "rl: grpo\ntrl: {reward_funcs: [my.reward], num_generations: 2, beta: 0.01}",
@@ -181,6 +183,7 @@ def test_a_refusal_names_every_key_with_the_override_that_runs_without_it(write,
         (TRL + "beta: 0.2", "job.yaml", "does not say which it is for"),
         (TRL, "rloo_config.yaml", "TRL's rloo has no equal"),
         (TRL + "loss_type: apo_zero", "dpo.yaml", "loss_type: meshtune has one of"),
+        (TRL + "datasets: [{path: json, data_files: a.json, split: 'train[:9%]'}]", "job.yaml", "0.split: .* no slice"),
         (TRL + "optim: adafactor", "job.yaml", "optim: meshtune has no adafactor"),
         (TRL + "reward_funcs: [a.b]\nnum_generations: 3", "job.yaml", "no multiple of num_generations"),
         (AXOLOTL + "processor_type: AutoProcessor", "job.yaml", "processor_type: meshtune has no training on images"),
@@ -273,6 +276,17 @@ def test_a_key_of_theirs_in_our_file_gets_the_right_hint_or_no_guess(write, key,
     with pytest.raises(UserError) as error:
         load_config(write(OURS + "validation_dataset: {path: e}"), [f"{key}=1"])
     assert hint in str(error.value) and ("Did you mean" in str(error.value)) == ("?" in hint)
+
+
+def texts_and_replies(config, **kind):
+    corpus = load_data(**config.datasets[0].model_dump(exclude_defaults=True), **kind)
+    return texts_of(corpus), replies_of(corpus)
+
+
+def test_a_lone_file_is_the_split_train(write, tmp_path):
+    write_rows(tmp_path / "rows.jsonl", CHATS)
+    config = load_config(write(AXOLOTL), ["datasets=[{path: rows.jsonl, type: chat_template, split: train}]"])
+    assert len(texts_and_replies(config)[0]) == len(CHATS)
 
 
 def test_completion_labels_a_rows_completion_or_else_its_whole_chat(tmp_path):
