@@ -161,12 +161,17 @@ DATASET = Table(
         "revision": To("dataset.revision"),
         "data_files": Into("dataset.path"),
         "type": Into("dataset.format"),
-        "type.field_instruction type.field_prompt type.format type.prompt_format": Into("dataset.prompt"),
-        "type.field_output type.field_completion": Into("dataset.completion"),
+        "type.field_instruction type.field_input type.format type.no_input_format": Into("dataset.prompt"),
+        "type.field_prompt type.prompt_format": Into("dataset.prompt"),
+        "type.field_system type.system_prompt type.system_format": Into("dataset.system"),
+        "type.field_output type.field_completion type.completion_format": Into("dataset.completion"),
         "field text_column": Into("dataset.text", how='It is a template, such as "{body}".'),
         "field_messages": Into("dataset.messages"),
-        "field_chosen": Into("dataset.chosen", how='It is a template, such as "{good}".'),
-        "field_rejected": Into("dataset.rejected", how='It is a template, such as "{bad}".'),
+        "field_chosen type.field_chosen type.chosen_format": Into("dataset.chosen", how='It is a template, such as "{good}".'),
+        "field_rejected type.field_rejected type.rejected_format": Into(
+            "dataset.rejected", how='It is a template, such as "{bad}".'
+        ),
+        "type.field_label": Into("dataset.label"),
         "chat_template chat_template_jinja": Into("dataset.chat_template"),
         "roles_to_train": Lacks("labels for other roles than the assistant's", (None, ["assistant"], ["gpt"])),
         "train_on_eos train_on_eot": Lacks("other rule for stop tokens", ("turn",)),
@@ -314,6 +319,12 @@ def _translate_dataset(run: Translation, is_pretraining: bool, entry: Translatio
         _translate_own_format(entry)
     elif "type" in entry:
         entry.lack("type", f"wording called {kind}. Without one, the format is found from the columns")
+    elif "rl" in run and run.final("dataset.chat_template") is None:
+        entry.differs(
+            "type",
+            "a prompt that is plain text gets the chat template. If the rows are worded already, set "
+            "dataset.chat_template=none and dataset.parse_special_tokens=true",
+        )
 
 
 def _translate_chat(run: Translation, entry: Translation) -> None:
@@ -332,13 +343,49 @@ def _translate_chat(run: Translation, entry: Translation) -> None:
 
 def _translate_own_format(entry: Translation) -> None:
     """A `type` that is a section names the columns, and words the prompt without a chat template."""
-    column = entry.get("type.field_instruction") or entry.get("type.field_prompt") or "instruction"
-    wording = str(entry.get("type.format") or entry.get("type.prompt_format") or "{instruction}")
-    prompt = re.sub(r"\{(instruction|prompt)\}", lambda _: f"{{{column}}}", wording)
-    entry.set("dataset.prompt", prompt, "type.format", "type.field_instruction")
-    reply = entry.get("type.field_output") or entry.get("type.field_completion") or "output"
-    entry.set("dataset.completion", f"{{{reply}}}", "type.field_output")
+    if entry.method in ("sft", "reward"):
+        _translate_instruction(entry)
+        entry.set("dataset.completion", _with_columns(entry, "{output}"), "type.field_output")
+    else:
+        for name in ("prompt", *(("completion",) if entry.method == "kto" else ("chosen", "rejected"))):
+            if name == "prompt" or entry.method != "grpo":
+                key = f"type.{name}_format"
+                wording = _with_columns(entry, entry.get(key) or f"{{{name}}}")
+                entry.set(f"dataset.{name}", wording, key, f"type.field_{name}")
+        if entry.method == "kto":
+            entry.set("dataset.label", _with_columns(entry, "{label}"), "type.field_label")
+        entry.set("dataset.system", "")  # That column counts only where the prompt's wording has it.
     entry.set("dataset.chat_template", "none")
+    entry.set("dataset.parse_special_tokens", True)  # The wording spells the markers of turns itself.
+
+
+def _translate_instruction(entry: Translation) -> None:
+    """axolotl has one wording for a row with an input and one for a row without. We have one for all."""
+    bare = entry.get("type.no_input_format") or "{instruction} "
+    wording = entry.get("type.format") or ("{instruction} {input} " if entry.get("type.field_input") else bare)
+    if wording != bare:
+        entry.differs("type.format", f"it words every row, where axolotl words one with no input as {bare!r:.200}")
+    elif "type.format" not in entry:
+        entry.differs("type", "a column `input` is not used. If the rows have one, set field_input and format")
+    prompt, system = _with_columns(entry, wording), trainer.literal(entry.get("type.system_prompt") or "")
+    if entry.get("type.field_system") not in (None, "system"):
+        system = _with_columns(entry, "{system}")
+    around = str(entry.get("type.system_format") or "{system}")
+    if system:
+        prompt = around.replace("{system}", system) + prompt
+    if system or "type.system_format" in entry:
+        entry.differs("type", "a column `system` goes first, before a blank line, and is not worded by system_format")
+    sources = ("format", "no_input_format", "field_instruction", "field_input", "system_prompt", "system_format")
+    entry.set("dataset.prompt", prompt, *(f"type.{key}" for key in sources))
+
+
+def _with_columns(entry: Translation, wording: object) -> str:
+    """In axolotl's wording `{input}` is a role, and `field_input` names its column."""
+
+    def column(match: re.Match[str]) -> str:
+        return f"{{{entry.get(f'type.field_{match[1]}') or match[1]}}}" if match[1] else match[0]
+
+    return re.sub(r"\{\{|\{(\w+)\}", column, str(wording))
 
 
 def _translate_batch(run: Translation) -> None:

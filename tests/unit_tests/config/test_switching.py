@@ -22,7 +22,7 @@ from meshtune.components.config.switching.translate import translate
 from tests.tiny_models import write_rows
 from tests.tokenizers import chat_tokenizer
 from tests.unit_tests.config.local import PAIRS, save_model
-from tests.unit_tests.data.helpers import assistant, replies_of, texts_of, user
+from tests.unit_tests.data.helpers import TOKENIZER, assistant, replies_of, texts_of, user
 from tests.unit_tests.data.helpers import load as load_data
 
 TRL = "model_name_or_path: a/b\ndataset_name: c/d\n"
@@ -287,6 +287,36 @@ def test_a_lone_file_is_the_split_train(write, tmp_path):
     write_rows(tmp_path / "rows.jsonl", CHATS)
     config = load_config(write(AXOLOTL), ["datasets=[{path: rows.jsonl, type: chat_template, split: train}]"])
     assert len(texts_and_replies(config)[0]) == len(CHATS)
+
+
+@pytest.mark.parametrize(
+    "method, wording, expected",
+    [
+        ("", "{field_instruction: q, field_input: more, field_output: good}", ["Hi you Yes"]),
+        (
+            "",
+            "{field_instruction: q, field_output: good, system_prompt: 'Be {kind}', system_format: '[{system}]',"
+            " format: '<|im_start|>{instruction}:', no_input_format: '<|im_start|>{instruction}:'}",
+            ["[Be {kind}]<|im_start|>Hi:Yes"],
+        ),
+        (
+            "rl: dpo",
+            "{field_prompt: q, field_system: more, field_chosen: good, field_rejected: bad,"
+            " prompt_format: '{system}/{prompt}:', chosen_format: '{chosen}!'}",
+            ["you/Hi:Yes!", "you/Hi:No"],
+        ),
+        ("rl: kto", "{field_prompt: q, field_completion: bad, field_label: up}", ["HiNo"]),
+    ],
+)
+def test_axolotls_own_wordings_give_its_text(write, tmp_path, method, wording, expected):
+    row = {"q": "Hi", "more": "you", "good": "Yes", "bad": "No", "up": False} | ({"system": "Unused"} if method else {})
+    write_rows(tmp_path / "rows.jsonl", [row])
+    config = load_config(write(AXOLOTL + method), [f"datasets=[{{path: rows.jsonl, type: {wording}}}]"])
+    texts, _ = texts_and_replies(config, pairs="dpo" in method, rating="label" if "kto" in method else None)
+    assert [text.removeprefix(TOKENIZER.bos_token or "") for text in texts] == [
+        text + TOKENIZER.eos_token for text in expected
+    ]
+    assert config.datasets[0].parse_special_tokens
 
 
 def test_completion_labels_a_rows_completion_or_else_its_whole_chat(tmp_path):
