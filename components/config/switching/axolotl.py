@@ -167,7 +167,9 @@ DATASET = Table(
         "type.field_output type.field_completion type.completion_format": Into("dataset.completion"),
         "field text_column": Into("dataset.text", how='It is a template, such as "{body}".'),
         "field_messages": Into("dataset.messages"),
-        "field_chosen type.field_chosen type.chosen_format": Into("dataset.chosen", how='It is a template, such as "{good}".'),
+        "field_chosen type.field_chosen type.chosen_format": Into(
+            "dataset.chosen", how='It is a template, such as "{good}".'
+        ),
         "field_rejected type.field_rejected type.rejected_format": Into(
             "dataset.rejected", how='It is a template, such as "{bad}".'
         ),
@@ -274,11 +276,13 @@ def _translate_data(run: Translation) -> None:
     if source == "pretraining_dataset":
         run.set("dataset.streaming", True, source)
     if tests := run.dataset_list("test_datasets", DATASET, step):
+        for keys in tests if "dataset.chat_template" in run.overrides else ():
+            keys.pop("chat_template", None)  # They then take the override from the training data.
         split = "test" if run.method in ("sft", "reward") else "train"  # axolotl has two loaders, which differ in this.
         run.ours["validation_dataset"] = [{"split": split, **keys} if _is_on_hub(keys) else keys for keys in tests]
     trainer.hold_out(run, "val_set_size")
     if "default_system_message" in run:
-        run.set("dataset.system", trainer.literal(run.get("default_system_message")), "default_system_message")
+        run.differs("default_system_message", "as in axolotl, no sample gets it. To train with it, set dataset.system")
     if run.get("excess_length_strategy") != "truncate" and run.method != "reward":
         run.differs("sequence_len", "a longer chat is cut and counted, where axolotl leaves it out")
     if run.switch("sample_packing"):
@@ -328,15 +332,17 @@ def _translate_dataset(run: Translation, is_pretraining: bool, entry: Translatio
 
 
 def _translate_chat(run: Translation, entry: Translation) -> None:
-    if entry.get("field_messages") not in (None, "messages", "conversations"):
+    if entry.get("field_messages") not in (None, "messages"):
         entry.set("dataset.messages", entry.get("field_messages"), "field_messages")
     for side in ("chosen", "rejected"):
         if entry.get(key := f"field_{side}") not in (None, side):
             entry.set(f"dataset.{side}", f"{{{entry.get(key)}}}", key)
     owner = entry if "chat_template" in entry or "chat_template_jinja" in entry else run
     name = str(owner.get("chat_template") or "tokenizer_default")
-    if "chat_template_jinja" in owner or name in ("chatml", "alpaca"):
-        entry.set("dataset.chat_template", owner.get("chat_template_jinja") or name, "type")
+    if "chat_template_jinja" in owner and (name == "jinja" or "chat_template" not in owner):
+        entry.set("dataset.chat_template", owner.get("chat_template_jinja"), "type")
+    elif name in ("chatml", "alpaca"):
+        entry.set("dataset.chat_template", name, "type")
     elif name != "tokenizer_default":
         trainer.use_own_template(owner, "chat_template")
 

@@ -1,6 +1,7 @@
 """The files of `llamafactory-cli train`."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -209,6 +210,8 @@ def _translate_data(run: Translation) -> None:
         run.set("dataset.chat_template", run.get("template").replace("empty", "none"), "template")
         if run.get("template") == "alpaca":
             run.differs("template", trainer.ALPACA_DIFFERS)
+        elif run.get("template") == "empty":
+            run.differs("template", "a reply ends with EOS, and a blank line follows an Alpaca row's prompt")
     elif run.get("template") in ("default", "vicuna", "fewshot"):
         run.lack("template", f"chat template called {run.get('template')}", "chatml")
     elif "template" in run:
@@ -221,6 +224,8 @@ def _translate_data(run: Translation) -> None:
         run.set("dataset.system", trainer.literal(run.get("default_system")), "default_system")
     if "enable_thinking" in run:
         run.set("dataset.chat_template_kwargs", {"enable_thinking": run.switch("enable_thinking")}, "enable_thinking")
+        if not run.switch("enable_thinking"):
+            run.differs("enable_thinking", "the chat template gets it, but reasoning is not taken out of the replies")
 
 
 def found(run: Translation, path: str) -> Path:
@@ -249,13 +254,11 @@ def _datasets(run: Translation, key: str, is_text: bool) -> list[dict[str, Any]]
     for name in names:
         if name not in entries:
             raise UserError(f"{key}: {index} has no '{name}'. {suggest(name, entries):.300}")
-    return [
-        run.dataset(f"{index.name}: {name}", entries[name], _ENTRY, lambda it: _translate_entry(it, index, is_text))
-        for name in names
-    ]
+    step = partial(_translate_entry, run, index, is_text)
+    return [run.dataset(f"{index.name}: {name}", entries[name], _ENTRY, step) for name in names]
 
 
-def _translate_entry(entry: Translation, index: Path, is_text: bool) -> None:
+def _translate_entry(run: Translation, index: Path, is_text: bool, entry: Translation) -> None:
     if "hf_hub_url" in entry:
         entry.set("dataset.split", entry.get("split") or "train", "split")
     elif "file_name" in entry:
@@ -272,16 +275,25 @@ def _translate_entry(entry: Translation, index: Path, is_text: bool) -> None:
         return
     for key in ("system", "chosen", "rejected"):
         column(key, key, usual=(key,))
+    if "columns.system" in entry and "default_system" in run:
+        entry.ours.setdefault("dataset.system", None)  # Or the default would take the place of the rows' own.
+        entry.differs("columns.system", "a row whose cell is empty does not get default_system")
     column("kto_tag", "label", usual=("label",))
-    column("messages", "messages", usual=("messages", "conversations"))
+    column("messages", "messages")
+    if entry.get("formatting") == "sharegpt" and "columns.messages" not in entry:
+        entry.set("dataset.messages", "conversations", "formatting")
     prompt, query, reply = (entry.get(f"columns.{key}") for key in ("prompt", "query", "response"))
-    is_alpaca = (prompt, query, reply) in ((None, None, None), ("instruction", "input", "output"))
+    is_alpaca = (prompt, query) in ((None, None), ("instruction", "input")) and reply in (None, "output")
     if not is_alpaca:
         asked = "\n".join(f"{{{name}}}" for name in (prompt or "instruction", query) if name)
         entry.set("dataset.prompt", asked, "columns.prompt", "columns.query")
         column("response", "completion")
+        if query:
+            entry.differs("columns.query", "the line break before it stays where the cell is empty")
     if entry.get("columns.history") not in (None, "history" if is_alpaca else None):
         entry.refuse("columns.history", "meshtune reads a history only beside instruction, input and output")
+    # Also where it is empty, or validation data would take the training data's.
+    entry.ours["dataset.ignore_columns"] = [] if "columns.history" in entry or not is_alpaca else ["history"]
 
 
 TOOL = Tool("LLaMA-Factory", TABLE, _recognises, _translate)

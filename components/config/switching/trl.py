@@ -237,6 +237,12 @@ def _translate_labels(run: Translation) -> None:
     run.set("dataset.train_on", labels, "assistant_only_loss", "completion_only_loss")
     if run.get("dataset_text_field") not in (None, "text"):
         run.set("dataset.text", f"{{{run.get('dataset_text_field')}}}", "dataset_text_field")
+    elif not run.overrides.keys() & {"dataset.format", "dataset.text"}:
+        run.differs(
+            "dataset_text_field",
+            "TRL trains a column `text` even beside others such as instruction and output, which meshtune prefers. "
+            "For such rows, set dataset.format=text",
+        )
     if run.switch("packing"):
         trainer.pack(run, "packing")
     run.differs("max_length", "a longer document is split, where TRL drops its end")

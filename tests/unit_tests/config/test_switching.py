@@ -107,6 +107,16 @@ def value_at(config, key):
         ),
         (AXOLOTL + "test_datasets: [{path: c/d-v1.5}]", "", "{validation_dataset.0.split: test}"),
         (AXOLOTL + "test_datasets: [{path: c/d}]\nrl: dpo", "", "{validation_dataset.0.split: train}"),
+        (
+            AXOLOTL + "default_system_message: Hi\nchat_template: chatml\nchat_template_jinja: '{{ x }}'",
+            "datasets.0.field_messages=conversations",
+            "{dataset.system: null, dataset.chat_template: chatml, dataset.messages: conversations}",
+        ),
+        (
+            AXOLOTL + "test_datasets: [{path: a.json, type: alpaca}]",
+            "dataset.chat_template=chatml",
+            "{dataset.chat_template: chatml, validation_dataset.0.chat_template: null}",
+        ),
         (AXOLOTL + "rl: simpo\ncpo_alpha: 0", "", "{method.name: simpo, method.beta: 0.1, method.gamma: 0.5}"),
         (
             AXOLOTL + "rl: grpo\ntrl: {reward_funcs: [my.reward], num_generations: 2, beta: 0.01}",
@@ -317,6 +327,43 @@ def test_axolotls_own_wordings_give_its_text(write, tmp_path, method, wording, e
         text + TOKENIZER.eos_token for text in expected
     ]
     assert config.datasets[0].parse_special_tokens
+
+
+@pytest.mark.parametrize(
+    "entry, present, absent",
+    [
+        ({"formatting": "sharegpt"}, "Shared", "Order"),
+        ({"formatting": "sharegpt", "columns": {"messages": "conversations"}}, "Shared", "Order"),
+        ({"columns": {"prompt": "instruction", "query": "input", "response": "output"}}, "Default", "Earlier"),
+        ({"columns": {"system": "system", "history": "history"}}, "Own Earlier", "Default"),
+        ({"columns": {"prompt": "instruction", "query": "input", "chosen": "chosen"}}, "Add<|im_end|>", "Add\n"),
+    ],
+)
+def test_llama_factorys_entry_decides_which_columns_count(write, tmp_path, entry, present, absent):
+    row = {"instruction": "Add", "input": "", "output": "3", "system": "Own", "history": [["Earlier", "Yes"]]}
+    if "formatting" in entry:
+        row = CHATS[0] | {"conversations": [user("Shared"), assistant("Yes")]}
+    pairs = "chosen" in entry.get("columns", {})
+    write_rows(tmp_path / "rows.jsonl", [row | ({"chosen": "3", "rejected": "4"} if pairs else {})])
+    write(json.dumps({"rows": {"file_name": "rows.jsonl", **entry}}), "dataset_info.json")
+    file = write("model_name_or_path: a/b\ndataset: rows\ndataset_dir: .\ndefault_system: Default\ntemplate: chatml")
+    text = texts_and_replies(load_config(file), pairs=pairs)[0][0]
+    assert all(word in text for word in present.split()) and absent not in text
+
+
+@pytest.mark.parametrize(
+    "text, warning",
+    [
+        (TRL + "dataset_text_field: text", "set dataset.format=text"),
+        (AXOLOTL.replace(", type: chat_template", "") + "rl: dpo", "dataset.chat_template=none"),
+        (AXOLOTL.replace("chat_template", "{field_output: a}"), "a column `input` is not used"),
+        (FACTORY + "enable_thinking: false", "reasoning is not taken out"),
+        (FACTORY + "template: empty", "a reply ends with EOS"),
+    ],
+)
+def test_other_tokens_than_the_tools_get_a_warning(write, caplog, text, warning):
+    load_config(write(text))
+    assert any(warning in record.message for record in caplog.records if record.levelno == logging.WARNING)
 
 
 def test_completion_labels_a_rows_completion_or_else_its_whole_chat(tmp_path):
