@@ -332,6 +332,9 @@ def _translate_dataset(run: Translation, is_pretraining: bool, entry: Translatio
 
 
 def _translate_chat(run: Translation, entry: Translation) -> None:
+    if isinstance(roles := entry.get("roles"), dict):
+        words = [(word, role) for role, listed in roles.items() if isinstance(listed, list) for word in listed]
+        trainer.check_roles(entry, "roles", words)
     if entry.get("field_messages") not in (None, "messages"):
         entry.set("dataset.messages", entry.get("field_messages"), "field_messages")
     for side in ("chosen", "rejected"):

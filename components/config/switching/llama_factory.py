@@ -278,6 +278,9 @@ def _translate_entry(run: Translation, index: Path, is_text: bool, entry: Transl
     if "columns.system" in entry and "default_system" in run:
         entry.ours.setdefault("dataset.system", None)  # Or the default would take the place of the rows' own.
         entry.differs("columns.system", "a row whose cell is empty does not get default_system")
+    if isinstance(tags := entry.get("tags"), dict):
+        roles = {"system": "system", "user": "user", "assistant": "assistant", "observation": "tool"}
+        trainer.check_roles(entry, "tags", [(tags.get(f"{tag}_tag"), role) for tag, role in roles.items()])
     column("kto_tag", "label", usual=("label",))
     column("messages", "messages")
     if entry.get("formatting") == "sharegpt" and "columns.messages" not in entry:

@@ -1,7 +1,7 @@
 """What the three tools share, because each runs on transformers' `Trainer`: its arguments, and how it reads them."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from meshtune.components.config.switching.rules import Differs, Into, Lacks, Rule, To, Unused
 from meshtune.components.config.switching.translation import Translation
@@ -24,6 +24,12 @@ _SCHEDULES = {
     **{name: name for name in ("linear", "cosine", "constant")},
     "constant_with_warmup": "constant",
     "cosine_with_min_lr": "cosine",
+}
+_USUAL_ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "tool")},
+    **dict.fromkeys(("gpt", "model"), "assistant"),
+    "human": "user",
+    "observation": "tool",
 }
 _NOT_DECAYED = r"(?i)bias|norm|\.ln_"
 
@@ -282,6 +288,13 @@ def use_own_template(run: Translation, key: str) -> None:
         f"the tokenizer's own chat template is used, and not the tool's copy called {run.get(key)}. Check it with "
         "`meshtune data`. For a base model, set dataset.chat_template to the id of its chat model, or to chatml",
     )
+
+
+def check_roles(entry: Translation, key: str, roles: Iterable[tuple[object, object]]) -> None:
+    """`roles` has words of the data, each with the role that the file gives it. We go by a word's usual meaning."""
+    for word, role in roles:
+        if _USUAL_ROLES.get(str(word), role) != role:
+            entry.refuse(key, f"meshtune cannot read a turn from {word} as one from {role}. Rename it in the data")
 
 
 def literal(text: object) -> str:

@@ -198,6 +198,7 @@ def test_a_refusal_names_every_key_with_the_override_that_runs_without_it(write,
         (TRL + "reward_funcs: [a.b]\nnum_generations: 3", "job.yaml", "no multiple of num_generations"),
         (AXOLOTL + "processor_type: AutoProcessor", "job.yaml", "processor_type: meshtune has no training on images"),
         (AXOLOTL + "gradient_accumulation_steps: many", "job.yaml", "gradient_accumulation_steps: should be a number"),
+        (AXOLOTL.replace("path", "roles: {user: [human, gpt]}, path"), "job.yaml", "from gpt as one from user"),
         (FACTORY + "stage: ppo", "job.yaml", "stage: meshtune has no ppo"),
     ],
 )
