@@ -218,9 +218,10 @@ def translate_intervals(run: Translation) -> None:
     else:
         _set_interval(run, "step_scheduler.ckpt_every_steps", saving, "save_strategy", "save_steps")
     if validating not in (None, "no", False) or "eval_steps" in run:
-        _set_interval(run, "step_scheduler.val_every_steps", validating, "eval_strategy", "eval_steps")
-    if "checkpoint.keep_last" not in run.ours:
-        run.set("checkpoint.keep_last", None)
+        steps = "eval_steps" if "eval_steps" in run or validating != "steps" else "logging_steps"
+        _set_interval(run, "step_scheduler.val_every_steps", validating, "eval_strategy", steps)
+    if not run.ours.get("checkpoint.keep_last"):  # A limit of 0 is none.
+        run.set("checkpoint.keep_last", None, "save_total_limit")
     if run.switch("load_best_model_at_end"):
         run.set("checkpoint.keep_best", True, "load_best_model_at_end")
         run.differs("load_best_model_at_end", "the best step's model is in best/, and final/ is the last step's")

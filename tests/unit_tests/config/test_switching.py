@@ -74,6 +74,11 @@ def value_at(config, key):
             "{method.name: dpo, method.loss: hinge, method.sft_weight: 0.2, optimizer.lr: 1.e-6,"
             " lr_scheduler.lr_warmup_steps: 0}",
         ),
+        (
+            TRL + "eval_strategy: steps\nlogging_steps: 7\nsave_total_limit: 0",
+            "",
+            "{step_scheduler.val_every_steps: 7, checkpoint.keep_last: null}",
+        ),
         (TRL + "desirable_weight: 2", "", "{method.name: kto, method.beta: 0.1, dataset.shuffle: false}"),
         (
             TRL + "reward_funcs: [accuracy_reward, my.reward]\nscale_rewards: false\nnum_processes: 4",
