@@ -197,7 +197,8 @@ def _translate_data(run: Translation) -> None:
     is_text = run.get("stage") == "pt"
     run.datasets = _datasets(run, "dataset", is_text)
     if validation := _datasets(run, "eval_dataset", is_text):
-        run.ours["validation_dataset"] = validation
+        limit = {"limit": run.count("max_samples")} if "max_samples" in run else {}
+        run.ours["validation_dataset"] = [keys | limit for keys in validation]
     trainer.hold_out(run, "val_size")
     is_packed = run.switch("packing") if "packing" in run else is_text
     if is_packed or run.switch("neat_packing"):
@@ -281,6 +282,7 @@ def _translate_entry(run: Translation, index: Path, is_text: bool, entry: Transl
     if isinstance(tags := entry.get("tags"), dict):
         roles = {"system": "system", "user": "user", "assistant": "assistant", "observation": "tool"}
         trainer.check_roles(entry, "tags", [(tags.get(f"{tag}_tag"), role) for tag, role in roles.items()])
+    entry.get("columns.tools")  # The table has checked its name. It is read, so it is not listed as unused.
     column("kto_tag", "label", usual=("label",))
     column("messages", "messages")
     if entry.get("formatting") == "sharegpt" and "columns.messages" not in entry:

@@ -140,6 +140,7 @@ def value_at(config, key):
             f"{{{BATCH}: 8, optimizer.lr: 5.e-5, peft.alpha: 64, peft.dropout: 0, peft.target_modules: all-linear,"
             " precision: fp32, dataset.max_length: 2048, step_scheduler.num_epochs: 3}",
         ),
+        (FACTORY + "eval_dataset: e/f\nmax_samples: 9", "", "{dataset.limit: 9, validation_dataset.0.limit: 9}"),
         (FACTORY + "stage: dpo\npref_loss: simpo", "", "{method.name: simpo, method.beta: 0.1, optimizer.lr: 5.e-5}"),
         (
             FACTORY + "stage: dpo\nadapter_name_or_path: earlier\nlora_rank: 2",
