@@ -416,6 +416,8 @@ def _translate_schedule(run: Translation) -> None:
     if "warmup_steps" not in run and "warmup_ratio" not in run and run.get("lr_scheduler") != "constant":
         run.theirs["warmup_ratio"] = 0.03
         run.differs("warmup_ratio", "it is axolotl's default of 0.03, without its limit of 100 steps")
+    if run.get("warmup_steps") == 0 and "warmup_ratio" in run:
+        run.theirs["warmup_ratio"] = 0  # Unlike the Trainer, axolotl lets even 0 steps win.
     if run.number("warmup_steps") == 1:
         run.theirs["warmup_steps"] = 2  # As axolotl does.
     floor = "cosine_min_lr_ratio" if "cosine_min_lr_ratio" in run else "lr_scheduler_kwargs.min_lr_rate"

@@ -98,6 +98,7 @@ def value_at(config, key):
             f"{{{BATCH}: 6, dataset.max_length: 512, lr_scheduler.lr_decay_style: cosine, peft: null,"
             " lr_scheduler.lr_warmup_ratio: 0.03, step_scheduler.num_epochs: 1, dataset.train_on: replies}",
         ),
+        (AXOLOTL + "warmup_steps: 0\nwarmup_ratio: 0.1", "", "{lr_scheduler.lr_warmup_ratio: null}"),
         (
             AXOLOTL + LORA + "lora_target_linear: true\nbatch_size: 8\ndp_shard_size: 2\ntensor_parallel_size: 2",
             "loraplus_lr_ratio=4 cosine_min_lr_ratio=0.1 optimizer.lr=0.01",
