@@ -27,8 +27,8 @@ _LAYOUTS_SHOWN = 8
 def show_plan(config: Config, world_size: int | None, memory_gib: float | None, device: str | None) -> None:
     slurm, layout = config.slurm, config.distributed
     device = device or ("cuda" if torch.cuda.is_available() or (slurm and slurm.gpus_per_node) else "cpu")
-    axes = (layout.dp_size or layout.dp_replicate_size) * layout.tp_size * layout.cp_size * layout.pp_size
-    world_size = world_size or (slurm.nodes * slurm.ranks_per_node if slurm else axes)
+
+    world_size = world_size or (slurm.nodes * slurm.ranks_per_node if slurm else layout.fewest_ranks)
     nodes = _nodes(config, world_size, device)
     estimator = Estimator(config, device)
     config = estimator.config

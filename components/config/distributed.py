@@ -1,5 +1,6 @@
 """The `distributed` and `dist_env` sections, and how the axes divide the ranks."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
@@ -20,6 +21,8 @@ class ParallelDims:
     cp_size: int = 1
     tp_size: int = 1
     pp_size: int = 1
+    ep_size: int = 1
+    """It adds no ranks: the experts see those of a pipeline stage as (replicate, shard, ep)."""
     replicate_size: int = 1
     """With `shard_size`, it divides the dp x cp ranks in another way: as the weights see them."""
     zero_stage: int = 3
@@ -40,6 +43,16 @@ class ParallelDims:
     @property
     def shard_size(self) -> int:
         return self.gradient_group_size // self.replicate_size
+
+    @property
+    def expert_shard_size(self) -> int:
+        """Over how many ranks each rank's experts are sharded in turn. Like all weights, they stay within a replica."""
+        sharing = self.shard_size * self.tp_size if self.shard_size > 1 else 1
+        return sharing // math.gcd(sharing, self.ep_size)
+
+    @property
+    def expert_replicate_size(self) -> int:
+        return self.ranks_per_stage // (self.ep_size * self.expert_shard_size)
 
     def shards(self, from_stage: int) -> int:
         """Into how many parts something is cut that ZeRO shards from that stage on."""
@@ -66,6 +79,8 @@ class DistributedConfig(Section):
     """Ranks that share out the tokens of a micro-batch."""
     pp_size: _Ranks = 1
     """Ranks that each hold some of the blocks."""
+    ep_size: _Ranks = 1
+    """Ranks that each hold some of a layer's experts. It adds none: it has to divide dp x cp x tp."""
     sequence_parallel: bool = False
     """Under tensor parallelism, also split the tokens between the sharded layers."""
     use_hf_tp_plan: bool = False
@@ -84,8 +99,9 @@ class DistributedConfig(Section):
             raise ValueError("zero_dp_strategy needs strategy: megatron_fsdp")
         if self.zero_dp_strategy == 0 and self.dp_replicate_size > 1:
             raise ValueError("zero_dp_strategy: 0 replicates on every rank already. Remove dp_replicate_size")
-        if self.pp_size > 1 and self.strategy == "megatron_fsdp":
-            raise ValueError("megatron_fsdp does not work with pp_size above 1. Use strategy: fsdp2 or ddp")
+        for axis in ("pp_size", "ep_size"):
+            if getattr(self, axis) > 1 and self.strategy == "megatron_fsdp":
+                raise ValueError(f"megatron_fsdp does not work with {axis} above 1. Use strategy: fsdp2 or ddp")
         return self
 
     @property
@@ -96,17 +112,22 @@ class DistributedConfig(Section):
     def splits_sequence(self) -> bool:
         return self.sequence_parallel and self.tp_size > 1
 
+    @property
+    def fewest_ranks(self) -> int:
+        per_stage = (self.dp_size or self.dp_replicate_size) * self.tp_size * self.cp_size
+        return self.pp_size * math.lcm(per_stage, self.ep_size)
+
     def dims(self, world_size: int) -> ParallelDims:
         dp_size, stage = self.resolve_dp_size(world_size), self.zero_dp_strategy
         replicas = dp_size * self.cp_size if self.strategy == "ddp" else self.dp_replicate_size
         if self.strategy == "megatron_fsdp" and 1 < replicas == dp_size * self.cp_size:
             replicas, stage = 1, 0  # With shards of one rank, it would skip the replicas' reduction.
-        axes = {"cp_size": self.cp_size, "tp_size": self.tp_size, "pp_size": self.pp_size}
+        axes = {"cp_size": self.cp_size, "tp_size": self.tp_size, "pp_size": self.pp_size, "ep_size": self.ep_size}
         return ParallelDims(dp_size=dp_size, replicate_size=replicas, zero_stage=stage, **axes)
 
     def shards_weights(self, world_size: int) -> bool:
         """Whether the optimizer sees only a part of a weight."""
-        return self.tp_size * self.dims(world_size).shards(1) > 1
+        return self.tp_size * self.ep_size * self.dims(world_size).shards(1) > 1
 
     def resolve_dp_size(self, world_size: int) -> int:
         """The data-parallel size on `world_size` ranks. Refuses axes that do not divide them."""
@@ -117,7 +138,7 @@ class DistributedConfig(Section):
             named = " x ".join(f"distributed.{axis}={size}" for axis, size in axes.items() if size > 1)
             raise UserError(
                 f"{named} does not divide the world size of {world_size}. Start a multiple of {ranks_per_replica} "
-                f"ranks (--nproc-per-node {ranks_per_replica}), or make the product one of: {_divisors(world_size)}."
+                f"ranks (--nproc-per-node {ranks_per_replica}), or make the product one of: {divisors(world_size)}."
             )
         if self.dp_size not in (None, dp_size):
             raise UserError(
@@ -127,8 +148,13 @@ class DistributedConfig(Section):
         if dp_size % self.dp_replicate_size:
             raise UserError(
                 f"distributed.dp_replicate_size={self.dp_replicate_size} does not divide the {dp_size} data-parallel "
-                f"ranks. Use one of: {_divisors(dp_size)}, or --nproc-per-node "
+                f"ranks. Use one of: {divisors(dp_size)}, or --nproc-per-node "
                 f"{self.dp_replicate_size * ranks_per_replica}."
+            )
+        if (ranks_per_stage := world_size // self.pp_size) % self.ep_size:
+            raise UserError(
+                f"distributed.ep_size={self.ep_size} does not divide the {ranks_per_stage} rank(s) of dp x cp x tp. "
+                f"Use one of: {divisors(ranks_per_stage)}, or --nproc-per-node {self.fewest_ranks}."
             )
         return dp_size
 
@@ -138,5 +164,5 @@ class DistEnvConfig(Section):
     """How long a rank waits for the others in a collective."""
 
 
-def _divisors(number: int) -> str:
+def divisors(number: int) -> str:
     return ", ".join(str(size) for size in range(1, number + 1) if number % size == 0)

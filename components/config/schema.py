@@ -23,6 +23,7 @@ from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConf
 from meshtune.components.config.distributed import DistEnvConfig, DistributedConfig
 from meshtune.components.config.generation import EvaluationConfig, GenerationConfig
 from meshtune.components.config.method import MethodConfig, RowKind, SftConfig, method_section
+from meshtune.components.config.quantization import Fp8Config, QatConfig, QuantizationConfig
 from meshtune.components.config.section import Section
 from meshtune.components.config.slurm import SlurmConfig
 from meshtune.components.config.trackers import MlflowConfig, TensorBoardConfig, WandbConfig
@@ -73,6 +74,9 @@ class ModelConfig(Section):
     freeze: tuple[NamePattern, ...] | None = None
     """Regular expressions, searched in the names of weights. Those that match are not trained, and neither are those
     that text never reaches, such as a vision tower's."""
+    router_bias_rate: NonNegativeFloat = 0
+    """Bias balancing: after each step, an expert's routing bias moves this far towards an even load. DeepSeek-V3 was
+    trained with 0.001."""
 
     @field_validator("freeze", mode="before")
     @classmethod
@@ -246,8 +250,12 @@ class PeftConfig(Section):
     """An adapter's output is scaled by `alpha` / `dim`."""
     dropout: float = Field(default=0, ge=0, lt=1)
     """On an adapter's input."""
-    target_modules: str | Annotated[tuple[str, ...], Field(min_length=1)] | None = "all-linear"
+    target_modules: str | tuple[str, ...] | None = "all-linear"
     """The ends of module names, or one regular expression for whole names. `null`: peft's list for the family."""
+    target_parameters: tuple[str, ...] = ()
+    """The ends of the names of weights that are no layer of their own, such as `experts.down_proj` or `router.weight`."""
+    moe_rank_scaling: bool = False
+    """Divide the rank of the experts' adapters by the number of experts that a token is sent to."""
     exclude_modules: tuple[str, ...] = ()
     """The ends of the names of modules that get no adapter."""
     modules_to_save: tuple[str, ...] = ()
@@ -270,6 +278,12 @@ class PeftConfig(Section):
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"is no regular expression ({error}). Write .*_proj, or [q_proj, v_proj]") from None
         return tuple(modules.split(",")) if re.fullmatch(r"[\w,]+", modules) else modules
+
+    @model_validator(mode="after")
+    def _has_a_target(self) -> Self:
+        if self.target_modules == () and not self.target_parameters:
+            raise ValueError("target_modules is empty. Name some, or some target_parameters")
+        return self
 
 
 class CompileConfig(Section):
@@ -307,6 +321,10 @@ class Config(Section):
     clip_grad_norm: ClipGradNormConfig = ClipGradNormConfig()
     peft: PeftConfig | None = None
     """Absent: every weight is trained."""
+    quantization: QuantizationConfig | None = None
+    """Absent: off, unless the model's own files are in NF4."""
+    fp8: Fp8Config = Fp8Config()
+    qat: QatConfig = QatConfig()
     packed_sequence: PackedSequenceConfig = PackedSequenceConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     compile: CompileConfig = CompileConfig()
@@ -347,6 +365,23 @@ class Config(Section):
 
         return list(map(completed, sections)) if isinstance(sections, list | tuple) else completed(sections)
 
+    @field_validator("fp8", "qat", mode="before")
+    @classmethod
+    def _null_is_off(cls, section: Any) -> Any:
+        return {} if section is None else section
+
+    @model_validator(mode="after")
+    def _roundings_suit_the_run(self) -> Self:
+        if self.quantization and self.quantization.load_in_4bit and not self.peft:
+            raise ValueError("quantization.load_in_4bit trains only adapters. Add peft=lora, or set it to false")
+        if self.quantization and self.quantization.reference_in_4bit and not self.method.reference:
+            raise ValueError("quantization.reference_in_4bit needs a method.reference or a method.teacher")
+        if self.qat.enabled and (self.fp8.enabled or self.peft):
+            raise ValueError(f"qat does not work with {'fp8' if self.fp8.enabled else 'peft'}. Turn one of them off")
+        if self.qat.enabled and self.distributed.tp_size > 1:
+            raise ValueError("qat takes its scales from whole rows. Use distributed.tp_size=1")
+        return self
+
     @field_validator("output_dir")
     @classmethod
     def _names_a_folder(cls, path: str) -> str:
@@ -360,6 +395,8 @@ class Config(Section):
             raise ValueError("checkpoint.keep_best needs checkpoint.enabled: true")
         if self.peft and self.peft.use_dora and self.distributed.tp_size > 1:
             raise ValueError("peft.use_dora needs each weight's whole rows. Use distributed.tp_size=1, or plain LoRA")
+        if self.peft and self.model.router_bias_rate:
+            raise ValueError("model.router_bias_rate changes biases that an adapter cannot hold. Set it to 0 with peft")
         if self.packed_sequence.packed_sequence_size and not (kind := self.row_kind).is_plain:
             rows = "pairs" if kind.pairs else "prompts" if kind.prompts else "KTO's rows"
             raise ValueError(f"packed_sequence does not take {rows}, which run without padding anyway. Remove it")
