@@ -1,6 +1,7 @@
 """The `dataset`, `validation_dataset` and `packed_sequence` sections."""
 
 import codecs
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
@@ -20,7 +21,8 @@ INHERITED_KEYS = (
     *("parse_special_tokens", "max_length", "skip_broken_rows", "label", "margin"),
 )
 """What validation data takes from the training data. So it does `chat_template`, even where its own is null."""
-_FILE_KEYS = ("revision", "encoding", "quoting")
+_FILE_KEYS = ("revision", "encoding", "quoting", "shuffle_seed")
+ROW_SLICE = re.compile(r"(\w+)\[(\d*):(\d*)\]")
 _FORMATS_THAT_USE = {
     "prompt": ("auto", "prompt_completion", "squad", "explicit", "prompt"),
     "completion": ("auto", "prompt_completion", "squad"),
@@ -43,6 +45,8 @@ class DatasetConfig(Section):
     """The configuration of a hub dataset, or the sheet of a workbook."""
     split: str | None = None
     """The split of a hub dataset or folder. By default `train`, or `validation` for validation data."""
+    shuffle_seed: NonNegativeInt | None = None
+    """Shuffle a hub dataset's split with this seed before a slice such as `train[:1000]` is taken of it."""
     revision: str | None = None
     """A branch, tag or commit of a hub dataset."""
     streaming: bool = False
@@ -139,6 +143,10 @@ class DatasetConfig(Section):
             raise ValueError("has an empty path. Name a file, glob, folder or hub id")
         if self.target is None and self.arguments:
             raise ValueError("has arguments, but no _target_ to call with them")
+        if self.shuffle_seed is not None and not ROW_SLICE.fullmatch(self.split or ""):
+            raise ValueError(
+                "shuffle_seed needs a slice of rows in split, such as train[:1000]. The order follows seed"
+            )
         return self
 
     @model_validator(mode="after")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from meshtune.components.config.dataset import DatasetConfig
+from meshtune.components.config.dataset import ROW_SLICE, DatasetConfig
 from meshtune.components.data.reading.json_files import read_json
 from meshtune.components.data.reading.rows import DataFile, Reading, Row, printable
 from meshtune.components.data.reading.tables import arrow_rows, read_delimited, read_parquet, read_text
@@ -238,6 +238,11 @@ def _hub_dataset(location: str, config: DatasetConfig, section: str) -> Source:
         if is_ours:
             paths = datasets.DownloadManager().download(urls)
             return Source(label, [DataFile(Path(url).name, Path(path)) for url, path in zip(urls, paths, strict=True)])
+        if config.shuffle_seed is not None and (drawn := ROW_SLICE.fullmatch(split)):
+            whole = datasets.load_dataset(location, config.name, split=drawn[1], **pinned)
+            rows = range(len(whole))[slice(*(int(end) if end else None for end in drawn.groups()[1:]))]
+            shuffled = whole.shuffle(seed=config.shuffle_seed, keep_in_memory=True)
+            return _arrow_source(label, shuffled.select(rows, keep_in_memory=True))
         return _arrow_source(label, datasets.load_dataset(location, config.name, split=split, **pinned))
     except UserError:
         raise
