@@ -28,7 +28,7 @@ from meshtune.components.config.schema import Config
 
 Keys = dict[str, Any]
 RANKS = 8
-QUANTIZED = "Quantized weights, or training in FP8"
+QUANTIZED = "Weights in 8 bits, or in another format than NF4"
 # A file is left out for the first of these that it has. They go by the file alone, and never by meshtune's answer.
 LEFT_OUT = {
     "Images, video or audio": (
@@ -42,11 +42,9 @@ LEFT_OUT = {
         r"|^(lisa_n_layers|mixture_of_depths): \w"
     ),
     QUANTIZED: (
-        r"^(load_in_[48]bit|gptq|fp8|use_onebitllms): true|^(quantization_bit|model_quantization_config): \w"
-        r"|^(qat|kt_weight_path):|^quant_config:\n|^ *loftq_config:|quant_method: fp8"
-        r"|^(base_model|model_name_or_path): .*(?i:awq|gptq|aqlm|fp4|fp8|nf4)"
+        r"^(load_in_8bit|gptq|use_onebitllms): true|^ *quantization_bit: [235-8]|^kt_weight_path:|^ *loftq_config:"
+        r"|^ *weight_dtype: \w*fp|^(base_model|model_name_or_path): .*(?i:awq|gptq|aqlm|nvfp4)"
     ),
-    "Expert parallelism": r"^ *(expert_(model_)?parallel_size|ep_size): ([2-9]|\d\d)",
 }
 
 
@@ -61,6 +59,12 @@ class Reading(NamedTuple):
     duration: str
     adapter: tuple[float, float, float, object] | None
     """Rank, alpha, dropout and targets."""
+    parameters: object = None
+    """Those that get an adapter."""
+    nf4: tuple[bool, bool] | None = None
+    """Whether the scales are quantized, and whether fused experts are."""
+    fp8: bool = False
+    ep_size: int = 1
 
 
 @functools.cache
@@ -89,7 +93,7 @@ def targets(value: Any) -> object:
         return "all-linear"
     is_names = isinstance(value, str) and re.fullmatch(r"[\w, ]+", value)
     names = value.replace(" ", "").split(",") if is_names else value
-    return sorted(names) if isinstance(names, list | tuple) else names or None
+    return (sorted(names) if isinstance(names, list | tuple) else names) or None
 
 
 def duration(steps: int | None, epochs: float | None) -> str:
@@ -101,7 +105,8 @@ def of_trainer(keys: Keys, method: str, batch: int, length: int | None, adapter:
     warm_up = 0 if schedule == "constant" else keys.get("warmup_steps") or keys.get("warmup_ratio") or 0
     rate, decay = float(keys["learning_rate"]), float(keys["weight_decay"])
     steps = duration(keys["max_steps"], keys["num_train_epochs"])
-    return Reading(method, batch, rate, decay, schedule.partition("_")[0], warm_up, length, steps, adapter)
+    style, fp8 = schedule.partition("_")[0], bool(keys.get("fp8"))
+    return Reading(method, batch, rate, decay, style, warm_up, length, steps, adapter, fp8=fp8)
 
 
 def read_trl(root: Path, file: Path, written: Keys) -> Reading:
@@ -111,14 +116,19 @@ def read_trl(root: Path, file: Path, written: Keys) -> Reading:
     batch = keys["per_device_train_batch_size"] * keys["gradient_accumulation_steps"] * keys.get("num_processes", RANKS)
     lora = keys["lora_r"], keys["lora_alpha"], keys["lora_dropout"], targets(keys["lora_target_modules"])
     rows = batch // keys.get("num_generations", 1)
-    return of_trainer(keys, method, rows, keys.get("max_length"), lora if keys["use_peft"] else None)
+    return of_trainer(keys, method, rows, keys.get("max_length"), lora if keys["use_peft"] else None)._replace(
+        parameters=targets(keys["lora_target_parameters"]),
+        nf4=(keys["use_bnb_nested_quant"], False) if keys["load_in_4bit"] else None,
+    )
 
 
 def read_axolotl(root: Path, file: Path, written: Keys) -> Reading:
     sources = (root / f"src/axolotl/utils/schemas/{name}.py" for name in ("config", "training", "peft"))
     keys = defaults_in(*sources) | written
     shared = (keys["tensor_parallel_size"] or 1) * (keys["context_parallel_size"] or 1)
-    stated = keys["dp_shard_size"] and keys["dp_shard_size"] * (keys["dp_replicate_size"] or 1)
+    ep_size = keys.get("expert_parallel_size", 1)
+    is_stated = keys["dp_shard_size"] or ep_size > 1
+    stated = is_stated and (keys["dp_shard_size"] or 1) * (keys["dp_replicate_size"] or 1) * ep_size
     ranks = stated or written.get("ray_num_workers", RANKS) // shared
     batch = (keys["batch_size"] or keys["micro_batch_size"] * keys["gradient_accumulation_steps"]) * ranks
     modules = "all" if keys["lora_target_linear"] else keys["lora_target_modules"]
@@ -127,13 +137,20 @@ def read_axolotl(root: Path, file: Path, written: Keys) -> Reading:
     if not written.keys() & {"warmup_steps", "warmup_ratio"}:
         keys["warmup_ratio"] = 0.03
     method = "reward" if keys["reward_model"] else keys["rl"] or "sft"
-    return of_trainer(keys, method, batch, keys["sequence_len"], lora if keys["adapter"] else None)
+    double = written.get("bnb_config_kwargs", {}).get("bnb_4bit_use_double_quant", True)
+    return of_trainer(keys, method, batch, keys["sequence_len"], lora if keys["adapter"] else None)._replace(
+        parameters=targets(keys["lora_target_parameters"]),
+        nf4=(double, bool(keys["quantize_moe_experts"]))
+        if keys["load_in_4bit"] and keys["adapter"] == "qlora"
+        else None,
+        ep_size=ep_size,
+    )
 
 
 def read_llama_factory(root: Path, file: Path, written: Keys) -> Reading:
     if "train_dataset" in written:
         return read_llama_factory_v1(root / "src/llamafactory/v1", file, written)
-    sources = (root / f"src/llamafactory/hparams/{name}_args.py" for name in ("data", "finetuning"))
+    sources = (root / f"src/llamafactory/hparams/{name}_args.py" for name in ("data", "finetuning", "model"))
     keys = defaults_in(transformers_arguments(), *sources) | written
     shared = keys.get("tensor_model_parallel_size", 1) * keys.get("pipeline_model_parallel_size", 1)
     ranks = keys.get("ray_num_workers", RANKS) // shared
@@ -141,7 +158,11 @@ def read_llama_factory(root: Path, file: Path, written: Keys) -> Reading:
     rank = keys["lora_rank"]
     lora = rank, keys["lora_alpha"] or 2 * rank, keys["lora_dropout"], targets(keys["lora_target"])
     method = {"pt": "sft", "rm": "reward"}.get(keys["stage"], keys["stage"])
-    return of_trainer(keys, method, batch, keys["cutoff_len"], lora if keys["finetuning_type"] == "lora" else None)
+    adapter = lora if keys["finetuning_type"] == "lora" else None
+    return of_trainer(keys, method, batch, keys["cutoff_len"], adapter)._replace(
+        nf4=(keys["double_quantization"], False) if keys["quantization_bit"] else None,
+        ep_size=keys.get("expert_model_parallel_size", 1),
+    )
 
 
 def read_llama_factory_v1(source: Path, file: Path, written: Keys) -> Reading:
@@ -151,11 +172,16 @@ def read_llama_factory_v1(source: Path, file: Path, written: Keys) -> Reading:
     batch = keys["global_batch_size"] or keys["micro_batch_size"] * (keys["dp_size"] or RANKS // keys["cp_size"])
     keys |= {"lr_scheduler_type": "constant", "weight_decay": (keys["optim_config"] or {}).get("wd", 0.01)}
     method = "dpo" if "dpo" in file.name else "sft"
-    return of_trainer(keys, method, batch, keys["cutoff_len"], lora if "peft_config" in keys else None)
+    quantized = defaults_in(source / "plugins/model_plugins/quantization.py") | written.get("quant_config", {})
+    return of_trainer(keys, method, batch, keys["cutoff_len"], lora if "peft_config" in keys else None)._replace(
+        nf4=(quantized["double_quantization"], False) if "quant_config" in written else None,
+        ep_size=written.get("dist_config", {}).get("ep_size", 1),
+    )
 
 
 def reading_of(config: Config) -> Reading:
     peft, steps, schedule = config.peft, config.step_scheduler, config.lr_scheduler
+    nf4 = config.quantization
     return Reading(
         config.method.name,
         steps.global_batch_size,
@@ -166,6 +192,10 @@ def reading_of(config: Config) -> Reading:
         None if config.method.name == "grpo" else config.datasets[0].max_length,
         duration(steps.max_steps, steps.num_epochs),
         peft and (peft.dim, peft.alpha, peft.dropout, targets(peft.target_modules)),
+        peft and targets(peft.target_parameters),
+        nf4 and (nf4.bnb_4bit_use_double_quant, nf4.experts),
+        config.fp8.enabled,
+        config.distributed.ep_size,
     )
 
 

@@ -16,6 +16,7 @@ _OTHER_NAMES = {
     "generation.max_length": "generation.max_new_tokens",
     "peft.rank": "peft.dim",
     "lora": "peft",
+    **dict.fromkeys(("qlora", "quantization_config"), "quantization"),
     "epochs": "step_scheduler.num_epochs",
 }
 _PREFIXES = ("lr_", "pp_", "use_", "max_", "num_")

@@ -5,12 +5,12 @@ import re
 from functools import partial
 from typing import Any
 
-from meshtune.components.config.switching import trainer, trl
+from meshtune.components.config.switching import larger_models, trainer, trl
 from meshtune.components.config.switching.rules import Differs, Into, Lacks, Table, To, Unused
 from meshtune.components.config.switching.translation import Tool, Translation
 
 _METHODS = {"dpo": "dpo", "ipo": "dpo", "kto": "kto", "orpo": "orpo", "simpo": "simpo", "grpo": "grpo"}
-_HARMLESS_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin", "KernelsPlugin", "SwanLabPlugin")
+_HARMLESS_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin", "KernelsPlugin", "SwanLabPlugin", "ExpertParallelPlugin")
 _CHAT_TYPES = ("chat_template", "chat_template.default", "chat_template.argilla", "chat_template.argilla_chat")
 _ROLES_IN_CAPITALS = (
     "{% for turn in messages %}{{ turn.role | upper }}: {{ turn.content }}"
@@ -43,12 +43,26 @@ TABLE = Table(
         "added_tokens_overrides fix_untrained_tokens shrink_embeddings": Lacks("such change to the vocabulary"),
         "reinit_weights": Into("model.config"),
         "processor_type": Lacks(trainer.IMAGES),
-        "load_in_4bit load_in_8bit gptq quantize_moe_experts use_onebitllms": Lacks(trainer.QUANTIZATION, (False,)),
-        "model_quantization_config peft.loftq_config": Lacks(trainer.QUANTIZATION),
-        "qat": Lacks("quantization-aware training"),
+        "load_in_4bit": Into("quantization.load_in_4bit"),
+        "quantize_moe_experts": Into("quantization.experts"),
+        "bnb_config_kwargs.bnb_4bit_quant_type": Into("quantization.bnb_4bit_quant_type", "nf4"),
+        "bnb_config_kwargs.bnb_4bit_use_double_quant": Into("quantization.bnb_4bit_use_double_quant", True),
+        "bnb_config_kwargs.llm_int8_skip_modules": Into("quantization.llm_int8_skip_modules"),
+        "bnb_config_kwargs.bnb_4bit_compute_dtype": Differs("4-bit layers compute in the run's precision"),
+        "model_quantization_config model_quantization_config_kwargs.dequantize": Into(""),
+        "load_in_8bit": Lacks(larger_models.EIGHT_BITS, (False,)),
+        "gptq use_onebitllms": Lacks(larger_models.OTHER_FORMAT, (False,)),
+        "peft.loftq_config": Lacks("LoftQ"),
+        "qat": Into("qat.enabled"),
+        "qat.weight_dtype": Into("qat.quantizer_type", "int8"),
+        "qat.activation_dtype": Into("qat.quantizer_type"),
+        "qat.group_size": Into("qat.groupsize", 32),
+        "qat.fake_quant_after_n_steps": To("qat.fake_quant_after_n_steps"),
+        "qat.quantize_embedding": Lacks("rounding of the embedding", (False,)),
         "model_type type_of_model tokenizer_type tokenizer_use_fast tokenizer_legacy is_*_derived_model": Unused(),
         "resize_token_embeddings_to_32x mean_resizing_embeddings freeze_mm_modules num_labels": Unused(),
-        "base_model_ignore_patterns bnb_config_kwargs gptq_* model_quantization_config_kwargs quantization": Unused(),
+        "base_model_ignore_patterns bnb_config_kwargs.* gptq_* model_quantization_config_kwargs.*": Unused(),
+        "quantization moe_bnb_fast moe_dequant_chunk_size": Unused(),
         # The adapter.
         "adapter": Into("peft", how="With that section, an adapter is trained."),
         "lora_model_dir": Into("model.pretrained_model_name_or_path"),
@@ -61,7 +75,7 @@ TABLE = Table(
         "peft_use_dora": To("peft.use_dora"),
         "peft_use_rslora": To("peft.use_rslora"),
         "loraplus_lr_ratio": Into("param_groups"),
-        "lora_target_parameters": Lacks("adapters on parameters that are chosen by name"),
+        "lora_target_parameters": Into("peft.target_parameters"),
         "lora_*_pattern peft_layer* peft_trainable_token_indices peft_ensure_weight_tying": Lacks("such LoRA option"),
         "peft_init_lora_weights": Lacks("other start for an adapter than peft's default", (True,)),
         "relora": Lacks("ReLoRA", (False,)),
@@ -125,7 +139,8 @@ TABLE = Table(
         "tensor_parallel_size": To("distributed.tp_size"),
         "context_parallel_size sequence_parallel_degree": To("distributed.cp_size"),
         "dp_shard_size dp_replicate_size ray_num_workers": Into(trainer.BATCH, how=trainer.PER_DEVICE),
-        "expert_parallel_size": Lacks("expert parallelism", (1,)),
+        "expert_parallel_size": To("distributed.ep_size"),
+        "expert_parallel_token_capacity": Differs("an expert takes every token that is sent to it"),
         "gradient_checkpointing": To(
             "distributed.activation_checkpointing",
             choices={True: True, False: False, "offload": True, "offload_disk": True},
@@ -201,6 +216,9 @@ def _translate(run: Translation) -> None:
     if others := [name for name in run.names("plugins") if not name.endswith(_HARMLESS_PLUGINS)]:
         run.lack("plugins", " or ".join(name.rpartition(".")[2] for name in others))
     _translate_model(run)
+    _translate_4bit(run)
+    _translate_qat(run)
+    larger_models.translate_fp8(run, "tensorwise")
     if run.has_adapter:
         _translate_adapter(run)
     _translate_loss(run)
@@ -233,6 +251,47 @@ def _translate_model(run: Translation) -> None:
         run.set("model.freeze", [f"^(?!{trained})"], "unfrozen_parameters")
 
 
+def _translate_4bit(run: Translation) -> None:
+    is_stored = run.choice("model_quantization_config", {"Mxfp4Config": True, "FineGrainedFP8Config": True})
+    if is_stored and not run.switch("model_quantization_config_kwargs.dequantize"):
+        run.differs("model_quantization_config", "the weights are dequantized as they load, and none is quantized")
+    if not run.switch("load_in_4bit"):
+        return
+    if run.get("adapter") == "lora":
+        run.differs("load_in_4bit", "as in axolotl, no linear layer is quantized unless the adapter is qlora")
+        return
+    kind, double, skipped = (
+        f"bnb_config_kwargs.{key}"
+        for key in ("bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "llm_int8_skip_modules")
+    )
+    larger_models.use_nf4(run, "load_in_4bit", "load_in_4bit", kind, double)
+    if run.switch("quantize_moe_experts"):
+        run.set("quantization.experts", True, "quantize_moe_experts")
+    if names := run.names(skipped) or (["out_proj"] if "falcon-h1" in larger_models.family(run) else []):
+        run.set("quantization.llm_int8_skip_modules", names, skipped)
+        if "lm_head" not in names:
+            run.differs(skipped, "the output head is left out too, although the list lacks it")
+
+
+def _translate_qat(run: Translation) -> None:
+    if not any(key.partition(".")[0] == "qat" and key in run for key in run.theirs):
+        return
+    weights, activations = run.get("qat.weight_dtype"), run.get("qat.activation_dtype")
+    if weights != "int4" or activations not in (None, "int8"):
+        run.lack(
+            "qat", f"training for {weights} weights with {activations or 'exact'} activations, but for int4 and int8"
+        )
+        return
+    run.set("qat.enabled", True, "qat.weight_dtype")
+    quantizer = "int8_dynact_int4weight" if activations else "int4_weight_only"
+    run.set("qat.quantizer_type", quantizer, "qat.weight_dtype", "qat.activation_dtype")
+    run.set("qat.groupsize", run.count("qat.group_size"), "qat.group_size")
+    symmetric = (
+        ", and the other weights are rounded without the zero point that axolotl trains with" if activations else ""
+    )
+    run.differs("qat", f"the output head is left exact{symmetric}")
+
+
 def _translate_adapter(run: Translation) -> None:
     if "lora_model_dir" in run:
         trainer.continue_adapter(run, "lora_model_dir", run.get("lora_model_dir"))
@@ -245,7 +304,12 @@ def _translate_adapter(run: Translation) -> None:
         if re.search("embed|lm_head|wte", str(targets)):
             run.lack("lora_target_linear", "all-linear beside an embedding. List every module instead", False)
         targets = "all-linear"
+    larger_models.translate_parameters(run)
+    if targets is None and "peft.target_parameters" in run.ours:
+        targets = []
     run.set("peft.target_modules", targets, "lora_target_modules", "lora_target_linear")
+    if run.switch("lora_target_linear"):
+        larger_models.check_all_linear(run, "lora_target_linear")
     if saved := run.names("lora_modules_to_save"):
         run.set("peft.modules_to_save", saved, "lora_modules_to_save")
 
@@ -404,8 +468,9 @@ def _translate_batch(run: Translation) -> None:
         run.theirs["gradient_accumulation_steps"] = max(1, run.count("batch_size") // run.count("micro_batch_size"))
     cp_size = run.count("context_parallel_size") or run.count("sequence_parallel_degree") or 1
     per_replica, in_file = (run.count("tensor_parallel_size") or 1) * cp_size, run.count("ray_num_workers")
-    if "dp_shard_size" in run:
-        in_file = run.count("dp_shard_size") * (run.count("dp_replicate_size") or 1) * per_replica
+    ep_size = run.count("expert_parallel_size") or 1  # In axolotl it adds ranks, which get samples of their own.
+    if "dp_shard_size" in run or (ep_size > 1 and not in_file):
+        in_file = (run.count("dp_shard_size") or 1) * (run.count("dp_replicate_size") or 1) * ep_size * per_replica
     generations = run.count("trl.num_generations") if run.method == "grpo" else 1
     trainer.translate_batch(
         run, "micro_batch_size", trainer.data_parallel_ranks(run, in_file, per_replica), generations

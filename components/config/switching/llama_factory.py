@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from meshtune.components.config.switching import trainer
+from meshtune.components.config.switching import larger_models, trainer
 from meshtune.components.config.switching.rules import Differs, Into, Lacks, Rule, Table, To, Unused
 from meshtune.components.config.switching.translation import Tool, Translation
 from meshtune.components.errors import UserError, first_line, suggest
@@ -46,14 +46,20 @@ TABLE = Table(
         # The model.
         "add_tokens add_special_tokens": Into("model.new_tokens"),
         "moe_aux_loss_coef": Into("model.overrides"),
-        "quantization_bit ref_model_quantization_bit kt_weight_path": Lacks(trainer.QUANTIZATION),
+        "quantization_bit": Into("quantization.load_in_4bit", how="It is a switch."),
+        "ref_model_quantization_bit": Into("quantization.reference_in_4bit", how="It is a switch."),
+        "quantization_method": Into("", "bnb"),
+        "quantization_type": Into("quantization.bnb_4bit_quant_type", "nf4"),
+        "double_quantization": Into("quantization.bnb_4bit_use_double_quant", True),
+        "kt_weight_path": Lacks(larger_models.OTHER_FORMAT),
+        "fp8_backend": Into("", "auto"),
         "rope_scaling shift_attn mixture_of_depths use_llama_pro": Lacks("such change to a model"),
         "train_from_scratch": Into("model.config"),
         "new_special_tokens_config": Lacks("tokens that start from a description"),
         "freeze_language_model": Lacks(trainer.IMAGES, (False,)),
         "export_dir infer_backend": Lacks("such key in a run, but `meshtune export` and `meshtune generate`"),
         "resize_vocab use_fast_tokenizer cache_dir *_hub_token flash_attn use_unsloth* enable_liger_kernel": Unused(),
-        "use_v1_kernels use_kt kt_* use_reentrant_gc upcast_* quantization_* double_quantization print_*": Unused(),
+        "use_v1_kernels use_kt kt_* use_reentrant_gc upcast_* quantization_* print_*": Unused(),
         "image_* video_* audio_* media_dir freeze_vision_tower freeze_multi_modal_projector": Unused(),
         # The adapter.
         "finetuning_type": Into("peft", "lora", how="With that section, an adapter is trained."),
@@ -92,7 +98,7 @@ TABLE = Table(
         "pipeline_model_parallel_size": To("distributed.pp_size"),
         "context_parallel_size": To("distributed.cp_size"),
         "sequence_parallel": To("distributed.sequence_parallel"),
-        "expert_model_parallel_size": Lacks("expert parallelism", (1,)),
+        "expert_model_parallel_size": To("distributed.ep_size"),
         "use_packed_sequences": Lacks("such key, but packing", (False,)),
         "use_distributed_optimizer overlap_* *_fusion moe_grouped_gemm moe_token_dispatcher_type recompute_*": Unused(),
         "mixed_precision export_hf_on_finish ray_* plot_loss include_effective_tokens_per_second swanlab_*": Unused(),
@@ -134,6 +140,7 @@ def _translate(run: Translation) -> None:
     run.apply_table()
     translate_preference(run)
     _translate_model(run)
+    _translate_quantization(run)
     _translate_data(run)
     per_replica = 1
     for key in ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"):
@@ -169,6 +176,7 @@ def translate_preference(run: Translation) -> None:
 def translate_targets(run: Translation, key: str) -> None:
     targets = run.names(key)
     run.set("peft.target_modules", "all-linear" if targets == ["all"] else targets, key)
+    larger_models.check_all_linear(run, key)
 
 
 def _translate_model(run: Translation) -> None:
@@ -191,6 +199,24 @@ def _translate_model(run: Translation) -> None:
         trainer.continue_adapter(run, "adapter_name_or_path", adapters[0])
         if run.method in ("dpo", "kto") and "ref_model" not in run:  # LLaMA-Factory turns the adapter off for it.
             run.set("method.reference", run.ours["model.base_model"], "adapter_name_or_path")
+
+
+def _translate_quantization(run: Translation) -> None:
+    models = {"quantization_bit": "load_in_4bit"}
+    if "ref_model" in run and run.method in ("dpo", "kto"):
+        models["ref_model_quantization_bit"] = "reference_in_4bit"
+    for key, ours in models.items():
+        if key not in run:
+            continue
+        if (method := run.get("quantization_method")) not in ("bnb", "bitsandbytes"):
+            run.lack(key, f"weights in {method}, but bitsandbytes' NF4")
+        elif (bits := run.number(key)) != 4:
+            run.lack(key, f"{bits}-bit weights, but NF4")
+        else:
+            larger_models.use_nf4(run, ours, key, "quantization_type", "double_quantization")
+    larger_models.translate_fp8(run, "rowwise")
+    if run.switch("fp8") and run.get("fp8_backend") not in ("auto", "torchao"):
+        run.differs("fp8_backend", "torchao's scaling of each row runs instead")
 
 
 def _translate_data(run: Translation) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from meshtune.components.config.parsing import read, resolve_scalars
-from meshtune.components.config.switching import llama_factory, trainer
+from meshtune.components.config.switching import larger_models, llama_factory, trainer
 from meshtune.components.config.switching.rules import Differs, Into, Lacks, Table, To, Unused
 from meshtune.components.config.switching.translation import Tool, Translation
 from meshtune.components.errors import UserError
@@ -14,7 +14,10 @@ TABLE = Table(
     {
         "model": To("model.pretrained_model_name_or_path"),
         "model_class": Lacks("other model than a causal language model", ("llm",)),
-        "quant_config": Lacks(trainer.QUANTIZATION),
+        "quant_config.name quant_config.quantization_bit": Into("quantization.load_in_4bit", how="It is a switch."),
+        "quant_config.quantization_type": Into("quantization.bnb_4bit_quant_type", "nf4"),
+        "quant_config.double_quantization": Into("quantization.bnb_4bit_use_double_quant", True),
+        "quant_config.compute_dtype": Into("", "float16"),
         "peft_config.name": Into("peft"),
         "peft_config.r": To("peft.dim", 8),
         "peft_config.lora_alpha": To("peft.alpha", 16),
@@ -45,7 +48,7 @@ TABLE = Table(
         "save_steps": To("step_scheduler.ckpt_every_steps"),
         "cp_size": To("distributed.cp_size"),
         "dp_size": Into(trainer.BATCH),
-        "dist_config.ep_size": Lacks("expert parallelism", (1,)),
+        "dist_config.ep_size": To("distributed.ep_size"),
         "dist_config.dcp_path": Lacks("reader for this tool's checkpoints"),
         "dist_config.config_file": trainer.ARGUMENTS["deepspeed"],
         "dist_config.name dist_config.ep_dispatcher dist_config.reshard_* dist_config.offload_*": Unused(),
@@ -79,6 +82,7 @@ def _translate(run: Translation) -> None:
     llama_factory.translate_preference(run)
     if run.has_adapter:
         llama_factory.translate_targets(run, "peft_config.target_modules")
+    _translate_quantization(run)
     run.datasets = [] if trainer.has_own_data(run) else _datasets(run, "train_dataset")
     if validation := _datasets(run, "eval_dataset"):
         run.ours["validation_dataset"] = validation
@@ -91,6 +95,19 @@ def _translate(run: Translation) -> None:
     if run.choice("optim_config.name", {"muon": True}):
         trainer.use_muon(run, "optim_config.name")
     run.set("lr_scheduler.lr_decay_style", "constant")
+
+
+def _translate_quantization(run: Translation) -> None:
+    key, usual_bits = "quant_config.quantization_bit", run.choice("quant_config.name", {"bnb": 4, "auto": None})
+    if (bits := run.number(key) or usual_bits) == 4:
+        settings = "quant_config.quantization_type", "quant_config.double_quantization"
+        larger_models.use_nf4(run, "load_in_4bit", key if key in run else "quant_config.name", *settings)
+        if (dtype := run.get("quant_config.compute_dtype")) != "bfloat16" or run.final("precision") == "fp32":
+            run.differs(
+                "quant_config.compute_dtype", f"4-bit layers compute in the run's precision, and not in {dtype}"
+            )
+    elif bits:
+        run.lack("quant_config", f"{bits}-bit weights, but NF4")
 
 
 def _translate_batch(run: Translation) -> None:

@@ -8,7 +8,6 @@ from meshtune.components.config.switching.translation import Translation
 
 BATCH, NO_LIMIT = "step_scheduler.global_batch_size", 2**17
 PER_DEVICE = "It is the batch of one device, times the accumulation steps, times the ranks."
-QUANTIZATION = "quantized base weights (QLoRA)"
 IMAGES = "training on images, video or audio"
 ALPACA_DIFFERS = (
     "Alpaca's opening sentence is left out, and an input follows its instruction after a blank line, with no heading"
@@ -67,7 +66,7 @@ ARGUMENTS: dict[str, Rule] = COMMON | {
     "neftune_noise_alpha": Lacks("NEFTune noise"),
     "label_smoothing_factor": Lacks("label smoothing of the cross-entropy", (0,)),
     "accelerator_config.split_batches": Lacks("batch size that counts for all devices, but " + BATCH, (False,)),
-    "fp8": Lacks("FP8 training", (False,)),
+    "fp8": Into("fp8.enabled"),
     "deepspeed": Differs("this file is not read. FSDP2 shards the model, and offloads nothing to the CPU"),
     "group_by_length": Differs("batches are drawn at random, since there is no padding to save"),
     "dataloader_drop_last": Differs("a short last batch is trained like any other"),

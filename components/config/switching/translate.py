@@ -11,7 +11,7 @@ from meshtune.components.config.overrides import parse_value, set_key
 from meshtune.components.config.parsing import resolve_scalars
 from meshtune.components.config.schema import Config
 from meshtune.components.config.switching import trainer
-from meshtune.components.config.switching.rules import To
+from meshtune.components.config.switching.rules import To, Unused
 from meshtune.components.config.switching.translation import Tool, Translation, dotted
 
 Overrides = list[tuple[str, str]]
@@ -23,7 +23,9 @@ def translate(
     """Our keys, and the overrides in our spelling, which are still to be set."""
     keys, ours = copy.deepcopy(written), []
     for key, text in pairs:
-        if key.partition(".")[0] not in Config.model_fields or (key in tool.table and not text.startswith("{")):
+        # axolotl's `quantization` is for another command, so an override of that name can only mean ours.
+        is_theirs = not isinstance(tool.table.get(key), Unused | None) and not text.startswith("{")
+        if is_theirs or key.partition(".")[0] not in Config.model_fields:
             set_key(keys, key, parse_value(key, text))
         else:
             ours.append(("method.name", text) if key == "method" and not text.startswith("{") else (key, text))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from meshtune.components.config.switching import trainer
+from meshtune.components.config.switching import larger_models, trainer
 from meshtune.components.config.switching.rules import Differs, Into, Lacks, Rule, Table, To, Unused
 from meshtune.components.config.switching.translation import Tool, Translation
 
@@ -65,9 +65,12 @@ TABLE = Table(
         "lora_dropout": To("peft.dropout", 0.05),
         "lora_target_modules": Into("peft.target_modules"),
         "lora_modules_to_save": Into("peft.modules_to_save"),
-        "lora_target_parameters": Lacks("adapters on parameters that are chosen by name"),
-        "load_in_4bit load_in_8bit": Lacks(trainer.QUANTIZATION, (False,)),
-        "lora_task_type bnb_4bit_* use_bnb_nested_quant": Unused(),
+        "lora_target_parameters": Into("peft.target_parameters"),
+        "load_in_4bit": Into("quantization.load_in_4bit"),
+        "bnb_4bit_quant_type": Into("quantization.bnb_4bit_quant_type", "nf4"),
+        "use_bnb_nested_quant": Into("quantization.bnb_4bit_use_double_quant", False),
+        "load_in_8bit": Lacks(larger_models.EIGHT_BITS, (False,)),
+        "lora_task_type bnb_4bit_*": Unused(),
         # The data.
         "dataset_name": Into("dataset.path"),
         "datasets": Into("dataset"),
@@ -136,6 +139,10 @@ def _translate(run: Translation) -> None:
         run.set("peft.target_modules", one or targets or None, "lora_target_modules")
         if saved := run.names("lora_modules_to_save"):
             run.set("peft.modules_to_save", saved, "lora_modules_to_save")
+        larger_models.translate_parameters(run)
+    if run.switch("load_in_4bit"):
+        larger_models.use_nf4(run, "load_in_4bit", "load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
+    larger_models.translate_fp8(run, "tensorwise")
     if coefficient := run.number("router_aux_loss_coef"):
         balance = {"output_router_logits": True, "router_aux_loss_coef": coefficient}
         run.set("model.overrides", balance, "router_aux_loss_coef")

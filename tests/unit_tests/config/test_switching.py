@@ -179,10 +179,14 @@ def test_the_batch_counts_the_ranks_of_the_file_or_else_of_the_launch(write, mon
 @pytest.mark.parametrize(
     "text, keys",
     [
-        (TRL + "use_peft: true\nload_in_4bit: true\nneftune_noise_alpha: 5\nnovel_key: 1", 3),
-        (AXOLOTL + LORA + "load_in_8bit: true\nexpert_parallel_size: 2\nplugins: [a.B]\nrl: simpo", 4),
-        (FACTORY + "quantization_bit: 4\nuse_galore: true\nval_size: 100\ntemplate: vicuna", 4),
-        (FACTORY_V1 + "quant_config: {name: bnb}\ndist_config: {ep_size: 2}", 2),
+        (TRL + "use_peft: true\nload_in_8bit: true\nneftune_noise_alpha: 5\nnovel_key: 1", 3),
+        (AXOLOTL + LORA + "load_in_8bit: true\nqat: {weight_dtype: nvfp4}\nplugins: [a.B]\nrl: simpo", 4),
+        (
+            FACTORY
+            + "quantization_bit: 4\nquantization_method: hqq\nuse_galore: true\nval_size: 100\ntemplate: vicuna",
+            4,
+        ),
+        (FACTORY_V1 + "quant_config: {name: bnb, quantization_bit: 8}", 1),
     ],
 )
 def test_a_refusal_names_every_key_with_the_override_that_runs_without_it(write, text, keys):
@@ -283,8 +287,10 @@ def test_llama_factorys_names_are_looked_up_above_the_file(write, tmp_path, monk
         ("lr_scheduler.warmup_ratio", "Did you mean 'lr_scheduler.lr_warmup_ratio'?"),
         ("validation_dataset.cutoff_len", "Did you mean 'validation_dataset.max_length'?"),
         ("dataset.type", "Did you mean 'dataset.format'?"),
-        ("model.load_in_4bit", "meshtune has no quantized base weights"),
-        ("distributed.ep_size", "meshtune has no expert parallelism"),
+        ("model.load_in_4bit", "Did you mean 'quantization.load_in_4bit'?"),
+        ("model.quantization_config", "Did you mean 'quantization'?"),
+        ("quantization.load_in_8bit", "meshtune has no 8-bit weights"),
+        ("distributed.expert_parallel_size", "Did you mean 'distributed.ep_size'?"),
         ("model.attn_implementation", "meshtune needs none"),
         *((key, "Choose from") for key in ("dataset.min_length", "dataset.precisions", "peft.path", "model.dropout")),
         *((key, "Choose from") for key in ("checkpoint.type", "distributed.sp_size", "decision", "peft.bias")),
