@@ -123,16 +123,19 @@ def _translate_common_keys(data: Keys) -> None:
         data.differs("seq_length", "longer samples are cut to it, and counted")
     data.move("seq_length", "max_length")
     data.skip("padding", "pad_to_max_length", "fp8", "trust_remote_code", "start_of_turn_token")
-    if data.take("shuffle_seed") is not None:
-        if "[" in str(data.get("split")):
-            data.refuse("shuffle_seed", f"meshtune takes a slice before it shuffles. Set {data.path}.shuffle_seed=null")
-        data.differs("shuffle_seed", "the order of the samples follows seed")
-
     # We take slices only of hub datasets, and a single file has no splits.
-    if first_rows := re.fullmatch(r"(\w+)\[0?:(\d+)\]", str(data.get("split"))):
+    is_file = all(
+        _DATA_FILE.fullmatch(path) and not Path(path).is_dir() for path in map(str, _listed(data.get("path")))
+    )
+    if "shuffle_seed" in data and "[" not in str(data.get("split")):
+        data.take("shuffle_seed")
+        data.differs("shuffle_seed", "the order of the samples follows seed")
+    elif "shuffle_seed" in data and is_file:
+        data.refuse("shuffle_seed", f"meshtune draws rows only from a hub dataset. Set {data.path}.shuffle_seed=null")
+    if "shuffle_seed" not in data and (first_rows := re.fullmatch(r"(\w+)\[0?:(\d+)\]", str(data.get("split")))):
         data.values["split"] = first_rows[1]
         data.put("limit", int(first_rows[2]), data.name("split"))
-    if all(_DATA_FILE.fullmatch(str(path)) and not Path(str(path)).is_dir() for path in _listed(data.get("path"))):
+    if is_file:
         data.skip("split")
 
 

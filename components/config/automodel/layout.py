@@ -8,7 +8,7 @@ from meshtune.components.config.automodel.model import translate_dtype
 _STRATEGIES = {"fsdp2": "fsdp2", "megatronfsdp": "megatron_fsdp", "nvfsdp": "megatron_fsdp", "ddp": "ddp"}
 _SCHEDULES = ("1f1b", "gpipe", "interleaved1f1b")
 _SHARDER_TUNING = (
-    *("backend", "world_size", "moe", "multimodal", "offload_policy", "autocast_dtype", "patch_is_packed_sequence"),
+    *("backend", "world_size", "multimodal", "offload_policy", "autocast_dtype", "patch_is_packed_sequence"),
     *("activation_checkpointing_scope", "defer_fsdp_grad_sync", "reshard_after_forward"),
     *("enable_async_tensor_parallel", "enable_fsdp2_prefetch"),
     *("fsdp2_backward_prefetch_depth", "fsdp2_forward_prefetch_depth"),
@@ -35,8 +35,8 @@ def translate_layout(root: Keys) -> None:
     for key in list(separate.values):
         separate.move(key, key, into=distributed)
 
-    distributed.lack("ep_size", "expert parallelism", harmless=[1])
-    root.lack("parallelizer", "expert parallelism", harmless=())
+    for keys in (distributed.take_section("moe"), root.take_section("parallelizer")):
+        _translate_experts(keys, distributed)
     if distributed.get("activation_checkpointing") in ("full", "selective"):
         distributed.values["activation_checkpointing"] = True
         distributed.account.changes.append("distributed.activation_checkpointing: true, which recomputes whole blocks")
@@ -70,6 +70,21 @@ def _translate_strategy(keys: Keys, distributed: Keys) -> None:
         distributed.put("strategy", _STRATEGIES[name], keys.name("_target_"))
     else:
         keys.refuse("_target_", f"meshtune has FSDP2, Megatron-FSDP and DDP, and no {target}")
+
+
+def _translate_experts(keys: Keys, distributed: Keys) -> None:
+    """`parallelizer` is the older name of `distributed.moe`."""
+    if not str(keys.get("_target_", ".parallelize_model")).endswith((".parallelize_model", ".MoEParallelizerConfig")):
+        keys.refuse("_target_", f"meshtune shards the model itself, and cannot use {keys.get('_target_')}")
+    if keys.get("activation_checkpointing"):
+        keys.move("activation_checkpointing", "activation_checkpointing", into=distributed)
+    for key, part in (("lm_head_precision", "the output head computes"), ("mp_policy", "the experts compute")):
+        if keys.take(key):
+            keys.differs(key, f"{part} in the run's precision, and may round otherwise")
+    keys.skip(
+        "_target_", "activation_checkpointing", "reshard_after_forward", "wrap_outer_model", "ignore_router_for_ac"
+    )
+    keys.refuse_the_rest()
 
 
 def _translate_pipeline(root: Keys, distributed: Keys) -> None:

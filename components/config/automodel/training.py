@@ -11,7 +11,7 @@ _LOSSES = ("MaskedCrossEntropy", "FusedLinearCrossEntropy", "TEParallelCrossEntr
 _CHECKPOINT_TUNING = (
     *("model_save_format", "save_consolidated", "model_cache_dir", "model_repo_id", "is_peft", "best_metric_key"),
     *("is_async", "wait_for_staging", "cpu_offload", "staging_dir", "allow_legacy_pickle_restore", "v4_compatible"),
-    *("single_rank_consolidation", "consolidation_timeout_minutes", "load_base_model"),
+    *("single_rank_consolidation", "consolidation_timeout_minutes", "load_base_model", "dequantize_base_checkpoint"),
 )
 
 
@@ -121,8 +121,6 @@ def _translate_checkpoint(root: Keys) -> None:
     checkpoint.move("max_recent_checkpoints", "keep_last")
     if str(checkpoint.get("restore_from")).upper() == "LATEST":
         checkpoint.skip("restore_from")
-    if checkpoint.take("dequantize_base_checkpoint"):
-        checkpoint.differs("dequantize_base_checkpoint", "quantized weights are refused. Name an unquantized model")
     checkpoint.skip(*_CHECKPOINT_TUNING)
     checkpoint.drop_nulls()
     checkpoint.default("keep_last", None)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from meshtune.components.config.account import Account
-from meshtune.components.config.automodel import data, layout, model, training
+from meshtune.components.config.automodel import data, experts, layout, model, peft, quantization, training
 from meshtune.components.config.automodel.dialect import is_unread, read_literal
 from meshtune.components.config.automodel.keys import Keys
 from meshtune.components.config.tree import mapped
@@ -19,15 +19,25 @@ def translate(
     account = Account(written, overridden)
     root = Keys(mapped(keys, read_literal), "", account)
     _whole_sections(root)
+    found = experts.identify(root)
+    quantized = [_quantization_config(root, name) for name in ("model", "teacher_model")]
+    quantization.translate_fp8(root)
+    quantization.translate_qat(root)
     model.translate_model(root)
-    model.translate_peft(root)
+    experts.translate_defaults(root, found)
+    peft.translate_peft(root, found)
     model.translate_teacher(root)
     layout.translate_layout(root)
+    quantization.translate_quantization(root, *quantized)
     data.translate_data(root)
     training.translate_training(root)
     root.drop_nulls()
     account.settle(f"{file_name} is a NeMo Automodel config", "Automodel")
     return root.values
+
+
+def _quantization_config(root: Keys, name: str) -> Keys:
+    return Keys(root.get(name, {}), name, root.account).take_section("quantization_config")
 
 
 def _whole_sections(root: Keys) -> None:
@@ -37,11 +47,6 @@ def _whole_sections(root: Keys) -> None:
         root.refuse("recipe", f"meshtune has only {' and '.join(_RECIPES)}, and no {recipe}")
     elif recipe.endswith(_RECIPES[1]) != ("teacher_model" in root):
         root.refuse("recipe", f"{_RECIPES[1]} and teacher_model each need the other")
-    for name, feature in (("fp8", "FP8 training"), ("qat", "quantization-aware training")):
-        if isinstance(section := root.get(name), dict) and section.get("enabled") is False:
-            root.skip(name)
-        root.lack(name, feature, harmless=())
-    root.lack("quantization", "QLoRA (quantized base weights)", harmless=())
     root.lack("neftune", "NEFTune noise", harmless=())
     root.lack("embedding_row_repair", "repair of embedding rows", harmless=())
     root.skip("nvtx", "prewarm", *filter(is_unread, root.values))

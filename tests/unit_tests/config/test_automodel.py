@@ -117,7 +117,9 @@ def test_the_command_prints_yaml_that_is_ours_and_accounts_for_every_key(load, t
     "keys",
     [
         "optimizer: {_target_: torch.optim.Adam}\ndataset: {path: a}",
-        "dataset: {_target_: my.rows, size: none}",
+        "dataset: {_target_: my.rows, size: none, shuffle_seed: 1}",
+        "dataset: {path: a}\nfp8: {enabled: true}\nquantization: {load_in_4bit: true}\npeft: {}",
+        "dataset: {path: a}\nqat: {enabled: true}\ndistributed: {ep_size: 2}",
         "dataset: {path: a, prompt: 'nemo_automodel.{x} for $HOME'}\npeft: {}",
     ],
 )
@@ -127,7 +129,7 @@ def test_our_own_configs_keep_our_defaults(load, keys, caplog):
     assert "Automodel" not in caplog.text
 
 
-@pytest.mark.parametrize("stray", ["rng: {seed: 1}", "dataloader: {shuffle: false}", "fp8: {enabled: false}"])
+@pytest.mark.parametrize("stray", ["rng: {seed: 1}", "dataloader: {shuffle: false}", "parallelizer: {}"])
 def test_a_stray_section_does_not_make_our_config_automodels(load, stray):
     with pytest.raises(UserError, match="unknown key"):
         load(text="model: {pretrained_model_name_or_path: a/b}\ndataset: {path: a}\n" + stray)
@@ -182,9 +184,14 @@ def test_overrides_work_in_either_spelling(load, text, overrides, key, expected)
 @pytest.mark.parametrize(
     ("overrides", "named"),
     [
-        ("fp8.enabled=true", "fp8: meshtune has no FP8"),
-        ("quantization.load_in_4bit=true", "quantization: meshtune has no QLoRA"),
-        ("distributed.ep_size=8", "no expert parallelism. To train without it, set distributed.ep_size=1"),
+        ("quantization.load_in_8bit=true", "quantization.load_in_8bit: meshtune has no 8-bit"),
+        ("quantization.bnb_4bit_quant_type=fp4", "quantization.bnb_4bit_quant_type"),
+        ("model.quantization_config.load_in_4bit=true", "model.quantization_config.bnb_4bit_quant_type"),
+        ("model.quantization_config._target_=transformers.GPTQConfig", "no GPTQConfig"),
+        ("qat.enabled=true qat.qat_config._target_=my.Quantizer", "qat.qat_config._target_"),
+        ("model.mtp_loss_scaling_factor=0.1", "multi-token prediction"),
+        ("peft.exclude_modules=*attn*", "peft.exclude_modules"),
+        ("dataset.path=a.jsonl dataset.split=train[:5] dataset.shuffle_seed=1", "dataset.shuffle_seed"),
         ("parallelizer._target_=x", "parallelizer"),
         ("model.backend.fake_balanced_gate=true", "model.backend.fake_balanced_gate"),
         ("model._target_=nemo_automodel.NeMoAutoModelForSeq2SeqLM.from_pretrained", "model._target_"),
@@ -205,7 +212,10 @@ def test_what_we_lack_is_refused_by_name(load, overrides, named):
     assert named in str(error.value)
 
 
-@pytest.mark.parametrize("section", [*yaml.safe_load(OLDER), "peft", "lr_scheduler", "model.backend", "compile"])
+@pytest.mark.parametrize(
+    "section",
+    [*yaml.safe_load(OLDER), "peft", "lr_scheduler", "model.backend", "compile", "distributed.moe", "quantization"],
+)
 def test_no_section_swallows_an_unknown_key(load, section):
     with pytest.raises(UserError, match=f"{section}.oddity"):
         load(f"{section}.oddity=1")
