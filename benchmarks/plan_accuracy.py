@@ -1,7 +1,7 @@
 """`meshtune plan`'s peak against the one that `meshtune train` measures:  python benchmarks/plan_accuracy.py [CASE ...]
 
 Both run as a user would run them, on the CPU, with the default allocator. The models have random weights. Two steps
-are enough, because the second is the first with the optimizer's state in memory. Exits with 1 beyond 20%.
+are enough, because the second is the first with the optimizer's state in memory. Exits with 1 beyond 15%.
 """
 
 import json
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-TOLERANCE = 0.2
+TOLERANCE = 0.15
 
 
 def model(model_type: str, vocabulary: int, hidden: int, layers: int, **others: object) -> dict[str, object]:
@@ -28,6 +28,7 @@ GPT2 = model("gpt2", 50257, 384, 10, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
 MIXTRAL = model("mixtral", 8000, 384, 8, intermediate_size=1024, num_key_value_heads=2, num_local_experts=8)
 GEMMA = model("gemma2", 24000, 384, 8, intermediate_size=1536, num_key_value_heads=4, head_dim=48)
 DEEP = model("qwen2", 49152, 384, 24, intermediate_size=1024, num_key_value_heads=2, tie_word_embeddings=True)
+WIDE = model("llama", 8000, 1024, 16, intermediate_size=4096, num_key_value_heads=2)
 # Ranks, model, samples per step, their length, overrides.
 CASES = {
     "full": (1, LLAMA, 8, 100, ""),
@@ -40,6 +41,11 @@ CASES = {
     # The estimate's allowance for the allocator was fitted to the cases above, and not to these.
     "pp": (2, GEMMA, 4, 150, "distributed.pp_size=2 step_scheduler.local_batch_size=1"),
     "deep": (2, DEEP, 4, 60, ""),
+    "ep": (2, MIXTRAL, 4, 100, "distributed.ep_size=2"),
+    "ep-tp": (2, MIXTRAL, 2, 300, "distributed.ep_size=2 distributed.tp_size=2"),
+    "ep-qlora": (2, MIXTRAL, 4, 200, "distributed.ep_size=2 peft=lora quantization.load_in_4bit=true"),
+    "qlora": (1, WIDE, 2, 100, "peft=lora quantization.load_in_4bit=true"),
+    "fp8": (1, LLAMA, 4, 100, "fp8.enabled=true"),
 }
 
 

@@ -12,6 +12,7 @@ import torch
 
 from meshtune.components.config.distributed import ParallelDims
 from meshtune.components.config.method import reference_key
+from meshtune.components.config.quantization import QuantizationConfig
 from meshtune.components.config.schema import Config, ModelConfig, PeftConfig
 from meshtune.components.config.validation import validate
 from meshtune.components.data.batching.global_batch import GlobalBatches
@@ -107,6 +108,22 @@ def with_the_adapters_structure(config: Config, source: ModelSource) -> Config:
     return config.model_copy(update={"peft": peft})
 
 
+def with_the_runs_rounding(config: Config, source: ModelSource) -> tuple[Config, ModelSource]:
+    """Adapters of a model that comes in NF4 train on it as it is, and what the run saves says so."""
+    asked = config.quantization or QuantizationConfig(load_in_4bit=False)
+    if config.peft and (stored := source.stored_nf4):
+        skipped = tuple(dict.fromkeys(stored.llm_int8_skip_modules + asked.llm_int8_skip_modules))
+        kept = {"llm_int8_skip_modules": skipped, "reference_in_4bit": asked.reference_in_4bit}
+        asked = (asked if asked.load_in_4bit else stored).model_copy(update=kept)
+        config = config.model_copy(update={"quantization": asked})
+    elif source.stored_as and not asked.load_in_4bit:
+        logger.info("'%s' is stored in %s. It is dequantized as it loads.", source.name, source.stored_as.method)
+    if asked.load_in_4bit and config.distributed.strategy == "megatron_fsdp":
+        raise UserError("megatron_fsdp cannot hold weights in NF4. Use distributed.strategy=fsdp2.")
+    rounding = next((section for section in (config.fp8, config.qat) if section.enabled), None)
+    return config, replace(source, nf4=asked if asked.load_in_4bit else None, rounding=rounding)
+
+
 def warn_of_lost_overrides(source: ModelSource) -> None:
     """peft's files have no place for them, so a later run would start from another model than the earlier one left."""
     earlier = model_facts(source.adapter.home.folder).get("overrides", {}) if source.adapter else {}
@@ -193,6 +210,10 @@ def named_reference(
             raise UserError(f"its vocabulary of {reference.vocab_size} is smaller than the model's.")
     if ours and not theirs:
         logger.warning("%s has no tokenizer, so it is taken to use the model's.", reference_key(config.method))
+    if not config.method.reference:  # It is the model as the run starts.
+        reference = with_the_runs_rounding(config, reference)[1]
+    elif config.quantization and config.quantization.reference_in_4bit:
+        reference = replace(reference, nf4=config.quantization)
     return replace(reference, config=for_inference(without_dropout(reference.config)))
 
 
@@ -214,8 +235,9 @@ def splitter_of(config: Config, source: ModelSource, dp_size: int, device_type: 
         splitter,
         max_samples=splitter.max_samples * group_size(config),
         flat=flat,
-        share_prefixes=not dropouts(config, source),
-        whole_samples=bool(coefficient(source.config)),
+        # FP8 would round the sum of the samples' gradients in a shared prefix, and not each one's.
+        share_prefixes=not (dropouts(config, source) or config.fp8.enabled),
+        whole_samples=bool(coefficient(source.config) or config.model.router_bias_rate),
     )
 
 

@@ -1,6 +1,7 @@
 """What a run would need on any layout, from its data and its model's shapes. No weight is read and no rank started."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -25,14 +26,17 @@ from meshtune.components.model.attention import tiles
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.patching.activations import measure_activations
+from meshtune.components.model.patching.rounding import Rounding
 from meshtune.components.model.patching.stages import BlockOutputs
-from meshtune.components.model.settings import check_positions_fit
+from meshtune.components.model.settings import check_positions_fit, setting
 from meshtune.components.model.source import ModelSource
+from meshtune.components.model.structure import expert_count, fused_experts
 from meshtune.components.optim.optimizer import build_optimizer, check_optimizer, is_muon
 from meshtune.components.parallel import tensor_plan
+from meshtune.components.parallel.expert import check_experts_divide
 from meshtune.components.parallel.pipeline_split import Pipeline
 from meshtune.components.parallel.tensor_styles import Style
-from meshtune.components.planning.footprint import Footprint, Load, Memory, Setting
+from meshtune.components.planning.footprint import Footprint, Load, Memory, Setting, stored_bytes
 from meshtune.components.planning.layouts import slowdown
 from meshtune.recipes.choices import (
     as_trained,
@@ -47,6 +51,7 @@ from meshtune.recipes.choices import (
     splitter_of,
     with_the_adapters_structure,
     with_the_methods_head,
+    with_the_runs_rounding,
 )
 from meshtune.recipes.sampling import Sampling
 from meshtune.recipes.tokens import with_the_datas_tokens
@@ -72,8 +77,8 @@ class Estimator:
     def __init__(self, config: Config, device: str) -> None:
         self._group_size = group_size(config)
         self._device, self.dtype = device, compute_dtype(config, device)
-        self._source = source = with_the_methods_head(config, ModelSource.open(config.model), self.dtype)
-        self.config = config = with_the_adapters_structure(config, source)
+        source = with_the_methods_head(config, ModelSource.open(config.model), self.dtype)
+        config, source = with_the_runs_rounding(with_the_adapters_structure(config, source), source)
         check_optimizer(config.optimizer, _CPU, is_sharded=False, groups=config.param_groups)
 
         self.corpus = corpus_of(config, source)
@@ -94,7 +99,7 @@ class Estimator:
         reference = named_reference(config, source, self.corpus)
         self._reference = None
         if reference:
-            of_reference = Probe(reference, _CPU)
+            of_reference = Probe(replace(reference, nf4=reference.nf4 or reference.stored_nf4), _CPU)
             self._reference = of_reference.checked_model(of_reference.choose_path(self.corpus.longest)).requires_grad_(
                 False
             )
@@ -104,6 +109,13 @@ class Estimator:
         probe = Probe(trained, _CPU, peft=peft)
         self.model = probe.checked_model(probe.choose_path(self.corpus.longest))
         updates = Updates.choose(UpdateSettings.of(config), self.model.model, trained, peft)
+        layers = fused_experts(self.model.model).values()
+        self.experts = math.gcd(*map(expert_count, layers)) or 1
+        of_experts = sum(weight.numel() for layer in layers for weight in layer.parameters())
+        idle = of_experts * (1 - (setting(trained.config.get_text_config(), "num_experts_per_tok") or 1) / self.experts)
+        self._idle_experts = idle / (self.model.model.num_parameters() - idle)
+        if source.rounding:
+            Rounding(self.model.model, source.rounding, _CPU)  # For its refusals.
         self.resident_size = self._resident_size(config)
         # By now this process holds what a rank does before it loads: the libraries, the tokenizer and the data.
         runtime = peak_memory_gib(_CPU) * 2**30 if device == "cpu" else 0
@@ -113,7 +125,8 @@ class Estimator:
                 self.kept = measure_activations(self.model, self.dtype)
         except Exception as error:  # The model's code may raise anything.
             raise UserError(f"model: its activations cannot be measured without weights: {first_line(error)}") from None
-        self._footprints: dict[int, tuple[Footprint, bool]] = {}
+        self._footprints: dict[tuple[int, int], tuple[Footprint, bool]] = {}
+        self._optimizer_shards = False
         self._stages_by_count: dict[int, list[range]] = {}
         self._loads: dict[BatchSplitter, tuple[Load, int, int]] = {}
 
@@ -127,12 +140,14 @@ class Estimator:
                 flat &= _takes_flat_batches(self._reference, layout) or not self.teacher
                 if layout.pp_size > 1:
                     Pipeline.of(self._reference.model, layout, BlockOutputs((), streams=1))
-        check_optimizer(config.optimizer, _CPU, layout.shards_weights(world_size), config.param_groups)
+        if layout.shards_weights(world_size) and not self._optimizer_shards:
+            check_optimizer(config.optimizer, _CPU, is_sharded=True, groups=config.param_groups)
+            self._optimizer_shards = True
         footprint, repeats_work = self.footprint(config)
         splitter = splitter_of(config, self._source, dims.dp_size, self._device, flat)
         load, tokens, rounds = self._load(splitter)
         work = (tokens / layout.cp_size / layout.tp_size + rounds * _TOKENS_OF_OVERHEAD[self._device]) / layout.pp_size
-        time = work * slowdown(layout, world_size, nodes, load.micro_batches, repeats_work)
+        time = work * slowdown(layout, world_size, nodes, load.micro_batches, repeats_work, self._idle_experts)
         memory = footprint.memory(layout, dims, load, self._stages(layout))
         memory = self._with_sampling(self._with_reference(memory, dims, load), config, dims)
         return Estimate(config, dims.dp_size, load, memory, time)
@@ -149,12 +164,17 @@ class Estimator:
             return memory
         size, cuts = self.dtype.itemsize, dims.shard_size * dims.tp_size * dims.pp_size
         resident = size * self.resident_size / cuts
+        if isinstance(config.method, GrpoConfig) and config.method.beta:  # Less, where the reference is in NF4.
+            reference = self._reference or self.model
+            resident += (stored_bytes(reference, size) - size * reference.model.num_parameters()) / cuts
         memory = memory._replace(weights=memory.weights + resident, peak=memory.peak + resident)
         if config.generation.vllm:
             return memory
-        is_lent = cuts == 1 and config.distributed.strategy != "megatron_fsdp"
-        copied = [one for one in self.model.parameters() if not is_lent or (one.requires_grad and size < 4)]
-        sampling = size * sum(weight.numel() for weight in copied) + self._batch_of_replies(config, dims.world_size)
+        is_lent = cuts * dims.ep_size == 1 and config.distributed.strategy != "megatron_fsdp"
+        cast = sum(size * weight.numel() for weight in self.model.parameters() if weight.requires_grad and size < 4)
+        sampling = (cast if is_lent else stored_bytes(self.model, size)) + self._batch_of_replies(
+            config, dims.world_size
+        )
         peak = memory.runtime + memory.weights + memory.gradients + memory.optimizer + sampling
         return memory._replace(sampling=sampling, peak=max(memory.peak, peak))
 
@@ -177,7 +197,9 @@ class Estimator:
 
     def _with_reference(self, memory: Memory, dims: ParallelDims, load: Load) -> Memory:
         size = self.dtype.itemsize
-        weights = size * self.reference_size / (dims.shard_size * dims.tp_size * dims.pp_size)
+        weights = (stored_bytes(self._reference, size) if self._reference else 0) / (
+            dims.shard_size * dims.tp_size * dims.pp_size
+        )
         if self.teacher is None:  # A reference is gone before the optimizer has any state.
             scoring = memory.runtime + memory.weights + memory.gradients + memory.buffers + weights
             return memory._replace(peak=max(memory.peak, scoring)) if weights else memory
@@ -200,13 +222,15 @@ class Estimator:
 
     def footprint(self, config: Config) -> tuple[Footprint, bool]:
         """With it, whether the ranks of a tensor-parallel group have to repeat some work."""
-        size = config.distributed.tp_size
-        if size not in self._footprints:
+        size, ep_size = key = config.distributed.tp_size, config.distributed.ep_size
+        if key not in self._footprints:
+            check_experts_divide(self.model.model, ep_size)
             with silenced():
                 plan = tensor_plan.choose_plan(self.model.model, config.distributed, lambda _: None) if size > 1 else {}
             repeats_work = Style.ROWWISE_SPLIT_INPUT in plan.values()
-            self._footprints[size] = Footprint(self.model, self.kept, plan, size, self._setting), repeats_work
-        return self._footprints[size]
+            dims = ParallelDims(tp_size=size, ep_size=ep_size)
+            self._footprints[key] = Footprint(self.model, self.kept, plan, dims, self._setting), repeats_work
+        return self._footprints[key]
 
     def _load(self, splitter: BatchSplitter) -> tuple[Load, int, int]:
         """With it, the tokens and the micro-batches of the busiest rank in the first steps."""

@@ -48,7 +48,7 @@ def _as_saved(manifest: Manifest, config: Config) -> dict[str, Any]:
         changes |= weights_at(manifest.adapter) | {"base_model": manifest.base_model}
     elif manifest.base_model:
         changes |= weights_at(manifest.base_model)
-    return {"model": saved.model.model_copy(update=changes), "peft": saved.peft}
+    return {"model": saved.model.model_copy(update=changes), "peft": saved.peft, "quantization": saved.quantization}
 
 
 def _section_for(model: str, trained: TrainedModel | None, configured: ModelConfig) -> ModelConfig:

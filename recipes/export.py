@@ -27,6 +27,7 @@ from meshtune.components.errors import UserError, explaining_os_errors
 from meshtune.components.model import lora
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.hub import ADAPTER_CONFIG
+from meshtune.components.model.quantization.layers import as_training_sees, packings
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import layer_of, stored_tensors, tied_names
 from meshtune.components.model.weights import by_layer, fingerprint, initial_weights, source_keys
@@ -184,6 +185,7 @@ def write_model(
     names = [name for name, tensor in tensors.items() if not is_adapter or tensor.requires_grad]
 
     frozen: dict[str, Tensor] = {}
+    initial: Iterator[tuple[str, Tensor]] = iter(())
     is_moved_adapter = manifest.adapter and base_model and Path(base_model, ADAPTER_CONFIG).is_file()
     adapter = base_model if is_moved_adapter else manifest.adapter
     manifest = replace(manifest, base_model=base_model if base_model and not is_moved_adapter else manifest.base_model)
@@ -200,9 +202,8 @@ def write_model(
             source = replace(source, new_rows=range(*manifest.new_rows))
         source = source.as_reward_model(saved.dtype) if saved.has_scalar_head else source
         shapes, seed = {name: tensor.shape for name, tensor in tensors.items()}, manifest.config["seed"]
-        # These are views of the mapped files, so they take no memory until they are read.
         initial = lora.with_adapter_weights(model, initial_weights(source, seed, peft=peft), stock_ties, shapes, seed)
-        frozen = {name: tensor for name, tensor in initial if weight_key(name) not in stored}
+        initial = as_training_sees(initial, packings(model, manifest.nf4, peft))
 
     def read(layer: Iterable[str]) -> dict[str, Tensor]:
         found = {
@@ -211,6 +212,8 @@ def write_model(
             if weight_key(name) in stored
         }
         reader.load({weight_key(name): Pieces.whole(tensor) for name, tensor in found.items()})
+        while any(name not in found and name not in frozen for name in layer):
+            frozen.update(pair for pair in [next(initial)] if weight_key(pair[0]) not in stored)
         found |= {name: frozen.pop(name) for name in layer if name not in found}
         found = lora.merged(model, found) if merge else found
         return {name: tensor.to(export.stored_dtype(model, name, tensor, dtype)) for name, tensor in found.items()}

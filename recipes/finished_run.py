@@ -24,8 +24,10 @@ from meshtune.components.data.prompts import Prompter
 from meshtune.components.data.tokenizing.template_sources import find_chat_template
 from meshtune.components.errors import UserError, import_extra
 from meshtune.components.model.balance import for_inference
+from meshtune.components.model.build import build_empty
 from meshtune.components.model.hub import ADAPTER_CONFIG
 from meshtune.components.model.source import ModelSource
+from meshtune.components.model.weights import base_as_trained
 from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.run.folder import RunFolder, model_facts, usable_path
 
@@ -180,9 +182,14 @@ def load_trained_model(folder: RunFolder, config: Config, options: dict[str, Any
         return AutoModelForCausalLM.from_pretrained(folder.final, **options)
     base = ModelSource.open(TrainedModel.open(folder.final).base_section(None)).without_new_rows()
     base.weight_files()
-    model = AutoModelForCausalLM.from_pretrained(base.weights, **{"config": for_inference(base.config)} | options)
     keys = weights_at(str(folder.final)) | {"base_model": base.weights, "trust_remote_code": base.trust_remote_code}
     adapted = ModelSource.open(ModelConfig.model_validate(keys))
+    options = {"config": for_inference(base.config)} | options
+    if (adapted.stored_nf4 or base.stored_as) and "quantization_config" not in options:
+        weights = dict(base_as_trained(replace(base, nf4=adapted.stored_nf4), config.peft))
+        model = type(build_empty(base)).from_pretrained(None, state_dict=weights, **options)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(base.weights, **options)
     if adapted.vocab_size > adapted.stored_rows:
         model.resize_token_embeddings(adapted.vocab_size)
     model.generation_config = adapted.generation_config()  # It has the trained stop token.

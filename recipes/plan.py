@@ -57,7 +57,7 @@ def show_plan(config: Config, world_size: int | None, memory_gib: float | None, 
     console.print("\nLayouts, the best first. Time is a rule of thumb, not a measurement.", style="bold")
     console.print(_layout_table(ranked[:_LAYOUTS_SHOWN], device, usable), "")
     if _needed(ranked[0], device) > usable:
-        lora = "" if config.peft else ", peft=lora"
+        lora = ", peft=lora" if not config.peft else "" if config.quantization else ", quantization.load_in_4bit=true"
         console.print(f"No layout fits. Use a larger --world-size{lora} or a lower dataset.max_length.")
         return
     console.print(f"Best: {' '.join(_overrides(config, ranked[0].config)) or 'the config as it is'}", soft_wrap=True)
@@ -91,7 +91,7 @@ def _ranked(
         return (0, estimate.time) if needed <= usable else (needed, estimate.time)
 
     best = []
-    for layout in layouts(config.distributed, world_size, nodes, len(estimator.kept)):
+    for layout in layouts(config.distributed, world_size, nodes, len(estimator.kept), estimator.experts):
         found = []
         for recomputes in (False, True):
             with suppress(UserError):
@@ -145,6 +145,8 @@ def _facts(estimator: Estimator) -> Table:
             labels += round(passes * int(part.store.label_counts[part.samples].sum()))
     table = Table.grid(padding=(0, 2))
     table.add_row("Parameters", f"{sum(weight.numel() for weight in weights):,}, of which {trained:,} are trained")
+    if packed := sum(packing.shape.numel() for packing in estimator.model.packings.values()):
+        table.add_row("In NF4", f"{packed:,} parameters")
     epoch = f"at {estimator.batches.steps_per_epoch:,} per epoch" if estimator.corpus.has_epochs else "streamed"
     table.add_row("Steps", f"{steps:,}, {epoch}")
     table.add_row("Tokens", f"{about}{tokens:,}, of which {labels:,} are labelled")
@@ -162,7 +164,7 @@ def _memory(estimate: Estimate) -> Table:
     load = estimate.load
     notes = {
         "activations": f"for {load.micro_batches} micro-batch(es) of up to {load.tokens:,} tokens",
-        "buffers": "gathered or bf16 weights, and gradients on their way to be summed",
+        "buffers": "gathered, unpacked or bf16 weights, and gradients on their way to be summed",
         "sampling": "a batch of replies, and a whole copy of the weights that a rank does not hold whole",
         "runtime": "Python, its libraries, and the allocator's slack",
         "peak": "in a step; the parts are not all at their largest at once",
@@ -178,13 +180,13 @@ def _memory(estimate: Estimate) -> Table:
 
 
 def _layout_table(ranked: list[Estimate], device: str, usable: float) -> Table:
-    headings = "strategy", "dp", "tp", "cp", "pp", "recompute", "micro-batch", "GiB", "time"
+    headings = "strategy", "dp", "tp", "cp", "pp", "ep", "recompute", "micro-batch", "GiB", "time"
     table = Table(*headings, box=None, pad_edge=False)
     for estimate in ranked:
         layout, needed = estimate.config.distributed, _needed(estimate, device)
         table.add_row(
             layout.strategy + (f", {layout.dp_replicate_size} replicas" if layout.dp_replicate_size > 1 else ""),
-            *map(str, (estimate.dp_size, layout.tp_size, layout.cp_size, layout.pp_size)),
+            *map(str, (estimate.dp_size, layout.tp_size, layout.cp_size, layout.pp_size, layout.ep_size)),
             "yes" if layout.activation_checkpointing else "no",
             f"{estimate.load.tokens:,} tokens",
             f"{needed / _GIB:,.2f}",

@@ -8,6 +8,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +44,9 @@ class PlainModel:
                 weights, config=copy.deepcopy(config), output_loading_info=True, **options
             )
             self.missing = set(report["missing_keys"])
+            if getattr(model, "is_loaded_in_4bit", False):
+                model = model.dequantize()
+            model.float()
             # Loading makes every weight trainable, also one that the model means to be fixed, such as a sine table.
             with torch.device("meta"):
                 fresh = auto_class.from_config(copy.deepcopy(config), **options)
@@ -72,6 +76,9 @@ class PlainModel:
         import peft
 
         endings = tuple(f".{ending}" for ending in (*modules_to_save, *["score"] * self._is_classifier))
+        if others.pop("moe_rank_scaling", False):
+            of_experts, chosen = r"experts\.\w+_proj", self.model.config.get_text_config().num_experts_per_tok
+            others |= {"rank_pattern": {of_experts: dim // chosen}, "alpha_pattern": {of_experts: alpha}}
         saved = [path for path, _ in self.model.named_modules() if f".{path}".endswith(endings)]
         settings = peft.LoraConfig(
             r=dim, lora_alpha=alpha, lora_dropout=dropout, modules_to_save=saved or None, **others
@@ -203,6 +210,27 @@ class PlainModel:
         own_definition = sys.modules[type(self.model).__module__].load_balancing_loss_func
         balance = own_definition(by_layer.unbind(), by_layer.shape[-1], config.num_experts_per_tok)
         return balance.item(), list(torch.autograd.grad(weight * balance, by_sample))
+
+    @torch.no_grad()
+    def balanced_biases(self, samples: Sequence[tuple[Any, Any]], rate: float) -> dict[str, Tensor]:
+        """The routing biases after a step on these samples."""
+        biases = {
+            name: bias for name, bias in self.model.named_buffers() if re.search("(correction|expert)_bias$", name)
+        }
+        chosen: dict[str, list[Tensor]] = {name: [] for name in biases}
+        with ExitStack() as hooks:
+            for path, module in self.model.named_modules():
+                for name in biases if path.endswith(".experts") else ():
+                    if name.startswith(path.removesuffix("experts")):
+                        note = chosen[name].append
+                        hooks.enter_context(
+                            module.register_forward_pre_hook(lambda _, given, note=note: note(given[1]))
+                        )
+            self.log_probs(samples)
+        loads = {name: torch.cat(chosen[name]).flatten().bincount(minlength=biases[name].numel()) for name in biases}
+        return {
+            name: biases[name] + rate * (load.double().mean() - load).sign().float() for name, load in loads.items()
+        }
 
     @staticmethod
     def norm(tensors: Iterable[Tensor]) -> float:

@@ -44,6 +44,7 @@ from meshtune.recipes.choices import (
     warn_of_lost_overrides,
     with_the_adapters_structure,
     with_the_methods_head,
+    with_the_runs_rounding,
 )
 from meshtune.recipes.sampling import Sampling
 from meshtune.recipes.tokens import warn_of_frozen_rows, with_the_datas_tokens
@@ -65,8 +66,10 @@ class Trainer:
         """With `start`, the model that a run of this config starts from, `source` is another one to evaluate."""
         device = local_device()
         self.dtype = compute_dtype(config, device.type)
-        self.source = source = with_the_methods_head(config, source, self.dtype)
-        self.config = config = with_the_adapters_structure(config, source)
+        source = with_the_methods_head(config, source, self.dtype)
+        config, source = with_the_runs_rounding(with_the_adapters_structure(config, source), source)
+        if start not in (None, config.model) and not config.peft:  # A finished model is evaluated as it is.
+            source = replace(source, nf4=None)
         if device.type == "cpu" and self.dtype == torch.bfloat16:
             limit_kernel_caches()
         if device.type == "cuda":
@@ -150,7 +153,9 @@ class Trainer:
                 self.engine.learn_from(self._frozen(self.reference_source))
             elif self.method.uses_reference and not (self.scores_ahead or self._only_evaluates):
                 start = replace(self.source, config=for_inference(without_dropout(self.source.config)))
-                self._live_reference = self._frozen(self.reference_source or start)
+                # Merged into weights in NF4, an adapter would be rounded away.
+                unmerged = self.config.peft if start.nf4 and not self.reference_source else None
+                self._live_reference = self._frozen(self.reference_source or start, unmerged)
         if self.sampling:
             self.sampling.load_reward_models(self._frozen)
         if not self.lacks_reference_scores:
@@ -170,6 +175,7 @@ class Trainer:
     @own_backends()
     def samples(self, step: int) -> list[Sample]:
         """For a method that samples, the first call draws them from the weights as they are."""
+        self._count_steps(step - 1)
         if not (self.sampling and self.corpus.kind.prompts):
             return self.batches[step]
         first = step - (step - 1) % self.batches.repeats
@@ -209,7 +215,12 @@ class Trainer:
     @own_backends()
     def validate(self, step: int = 0) -> dict[str, float]:
         """Of the weights after `step`."""
+        self._count_steps(self.total_steps if self._only_evaluates else step)
         return self._validation(self.engine, self._score_now, self._state(step))
+
+    def _count_steps(self, done: int) -> None:
+        if self.engine.rounding:
+            self.engine.rounding.steps_done = done
 
     def _state(self, steps_done: int) -> dict[str, float]:
         """What TRL's `trainer_state` has."""
@@ -246,8 +257,8 @@ class Trainer:
             update={"strategy": "fsdp2", "tp_plan": None, "use_hf_tp_plan": False}
         )
 
-    def _frozen(self, source: ModelSource) -> Engine:
-        engine = self._engine(source, self._frozen_layout, None, None)
+    def _frozen(self, source: ModelSource, peft: PeftConfig | None = None) -> Engine:
+        engine = self._engine(source, self._frozen_layout, peft, None)
         engine.load_initial_weights(self.config.seed)
         return engine
 

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,11 +15,11 @@ import transformers
 from torch import Tensor
 
 from meshtune.components.config.method import GrpoConfig
-from meshtune.components.config.schema import Config
+from meshtune.components.config.schema import Config, PeftConfig
 from meshtune.components.config.targets import optimizer_class
 from meshtune.components.data.sample import Sample
 from meshtune.components.device.backends import own_backends
-from meshtune.components.engine.batch import StepResult
+from meshtune.components.engine.batch import Batch, StepResult
 from meshtune.components.engine.reference_scores import ReferenceScores
 from meshtune.components.errors import UserError
 from meshtune.components.methods import Method
@@ -27,8 +28,10 @@ from meshtune.components.model.lora import is_adapter_weight
 from meshtune.components.model.settings import dropout_settings, setting, with_depth, without_dropout
 from meshtune.components.model.source import ModelSource
 from meshtune.components.parallel.mesh import local_device
+from meshtune.recipes.plain_models import QUANTIZATION_TOLERANCE, plain_model
 from meshtune.recipes.reference import Expected, PlainModel, PlainTeacher
 from meshtune.recipes.reference_optimizer import PlainOptimizers
+from meshtune.recipes.reference_rounding import nudged, switch_qat
 from meshtune.recipes.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -39,6 +42,8 @@ UPDATE_TOLERANCE = 2e-3
 BF16_MARGIN = 3
 _BF16_STEP = torch.finfo(torch.bfloat16).eps
 _TOO_LOOSE = 0.5
+# Under FP8 and QAT it is measured too. This floor is for a model so small that the measure meets no rounding's edge.
+_ONE_OTHER_ROUNDING = 2e-2
 _WORST_SHOWN = 5
 # The run's weights, gradients and Adam moments in fp32, the same again for the reference, and two gathered copies.
 _BYTES_PER_PARAMETER = 40
@@ -94,7 +99,7 @@ def verify(config: Config, steps: int = 3, layers: int | None = None, tolerance:
         if result.num_label_tokens:
             gradients = gathered(sharder.trained_names, gradients=True)
             trainer.apply_gradients(step, result)
-            weights = gathered(sharder.trained_names)
+            weights = gathered([*sharder.trained_names, *trainer.engine.balanced_biases])
             if judge:
                 judge.check_step(step, result, gradients, weights)
     (differs,) = trainer.mesh.max(judge is not None and not judge.conclude())
@@ -106,18 +111,14 @@ class _Judge:
 
     def __init__(self, trainer: Trainer, tolerance: float | None) -> None:
         self._trainer, self._tolerance = trainer, tolerance
-        source = trainer.source
         transformers.logging.set_verbosity_error()  # It would list the layers that a cut model leaves out.
-        self._plain = _plain_model(source, trainer.mesh.device, trains_on=trainer.config.peft is not None)
-        if (peft := trainer.config.peft) and not source.adapter:
-            keys = peft.model_dump(mode="json", exclude={"train_unseen_tokens"})
-            self._plain.add_adapters(**keys.pop("others", {}), **keys)
+        self._failures: list[Finding] = []
+        self._plain = self._plain_model(trainer.source, trainer.config.peft)
         frozen = {name for pattern in trainer.config.model.freeze or () for name in self._plain.matching(pattern)}
         self._names = [name for name in self._plain.trainable_names() if name not in frozen]
         # A weight that the run has wrongly untied is not among these. Its partner shows the fault.
         self._updated = [name for name in self._names if name in trainer.engine.sharder.trained_names]
         self._optimizers = self._plain_optimizers()
-        self._failures: list[Finding] = []
         self._steps_checked = 0
 
     def check_initial_weights(self, weights: dict[str, Tensor]) -> None:
@@ -135,7 +136,7 @@ class _Judge:
         """The plain side's reference model or teacher is a plain model too."""
         trainer, model = self._trainer, self._plain
         if named := trainer.reference_source:
-            model = _plain_model(named, trainer.mesh.device)
+            model = self._plain_model(named, None)
         elif trainer.method.uses_reference and not trainer.scores_ahead:
             model = copy.deepcopy(model)
         if isinstance(trainer.config.method, GrpoConfig):
@@ -153,17 +154,24 @@ class _Judge:
         self, step: int, result: StepResult, gradients: dict[str, Tensor], weights: dict[str, Tensor]
     ) -> None:
         plain, trainer, names = self._plain, self._trainer, self._names
+        switch_qat(plain.model, step > trainer.config.qat.fake_quant_after_n_steps)
         loss, terms, balance, expected = self._expected(step, torch.float32)
         norm = plain.norm(expected.values())
 
         loss_limit = norm_limit = limit = self._tolerance or FP32_TOLERANCE
-        if self._tolerance is None and trainer.dtype == torch.bfloat16:
-            rounded_loss, _, _, rounded = self._expected(step, trainer.dtype)
+        rounding = trainer.engine.rounding
+        if self._tolerance is None and (rounding or trainer.dtype == torch.bfloat16):
+            with nudged(plain.model, rounding.layers) if rounding else nullcontext():
+                rounded_loss, _, _, rounded = self._expected(step, trainer.dtype)
             loss_limit = BF16_MARGIN * max(_relative(rounded_loss, loss, terms), _BF16_STEP)
             norm_limit = BF16_MARGIN * max(_relative(plain.norm(rounded.values()), norm), _BF16_STEP)
             limit = BF16_MARGIN * max(_errors(rounded, expected).values())
+            if rounding:  # Two norms may agree by chance, but differ by no more than the gradients do.
+                norm_limit = max(norm_limit, plain.norm(rounded[name] - expected[name] for name in names) / (norm or 1))
+                limit = max(limit, _ONE_OTHER_ROUNDING)
             if limit > _TOO_LOOSE:
-                logger.warning("bf16 rounds this model too much to judge single gradients. Also check precision=fp32.")
+                cause, cure = ("FP8 or QAT", "without it") if rounding else ("bf16", "precision=fp32")
+                logger.warning("%s rounds this model too much to judge single gradients. Also check %s.", cause, cure)
         # A weight that the run has frozen counts as having no gradient.
         errors = _errors({name: gradients.get(name, expected[name].new_zeros(())) for name in names}, expected)
         norms = f"gradient norm {result.grad_norm:.6f}, reference {norm:.6f}"
@@ -173,6 +181,7 @@ class _Judge:
             *self._check_balance(result, balance, loss_limit),
             Finding(norms, _relative(result.grad_norm, norm), norm_limit),
             *(Finding(f"gradient of {name}", errors[name], limit) for name in _worst(errors, limit, 3)),
+            *self._check_biases(step, weights),
             self._check_update(step, {name: gradients[name] for name in self._updated}, weights),
         ]
         self._report(f"Step {step}", findings)
@@ -189,6 +198,13 @@ class _Judge:
             print(f"PASS: {self._trainer.mesh} trains as the plain reference does.")
         return not self._failures
 
+    def _plain_model(self, source: ModelSource, peft: PeftConfig | None) -> PlainModel:
+        model, errors = plain_model(source, self._trainer.mesh.device, peft)
+        if worst := _worst(errors, QUANTIZATION_TOLERANCE, 1):
+            findings = [Finding(f"value of {name}", errors[name], QUANTIZATION_TOLERANCE) for name in worst]
+            self._report(f"Quantization of '{source.name}'", findings)
+        return model
+
     def _plain_optimizers(self) -> PlainOptimizers:
         trainer, settings = self._trainer, self._trainer.config.optimizer
         optimizers = PlainOptimizers(optimizer_class(settings), settings.lr, trainer.dtype)
@@ -199,8 +215,11 @@ class _Judge:
             optimizers.add(weights, settings.arguments | own, trainer.engine.updates.matrices)
         return optimizers
 
+    def _batch(self, step: int, dtype: torch.dtype) -> Batch:
+        return self._methods[dtype](self._trainer.samples(step))
+
     def _expected(self, step: int, dtype: torch.dtype) -> Expected:
-        batch = self._methods[dtype](self._trainer.samples(step))
+        batch = self._batch(step, dtype)
         loss = batch.loss
         formula = (lambda scores: loss(batch.samples, scores)["loss"] / batch.denominator) if loss else None
         teacher = PlainTeacher(self._teacher, *batch.divergence) if self._teacher and batch.divergence else None
@@ -227,6 +246,16 @@ class _Judge:
         found = result.metrics.get("balance_loss", 0.0)
         return [Finding(f"balance loss {found:.6f}, reference {expected:.6f}", _relative(found, expected), limit)]
 
+    def _check_biases(self, step: int, weights: dict[str, Tensor]) -> list[Finding]:
+        trainer = self._trainer
+        if not (rate := trainer.config.model.router_bias_rate):
+            return []
+        expected = self._plain.balanced_biases(_arrays(self._batch(step, torch.float32).samples), rate)
+        wrong = torch.cat([((weights[name] - bias).abs() > rate / 2).flatten() for name, bias in expected.items()])
+        # Rounding changes a few of the routers' choices, which decides for an expert whose load is close to the mean.
+        limit = 0.02 if trainer.dtype == torch.float32 and not trainer.source.rounding else 0.2
+        return [Finding("share of the routing biases that moved otherwise", wrong.float().mean().item(), limit)]
+
     @torch.no_grad()
     def _check_update(self, step: int, gradients: dict[str, Tensor], weights: dict[str, Tensor]) -> Finding:
         """Both optimizers get the run's gradients: Adam would blow rounding in tiny ones up to full-sized updates."""
@@ -249,16 +278,6 @@ class _Judge:
     def _report(self, title: str, findings: list[Finding]) -> None:
         print(title, *findings, sep="\n", flush=True)
         self._failures += [finding for finding in findings if not finding.passes]
-
-
-def _plain_model(source: ModelSource, device: torch.device, trains_on: bool = False) -> PlainModel:
-    config = source.without_adapter().without_new_rows().config
-    model = PlainModel(source.auto_class, config, source.weights, source.trust_remote_code, device)
-    if source.new_rows:
-        model.add_tokens(source.new_rows)
-    if source.adapter:
-        model.load_adapter(str(source.adapter.home.folder), trains_on, source.is_untied)
-    return model
 
 
 def _arrays(samples: Sequence[Sample]) -> list[tuple[Any, Any]]:

@@ -50,6 +50,12 @@ def vllm_sampler(config: Config, vllm: VllmConfig, source: ModelSource, engine: 
             "Take them out of target_modules and modules_to_save, or set generation.vllm=null."
         )
 
+    if source.stored_as:
+        raise UserError(
+            f"generation.vllm: a server of '{source.name}' expects quantized weights, and the run has plain ones. "
+            "Name the unquantized model, or set generation.vllm=null."
+        )
+
     adapter = None
     layers = partial(export.gathered_layers, sharder, sharder.everything, sharder.dtype)
     if peft and (reason := _why_merged(peft, vllm, engine.trainable_names)):

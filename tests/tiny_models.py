@@ -70,6 +70,39 @@ MODELS = {
 }
 # Kept apart, so that tests which go through all of `MODELS` stay short.
 VARIANTS = {
+    "deepseek_v3": (
+        "deepseek_v3",
+        {
+            **_DECODER,
+            "num_key_value_heads": 4,
+            "q_lora_rank": 32,
+            "kv_lora_rank": 32,
+            "first_k_dense_replace": 0,
+            "qk_nope_head_dim": 16,
+            "qk_rope_head_dim": 8,
+            "v_head_dim": 16,
+            "moe_intermediate_size": 32,
+            "n_routed_experts": 8,
+            "num_experts_per_tok": 2,
+            "n_group": 2,
+            "topk_group": 1,
+        },
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        {
+            **{key: value for key, value in _DECODER.items() if key != "num_hidden_layers"},
+            "layers_block_type": ["attention", "moe"],
+            "head_dim": 16,
+            "n_routed_experts": 4,
+            "moe_intermediate_size": 32,
+            "moe_shared_expert_intermediate_size": 32,
+        },
+    ),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {**_DECODER, "head_dim": 16, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    ),
     "gpt_oss": (
         "gpt_oss",
         {**_DECODER, "head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 128},

@@ -35,6 +35,7 @@ LAYOUTS = {
     "tp2": (2, ["distributed.tp_size=2"]),
     "cp2": (2, ["distributed.cp_size=2"]),
     "pp2": (2, ["distributed.pp_size=2"]),
+    "ep2": (2, ["distributed.ep_size=2"]),
     "sampler": (1, []),
 }
 TIMEOUT_SECONDS = 60

@@ -40,6 +40,7 @@ _MISSING_DEFAULTS: dict[str, dict[str, Any]] = {
     "deepseek_v2": _EXPERTS,
     "dory": {"num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1},
     "dots1": _EXPERTS,
+    "flex_olmo": {"num_experts": 8},  # It has 7, which no number of ranks divides.
     "granitemoehybrid": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 8, "moe_topk": 2},

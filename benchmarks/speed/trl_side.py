@@ -13,6 +13,7 @@ from trl import SFTConfig, SFTTrainer
 from turns import Turn, now
 
 from meshtune.components.config.schema import Config
+from meshtune.components.parallel.mesh import local_device
 
 Rows = list[dict[str, list[int]]]
 
@@ -79,7 +80,16 @@ def load_model(config: Config, adapters: dict[str, Any] | None = None) -> Any:
     if is_reward:
         stock = transformers.AutoModelForSequenceClassification.from_pretrained(name, dtype=torch.float32, num_labels=1)
     else:
-        stock = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        options = {"dtype": torch.float32}
+        if config.quantization:
+            keys = config.quantization.model_dump(
+                include={"load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant"}
+            )
+            options |= {
+                "quantization_config": transformers.BitsAndBytesConfig(**keys),
+                "device_map": str(local_device()),
+            }
+        stock = transformers.AutoModelForCausalLM.from_pretrained(name, **options)
     model = stock
     if config.peft:
         lora = {"r": config.peft.dim, "lora_alpha": config.peft.alpha, "target_modules": config.peft.target_modules}

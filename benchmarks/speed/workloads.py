@@ -9,7 +9,7 @@ from typing import Any
 from meshtune import load_config
 from meshtune.components.config.schema import Config
 
-WORKLOADS = ("banking77", "gsm8k", "xquad", "gsm8k-lora")
+WORKLOADS = ("banking77", "gsm8k", "xquad", "gsm8k-lora", "gsm8k-qlora")
 
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
@@ -25,13 +25,15 @@ def workload_config(name: str, data: Path, model: str, folder: Path, overrides: 
     """Defaults, except for what makes the two trainers' updates the same."""
     config: dict[str, Any] = {
         "model": {"pretrained_model_name_or_path": model},
-        "dataset": _dataset(name.removesuffix("-lora"), data),
+        "dataset": _dataset(name.partition("-")[0], data),
         "step_scheduler": {"global_batch_size": 16},
         "optimizer": {"lr": 2e-5, "weight_decay": 0.0},
         "lr_scheduler": {"lr_decay_style": "constant"},
     }
-    if name.endswith("-lora"):
+    if name.endswith("lora"):
         config["peft"] = {}
+    if name.endswith("qlora"):
+        config["quantization"] = {}
     path = folder / f"{name}.yaml"
     path.write_text(json.dumps(config))
     return load_config(path, overrides)

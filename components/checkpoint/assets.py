@@ -16,6 +16,7 @@ from meshtune.components.checkpoint.config_file import updated_settings
 from meshtune.components.errors import UserError
 from meshtune.components.model.balance import for_inference
 from meshtune.components.model.hub import MODEL_FILES, TOKENIZER_FILES, Home
+from meshtune.components.model.quantization.files import without_quantization
 from meshtune.components.model.source import ModelSource
 
 logger = logging.getLogger(__name__)
@@ -189,7 +190,7 @@ def _after_training(own: Templates, trained: Templates) -> Templates:
 
 
 def _settings_in(home: Home) -> dict[str, Any]:
-    written = PreTrainedConfig.get_config_dict(home.folder)[0]
+    written = without_quantization(PreTrainedConfig.get_config_dict(home.folder)[0])
     return {key: value for key, value in written.items() if key not in ("_commit_hash", "_name_or_path")}
 
 

@@ -18,7 +18,14 @@ def python_snippet(folder: Path, name: str, config: dict[str, Any], is_adapter: 
     trust = ", trust_remote_code=True" * bool(config["model"].get("trust_remote_code"))
     # An adapter's folder has no say in its base model's head, or in where that stops.
     imports, labels = [] if is_adapter else [auto], ", num_labels=1" * (is_adapter and is_reward)
-    lines = [f"name = {name!r}", f"model = {auto}.from_pretrained(name{labels}{trust})"]
+    lines, in_4_bits = [f"name = {name!r}"], ""
+    if is_adapter and (nf4 := config.get("quantization")) and nf4["load_in_4bit"]:
+        keys = {key: value for key, value in nf4.items() if key.startswith(("load", "bnb"))}
+        keys |= {"llm_int8_skip_modules": ["lm_head", *skipped]} if (skipped := nf4["llm_int8_skip_modules"]) else {}
+        imports.append("BitsAndBytesConfig")
+        lines.append(f"nf4 = BitsAndBytesConfig({', '.join(f'{key}={value!r}' for key, value in keys.items())})")
+        in_4_bits = ", quantization_config=nf4"
+    lines.append(f"model = {auto}.from_pretrained(name{labels}{trust}{in_4_bits})")
     if is_adapter and config["model"].get("overrides"):
         lines.insert(1, "# This loads the base model without model.overrides. `meshtune export --merge` keeps them.")
     if is_adapter and not is_reward:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from meshtune.components.checksums import size_and_checksum
+from meshtune.components.config.quantization import QuantizationConfig
 from meshtune.components.errors import UserError
 
 FORMAT_VERSION = 1
@@ -57,6 +58,12 @@ class Manifest:
     @property
     def base_commit(self) -> str | None:
         return (self.commits or {}).get(self.base_model or "")
+
+    @property
+    def nf4(self) -> QuantizationConfig | None:
+        """How the run held its frozen weights, if in 4 bits."""
+        section = self.config.get("quantization")
+        return QuantizationConfig.model_validate(section) if section and section["load_in_4bit"] else None
 
     def write(self, folder: Path) -> None:
         contents = {"format_version": FORMAT_VERSION, **asdict(self)}

@@ -9,6 +9,7 @@ import yaml
 
 from meshtune.components.checkpoint.card_snippet import python_snippet
 from meshtune.components.checkpoint.manifest import Manifest
+from meshtune.components.model.file_names import TRAINING_FACTS
 from meshtune.components.run.metrics import latest, method_metrics, parse_metrics
 
 _SETTINGS = ("seed", "precision", "step_scheduler", "optimizer", "lr_scheduler", "clip_grad_norm", "peft")
@@ -36,11 +37,14 @@ def write_model_card(
     model = manifest.config["model"] | {"revision": manifest.base_commit}
     if manifest.adapter:
         model |= {"revision": (manifest.commits or {}).get(manifest.adapter), "base_model": manifest.base_model}
+    rounding = {key: value for key in ("fp8", "qat") if (value := manifest.config.get(key)) and value["enabled"]}
+    rounding |= {"quantization": manifest.config["quantization"]} if manifest.nf4 else {}
     facts = {
         "Method": method,
         "Base model": model,
         "Data": {key: manifest.config[key] for key in ("dataset", "validation_dataset", "packed_sequence")},
         "Settings": {key: manifest.config[key] for key in (*_SETTINGS, *["generation"] * samples)},
+        **({"Rounding": rounding} if rounding else {}),
         "Final metrics": progress | {key: metrics[key] for key in method_metrics(metrics)},
     }
     library = "gguf" if gguf_commands else "peft" if is_adapter else "transformers"
@@ -64,7 +68,8 @@ def write_model_card(
         identity["base_model"] = manifest.base_model
     if is_adapter:
         identity["overrides"] = manifest.config["model"].get("overrides")
-    (folder / "training.json").write_text(json.dumps(progress | _without_unset(identity)))
+        identity["quantization"] = manifest.nf4 and manifest.nf4.model_dump(mode="json", exclude={"reference_in_4bit"})
+    (folder / TRAINING_FACTS).write_text(json.dumps(progress | _without_unset(identity)))
 
 
 def rename_in_model_card(folder: Path, name: str) -> None:

@@ -24,6 +24,7 @@ _MAKE_IT_ANOTHER_RUN = (
     "seed",
     "step_scheduler.global_batch_size",
     "peft",
+    "quantization",
     "model.freeze",
     "model.new_tokens",
     "optimizer._target_",
@@ -38,6 +39,9 @@ _CHANGE_THE_RESULT = (
     "lr_scheduler",
     "clip_grad_norm",
     "precision",
+    "fp8",
+    "qat",
+    "model.router_bias_rate",
     "method",
     *_OF_REPLIES,
 )

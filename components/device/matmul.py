@@ -1,4 +1,4 @@
-"""Adding a product of bf16 matrices to an fp32 sum, which is what a weight's gradient is."""
+"""Two kinds of matmul: one that adds to an fp32 sum, which is what a weight's gradient is, and that of experts."""
 
 import functools
 
@@ -19,6 +19,21 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, scale: float = 1, ov
         total.add_(left @ right, alpha=scale)
     else:
         total.copy_(left @ right if scale == 1 else left @ (right * scale))
+
+
+def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Each run of rows, up to its end, times its own matrix."""
+    rows = rows.to(matrices.dtype)
+    has_kernel = rows.is_cpu or torch.cuda.get_device_capability(rows.device) >= (8, 0)
+    if has_kernel and suits_grouped_kernel(matrices):
+        return torch.nn.functional.grouped_mm(rows.contiguous(), matrices, offs=ends)
+    runs = rows.tensor_split(ends[:-1].tolist())
+    return torch.cat([run @ matrix for run, matrix in zip(runs, matrices, strict=True)])
+
+
+def suits_grouped_kernel(matrices: Tensor) -> bool:
+    """It needs rows of whole 16-byte words, which a small or cut expert may not have."""
+    return not any(size % 8 for size in matrices.shape[1:])
 
 
 @functools.cache

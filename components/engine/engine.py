@@ -25,15 +25,20 @@ from meshtune.components.engine.teacher import Teacher
 from meshtune.components.engine.updates import Updates, UpdateSettings
 from meshtune.components.errors import UserError
 from meshtune.components.launch.allocator import keep_freed_memory
+from meshtune.components.model.adapter_weights import without_merging
+from meshtune.components.model.bias_balancing import BiasBalancing
 from meshtune.components.model.flops import FlopCounter
 from meshtune.components.model.language_model import cross_entropy
-from meshtune.components.model.lora import with_adapter_weights
+from meshtune.components.model.lora import adapts_weights, with_adapter_weights
+from meshtune.components.model.patching.rounding import Rounding
+from meshtune.components.model.quantization.layers import noting_new_rounding
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import blocks
 from meshtune.components.model.weights import initial_weights
 from meshtune.components.optim.optimizer import set_learning_rate
 from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.parallel.parallelize import parallelize
+from meshtune.components.parallel.tensor import feature_cuts
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +57,9 @@ class Engine:
         updates: UpdateSettings | None,
     ) -> None:
         """For samples of up to `longest` tokens, and frozen without `updates`. The weights have no values yet."""
+        if updates is None and peft is None and (nf4 := source.nf4 or source.stored_nf4):
+            # Merged into weights in NF4, an adapter would be rounded away.
+            source, peft = replace(source, nf4=nf4), without_merging(source)
         self._source, self._peft, self.mesh = source, peft, mesh
         probe = Probe(source, mesh.device, mesh.tp_size, peft)
         path = probe.choose_path(longest, dtype)
@@ -61,11 +69,18 @@ class Engine:
             model.requires_grad_(False)
         else:
             self.updates = Updates.choose(updates, model.model, source, peft)
+        rate = updates.router_bias_rate if updates else 0
+        self._biases = BiasBalancing(model.model, rate, mesh.device) if rate else None
+        self.balanced_biases = self._biases.names if self._biases else []
         self._flops = FlopCounter(model)
         tp_plan, pipeline = check_layout(model, distributed, mesh, probe)
+        self.rounding = source.rounding and Rounding(model.model, source.rounding, mesh.device)
+        if self.rounding:
+            cuts = feature_cuts(model.model, self.rounding.layers, tp_plan, mesh.tp) if tp_plan else {}
+            self.rounding.apply(model.model, cuts)
         self.sharder, self.step = parallelize(model, distributed, mesh, dtype, tp_plan, pipeline, compile_blocks)
         self.splitter = replace(splitter, flat=path.flat)
-        self.replica = Replica(source, path, peft, self.sharder)
+        self.replica = Replica(source, path, peft, self.sharder, self.rounding)
         self._teacher: Teacher | None = None
         self.weights_version = 0
         """Goes up with each update, so that whoever has a copy of the weights can tell that it is stale."""
@@ -74,6 +89,13 @@ class Engine:
         """With those that `model.freeze` keeps as they are. They are a part of an adapter all the same."""
         if updates is not None:
             self.optimizer = self.updates.optimizer(self.sharder)
+        if self.rounding and updates:
+            self.rounding.announce()
+        if updates and peft and peft.dropout and adapts_weights(model.model):
+            logger.warning("peft.dropout leaves out the adapters of fused experts and routers. peft has none for them.")
+        if model.packings:
+            count = sum(packing.shape.numel() for packing in model.packings.values())
+            logger.info("%s frozen parameters are held in NF4.", f"{count:,}")
         if model.balance:
             logger.info("Balance loss with weight %g, over the whole global batch.", model.balance.weight)
 
@@ -81,7 +103,8 @@ class Engine:
         stock = self.model.model
         skipped = [name for name, block in blocks(stock).items() if not list(block.parameters())]
         weights = initial_weights(self._source, seed, skipped, self._peft)
-        self.sharder.load(with_adapter_weights(stock, weights, self.model.stock_ties, self.sharder.shapes, seed))
+        weights = with_adapter_weights(stock, weights, self.model.stock_ties, self.sharder.shapes, seed)
+        self.sharder.load(noting_new_rounding(weights, self.model.packings) if self._source.stored_nf4 else weights)
 
     def learn_from(self, teacher: "Engine") -> None:
         if teacher.model.deferred_head is None:
@@ -109,17 +132,23 @@ class Engine:
         """Leaves the gradients of the batch's loss. `seed` is for dropout."""
         by_rank = self._split(batch.samples, batch.group_size)
         own, everyones, tokens = by_rank[self.mesh.dp_rank], list(chain(*by_rank)), sum(map(len, batch.samples))
+        if self._biases:
+            self._biases.reset()
         if not everyones:  # No label asks for a pass.
             self.sharder.set_zero_gradients()
             return StepResult(0.0, 0.0, tokens, 0, 0, 0, {})
         score = partial(self.score, group_size=batch.group_size, temperature=batch.temperature)
         weighted = SlopeWeighted(batch, everyones, self.mesh, score) if batch.loss else None
         taught = self._taught(batch, own)
+        # The gradient group averages, and multiplying by its size makes that a sum. FP8 rounds gradients on their way,
+        # and only a power of two leaves that as it is.
+        ranks = self.mesh.gradient_group_size
+        factor = ranks & -ranks if self.rounding and self.rounding.is_fp8 else ranks
         with self._seeded(seed):
-            routing = self._count_routing(own, tokens)
-            # The gradient group averages, and multiplying by its size makes that a sum.
-            scale = self.mesh.gradient_group_size / batch.denominator
-            loss_sum = self.step.forward_backward(own, scale, weighted or taught or cross_entropy)
+            routing = self._count_routing(own, tokens, factor)
+            loss_sum = self.step.forward_backward(own, factor / batch.denominator, weighted or taught or cross_entropy)
+        if factor != ranks:
+            self.sharder.scale_gradients(ranks / factor)
         measured = {"loss": loss_sum / batch.denominator, "grad_norm": self.sharder.gradient_norm(), **routing}
         measured |= {name: total / batch.denominator for name, total in taught.sums().items()} if taught else {}
         labels = sum(sample.num_label_tokens for sample in batch.samples)
@@ -137,6 +166,8 @@ class Engine:
             self.optimizer.step()
         self.optimizer.zero_grad()
         self.sharder.after_update()
+        if self._biases:
+            self._biases.update(self.sharder.tensors, self.mesh.sum)  # A TP group's copies change no sign.
         self.weights_version += 1
 
     def _split(self, samples: Sequence[Sample], group_size: int) -> list[list[MicroBatch]]:
@@ -150,11 +181,10 @@ class Engine:
         assert self._teacher is not None
         return self._teacher.prepare(micro_batches, batch.divergence)
 
-    def _count_routing(self, micro_batches: list[MicroBatch], tokens: int) -> dict[str, Tensor]:
+    def _count_routing(self, micro_batches: list[MicroBatch], tokens: int, scale: int) -> dict[str, Tensor]:
         if self.model.balance is None:
             return {}
         unlabelled = [replace(batch, requests=batch.requests[:0]) for batch in micro_batches]  # Spares the head.
-        scale = self.mesh.gradient_group_size
         return self.model.balance.count(lambda: self.step.evaluate(unlabelled), self.mesh.total, tokens, scale)
 
     @contextmanager

@@ -23,6 +23,7 @@ from meshtune.components.model.balance import coefficient, trial_loss
 from meshtune.components.model.build import allocate
 from meshtune.components.model.language_model import ForwardPath, LanguageModel, build_model
 from meshtune.components.model.lora import add_adapters
+from meshtune.components.model.quantization.layers import as_training_sees, packings
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import UnsupportedModelError
 
@@ -92,6 +93,9 @@ class Miniature:
         add_adapters(model, self._peft)
         perturb_weights(model.to(self.device).train())
         self._weights = model.state_dict()
+        held = packings(model, self.source.nf4, self._peft)
+        for name, weight in as_training_sees(((name, self._weights[name]) for name in held), held):
+            model.get_parameter(name).requires_grad_(False).copy_(weight)
         losses, auxiliary = [], []
         if self.source.has_scalar_head:
             model.config.get_text_config().pad_token_id = None  # So that it scores the last token, whichever it is.

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from meshtune.components.config.schema import PeftConfig
 from meshtune.components.data.batching.micro_batch import MicroBatch
@@ -20,7 +20,8 @@ from meshtune.components.model.language_model import ForwardPath, LanguageModel,
 from meshtune.components.model.patching.stages import BlockOutputs
 from meshtune.components.model.settings import attention_dropout, rope_depends_on_length, setting
 from meshtune.components.model.source import ModelSource
-from meshtune.components.model.structure import UnsupportedModelError, blocks
+from meshtune.components.model.structure import UnsupportedModelError, blocks, set_tensor
+from meshtune.components.parallel.packed import hold_packed
 
 logger = logging.getLogger(__name__)
 
@@ -124,6 +125,18 @@ class Probe:
         loss, gradients = collect(model, loss.detach()) if collect else (loss, local_gradients(model))
         difference = self._miniature.difference(loss.item(), gradients)
         return difference and f"on a small copy of the model, run that way, {difference}"
+
+    def check_packing(self, path: ForwardPath) -> None:
+        """A model may read a layer's weight from outside of its block, and would then take the bytes for numbers."""
+
+        def packed(model: LanguageModel) -> LanguageModel:
+            weights = dict(model.model.named_parameters())
+            for name, packing in hold_packed(model, torch.float32, recomputed=False).items():
+                set_tensor(model.model, name, nn.Parameter(packing.pack(weights[name], self._device), False))
+            return model
+
+        if self._miniature and (reason := self.mismatch(path, packed)):
+            raise UserError(f"Weights in NF4 would not be exact: {reason}. Set quantization=null.")
 
     def block_outputs(self, path: ForwardPath) -> BlockOutputs:
         if self._miniature is None:

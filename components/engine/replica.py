@@ -7,13 +7,15 @@ weight whole lends it, and the others are gathered for as long as they are neede
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
-from torch import nn
+from torch import Tensor, nn
 
 from meshtune.components.config.schema import PeftConfig
 from meshtune.components.model.balance import for_inference
 from meshtune.components.model.language_model import ForwardPath, LanguageModel, build_model
+from meshtune.components.model.patching.rounding import Rounding
+from meshtune.components.model.patching.unpacking import unpack_while_running
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import retie, set_tensor, stored_tensors, tied_names
 from meshtune.components.parallel.parallelize import fit_expert_kernel
@@ -26,6 +28,7 @@ class Replica:
     path: ForwardPath
     peft: PeftConfig | None
     sharder: Sharder
+    rounding: Rounding | None
 
     @contextmanager
     def filled(self) -> Iterator[LanguageModel]:
@@ -51,6 +54,14 @@ class Replica:
             replace(self.source, config=for_inference(self.source.config)), self.path, self.peft, device
         )
         fit_expert_kernel(model.model)
+        if self.rounding:
+            self.rounding.apply(model.model, {})
+        unpackers = {name: partial(self._unpacked, name) for name in self.sharder.packings}
+        unpack_while_running(model.model, unpackers, recomputed=False)
         for name, buffer in list(model.named_buffers(remove_duplicate=False)):
             set_tensor(model, name, buffer.to(device))
         return model.eval()
+
+    def _unpacked(self, name: str, packed: Tensor) -> Tensor:
+        sharder = self.sharder
+        return sharder.packings[name].unpack(packed, sharder.dtype, self.path.compiled).view(sharder.shapes[name])

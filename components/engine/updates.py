@@ -27,10 +27,11 @@ class UpdateSettings(NamedTuple):
     optimizer: OptimizerConfig
     param_groups: tuple[ParamGroupConfig, ...]
     freeze: tuple[str, ...]
+    router_bias_rate: float
 
     @classmethod
     def of(cls, config: Config) -> "UpdateSettings":
-        return cls(config.optimizer, config.param_groups, config.model.freeze or ())
+        return cls(config.optimizer, config.param_groups, config.model.freeze or (), config.model.router_bias_rate)
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,9 @@ def silenced() -> Iterator[None]:
 def reporting_errors() -> Iterator[None]:
     """Turn a failure into a message and an exit code. The launcher sees that exit and ends the other ranks."""
     log_to_console()
+    # Where torchao is installed, transformers imports it, and it complains of kernels that meshtune does not use.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_end_with_launcher, args=[os.getppid()], daemon=True).start()
     try:

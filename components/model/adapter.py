@@ -12,7 +12,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from meshtune.components.config.quantization import QuantizationConfig
 from meshtune.components.errors import UserError, first_line
+from meshtune.components.model.file_names import TRAINING_FACTS
 from meshtune.components.model.hub import ADAPTER_CONFIG, Home
 from meshtune.components.model.token_rows import SETTING, is_well_formed, tokens_in
 
@@ -41,6 +43,8 @@ class Adapter:
     base_model: str | None
     revision: str | None
     """The base model's."""
+    nf4: QuantizationConfig | None
+    """How the base model was held while meshtune trained this adapter. It is an adapter of those rounded weights."""
 
     @classmethod
     def open(cls, home: Home, key: str) -> Self:
@@ -55,7 +59,8 @@ class Adapter:
         if (file := home.adapter_file()) is None:
             raise UserError(f"{key}: '{home.name}' has no adapter_model.safetensors. Download or copy it again.")
         settings = {name: written[name] for name in _FOLLOWED if written.get(name) is not None}
-        return cls(home, file, settings, written.get("base_model_name_or_path") or None, written.get("revision"))
+        base = written.get("base_model_name_or_path") or None, written.get("revision")
+        return cls(home, file, settings, *base, _trained_on(home.folder / TRAINING_FACTS, key))
 
     def __str__(self) -> str:
         return f"the adapter '{self.home.name}'"
@@ -91,6 +96,14 @@ class Adapter:
             for key, tensor in self.tensors().items()
             if vocab_size in tensor.shape and not any(part.isdigit() for part in key.split("."))
         )
+
+
+def _trained_on(facts: Path, key: str) -> QuantizationConfig | None:
+    try:
+        section = json.loads(facts.read_bytes()).get("quantization") if facts.is_file() else None
+        return section and QuantizationConfig.model_validate(section)
+    except (ValueError, AttributeError):
+        raise UserError(f"{key}: {facts} is damaged. Download or copy it again.") from None
 
 
 def _why_not_plain(kind: str, written: dict[str, Any]) -> str | None:

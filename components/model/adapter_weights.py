@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
-from torch import Tensor
+from torch import Size, Tensor
 from transformers import PreTrainedModel
 
 from meshtune.components.config.schema import PeftConfig
@@ -23,7 +23,7 @@ from meshtune.components.model.structure import SCALAR_HEAD, output_head, stored
 logger = logging.getLogger(__name__)
 
 _OUR_NAMES = {"r": "dim", "lora_alpha": "alpha"}
-_MODULE_LISTS = ("target_modules", "exclude_modules", "modules_to_save")
+_MODULE_LISTS = ("target_modules", "target_parameters", "exclude_modules", "modules_to_save", "moe_rank_scaling")
 _ONLY_FOR_MERGING = {"bias": "none", "ensure_weight_tying": False}
 _MERGE_INSTEAD = "Leave peft out, which merges it and trains all weights."
 
@@ -53,6 +53,11 @@ def continued(asked: PeftConfig, source: ModelSource, adapter: Adapter) -> lora.
         )
     logger.info("Training on with %s and its own structure: rank %d, alpha %g.", adapter, own.dim, own.alpha)
     return own
+
+
+def without_merging(source: ModelSource) -> lora.StoredLora | None:
+    """The `peft` section under which a frozen model keeps its adapter apart."""
+    return source.adapter and _structure(source.adapter, source)
 
 
 def with_stored_adapter(
@@ -163,8 +168,8 @@ def _adapted(source: ModelSource, structure: PeftConfig) -> PreTrainedModel:
     return model
 
 
-def _trained(model: PreTrainedModel) -> set[str]:
-    return {name for name, weight in model.named_parameters() if weight.requires_grad}
+def _trained(model: PreTrainedModel) -> dict[str, Size]:
+    return {name: weight.shape for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 def _stored(model: PreTrainedModel, source: ModelSource, adapter: Adapter) -> dict[str, Tensor]:

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import retie, scalar_head, set_tensor, tied_names
+
+_HUGE = 2**28  # Elements. No buffer has that many.
 
 
 def build_empty(source: ModelSource, attention: str = "eager") -> PreTrainedModel:
@@ -20,7 +23,7 @@ def build_empty(source: ModelSource, attention: str = "eager") -> PreTrainedMode
     knows them.
     """
     config = copy.deepcopy(source.config)
-    with register_module_parameter_registration_hook(_to_meta):  # type: ignore[arg-type]
+    with register_module_parameter_registration_hook(_to_meta), _HugeOnMeta():  # type: ignore[arg-type]
         try:
             model = source.auto_class.from_config(
                 config, dtype=torch.float32, attn_implementation=attention, trust_remote_code=source.trust_remote_code
@@ -36,6 +39,16 @@ def build_empty(source: ModelSource, attention: str = "eager") -> PreTrainedMode
             "Choose another model."
         )
     return model.train()
+
+
+class _HugeOnMeta(TorchFunctionMode):
+    """A weight exists for a moment before it is registered, and the system may refuse a stack of experts even that."""
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.empty, torch.zeros) and function(*args, **kwargs | {"device": "meta"}).numel() >= _HUGE:
+            kwargs = kwargs | {"device": "meta"}
+        return function(*args, **kwargs)
 
 
 def _to_meta(_module: nn.Module, _name: str, parameter: Any) -> nn.Parameter | None:

@@ -22,6 +22,8 @@ from meshtune.components.model.lora import add_adapters
 from meshtune.components.model.patching import take_shortcuts
 from meshtune.components.model.patching.head import DeferredHead, output_during
 from meshtune.components.model.patching.stages import Stage
+from meshtune.components.model.quantization.layers import packings
+from meshtune.components.model.quantization.packing import Packing
 from meshtune.components.model.settings import has_rope
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import output_head, scalar_head, tied_names
@@ -57,6 +59,8 @@ class LanguageModel(nn.Module):
         self.model, self.path, self.device = model, path, device
         self.stock_ties = ties
         """Those of the source, some of which adapters undo."""
+        self.packings: dict[str, Packing] = {}
+        """The weights that are to be held in NF4."""
         self.deferred_head = (
             DeferredHead(output_head(model), path.compiled) if path.fused_head and not scalar_head(model) else None
         )
@@ -103,4 +107,6 @@ def build_model(source: ModelSource, path: ForwardPath, peft: PeftConfig | None,
     model = build_empty(source, path.attention)
     ties = tied_names(model)
     add_adapters(model, peft)
-    return LanguageModel(model, ties, path, device)
+    built = LanguageModel(model, ties, path, device)
+    built.packings = packings(model, source.nf4, peft)
+    return built

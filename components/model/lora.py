@@ -16,7 +16,9 @@ from meshtune.components.config.schema import PeftConfig
 from meshtune.components.device.backends import own_backends
 from meshtune.components.errors import UserError, first_line, import_extra, suggest
 from meshtune.components.model.patching.token_rows import TOKEN_ROWS
+from meshtune.components.model.settings import setting
 from meshtune.components.model.structure import (
+    EXPERT_MATRICES,
     scalar_head,
     set_tensor,
     stored_tensors,
@@ -44,7 +46,7 @@ def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
     others = copy.deepcopy(config.others) if isinstance(config, Lora) else {}
     token_indices = others.pop(SETTING, None)
     if not isinstance(config, StoredLora):  # A stored one is checked against its tensors.
-        for key in ("target_modules", "exclude_modules", "modules_to_save"):
+        for key in ("target_modules", "target_parameters", "exclude_modules", "modules_to_save"):
             _check_names(model, key, getattr(config, key) or ())
     saved = _trained_in_full(model, config)
     inside_saved = [name for parent in saved for name, _ in model.get_submodule(parent).named_modules(prefix=parent)]
@@ -56,11 +58,12 @@ def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
         "task_type": "SEQ_CLS" if scalar_head(model) else "CAUSAL_LM",
         "r": config.dim,
         "lora_alpha": config.alpha,
-        "lora_dropout": config.dropout,
         "target_modules": list(targets) if isinstance(targets, tuple) else targets,
+        "target_parameters": list(config.target_parameters) or None,
         "exclude_modules": [*config.exclude_modules, *inside_saved] or None,
         "use_rslora": config.use_rslora,
         "use_dora": config.use_dora,
+        **(_scaled_for_experts(model, config) if config.moe_rank_scaling else {}),
     }
     try:
         with warnings.catch_warnings():
@@ -69,6 +72,9 @@ def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
             peft.inject_adapter_in_model(peft.LoraConfig(**settings | others), model, low_cpu_mem_usage=is_empty)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"peft: {first_line(error)}") from None
+
+    if config.dropout:
+        _add_dropout(model, config.dropout)
 
     # As in peft, a tied weight that is trained or adapted becomes a weight of its own.
     for name, first_name in ties.items():
@@ -83,6 +89,30 @@ def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
         model.get_submodule(name).requires_grad_(True)
     if token_indices:
         add_token_rows(model, token_indices, frozen_tables(model, config))
+
+
+def _add_dropout(model: PreTrainedModel, rate: float) -> None:
+    """Only now, because peft refuses it for the whole model if one adapter is on a weight and not on a layer."""
+    layers: list[Any] = [layer for layer in model.modules() if "lora_dropout" in layer._modules]
+    for layer in (layer for layer in layers if not hasattr(layer, "parameter_name")):
+        layer.lora_dropout["default"] = nn.Dropout(rate)
+    if not adapts_weights(model):
+        model.peft_config["default"].lora_dropout = rate
+
+
+def adapts_weights(model: nn.Module) -> bool:
+    """Whether there are adapters of fused experts or of routers."""
+    return any(hasattr(layer, "parameter_name") for layer in model.modules())
+
+
+def _scaled_for_experts(model: PreTrainedModel, config: PeftConfig) -> dict[str, Any]:
+    chosen = setting(model.config.get_text_config(), "num_experts_per_tok")
+    if not chosen or config.dim < chosen:
+        fix = f"Raise peft.dim to {chosen}" if chosen else "This model's config has none. Set it to false"
+        raise UserError(f"peft.moe_rank_scaling divides peft.dim by num_experts_per_tok. {fix}.")
+    # The first pattern that matches wins. The bracket keeps this one before peft's own when it sorts them to save.
+    pattern = rf"(experts\.({'|'.join(EXPERT_MATRICES)}))"
+    return {"rank_pattern": {pattern: config.dim // chosen}, "alpha_pattern": {pattern: config.alpha}}
 
 
 def frozen_tables(model: nn.Module, config: PeftConfig) -> list[str]:

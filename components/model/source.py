@@ -23,12 +23,14 @@ from transformers import (
 )
 from transformers.utils import CHAT_TEMPLATE_FILE
 
+from meshtune.components.config.quantization import Fp8Config, QatConfig, QuantizationConfig
 from meshtune.components.config.schema import ModelConfig
 from meshtune.components.config.targets import check_model_keys
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.adapter import Adapter
 from meshtune.components.model.hub import ADAPTER_CONFIG, Home
 from meshtune.components.model.new_tokens import edit_tokenizer, token_count, with_vocab_size
+from meshtune.components.model.quantization.files import StoredQuantization
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +69,12 @@ class ModelSource:
     """How many tokens the adapter was trained with."""
     tokenizer_edits: dict[str, Any] = field(default_factory=dict)
     """What the section has changed in the tokenizer's settings."""
+    stored_as: StoredQuantization | None = None
+    """If the files are quantized."""
+    nf4: QuantizationConfig | None = None
+    """Set by a run that holds the model's frozen weights in 4 bits."""
+    rounding: Fp8Config | QatConfig | None = None
+    """Set by a run whose matmuls round."""
 
     @classmethod
     def open(cls, section: ModelConfig, commits: Mapping[str, str] | None = None) -> Self:
@@ -88,9 +96,7 @@ class ModelSource:
             logger.warning("model.revision has no effect, because the model is not from the hub.")
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not section.trust_remote_code:
             raise UserError(f"{key}: '{config.model_type}' is not a causal language model.")
-        if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
-            fix = "Name the unquantized model in model.base_model." if adapter else "Use the unquantized model."
-            raise UserError(f"{key}: '{home and home.name}' is quantized, and cannot be trained. {fix}")
+        stored_as = StoredQuantization.take_from(config, f"{key}: '{home and home.name}'", has_weights)
         tokenizer_home = _tokenizer_home(section, [one for one in (named, home) if one], commits)
         tokenizer = tokenizer_home and _load_tokenizer(tokenizer_home, section.trust_remote_code)
         if adapter and tokenizer and tokenizer_home is home and (adapter.home.folder / CHAT_TEMPLATE_FILE).is_file():
@@ -124,6 +130,7 @@ class ModelSource:
             new_rows=range(min(before, stored), after) if after > before else range(0),
             adapter_rows=of_adapter if of_adapter > stored else min(before, stored),
             tokenizer_edits=edits,
+            stored_as=stored_as,
         )
         return source.resized(max(stored, of_adapter, after if after > before or section.tokenizer else 0))
 
@@ -165,6 +172,11 @@ class ModelSource:
         for one in filter(None, (config, opened)):
             one.num_labels, one.dtype = 1, torch.promote_types(self.dtype, dtype)
         return replace(self, config=config, opened_config=opened, has_scalar_head=True)
+
+    @property
+    def stored_nf4(self) -> QuantizationConfig | None:
+        """How the base model can be held in 4 bits at no loss: its files are, or its adapter was trained on it so."""
+        return (self.adapter and self.adapter.nf4) or (self.stored_as and self.stored_as.nf4)
 
     @property
     def _own_classifier(self) -> bool:

@@ -14,7 +14,9 @@ from meshtune.components.errors import UserError
 logger = logging.getLogger(__name__)
 
 # What quantizers store beside a weight, or in its place. Without it, the weight's values mean something else.
-_OF_A_QUANTIZER = re.compile(r"weight_(scale|zero_point|packed)|[._](scales|scale_inv|qweight|qzeros|SCB|absmax)$")
+_OF_A_QUANTIZER = re.compile(
+    r"weight_(scale|zero_point|packed)|[._](scales|scale_inv|qweight|qzeros|SCB|absmax)$|quant_state"
+)
 _NAMES_SHOWN = 5
 
 
@@ -60,7 +62,10 @@ def _conversions(model: PreTrainedModel) -> tuple[list[WeightRenaming], list[Wei
 
 
 def _refusal(home: str, sign: str) -> UserError:
-    return UserError(f"model: '{home}' is quantized ({sign}), and cannot be trained. Use the unquantized model.")
+    return UserError(
+        f"model: '{home}' is quantized ({sign}) in a way that its config does not describe, so its weights would be "
+        "misread. Use the unquantized model."
+    )
 
 
 def _listed(keys: Collection[str]) -> str:

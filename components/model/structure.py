@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 SCALAR_HEAD = "score"
+EXPERT_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
 _OTHER_MODALITY = re.compile(r"vision|visual|image|audio")
 
 
@@ -57,6 +58,20 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """The stock layer inside a LoRA layer; any other module itself."""
     inner = module._modules.get("base_layer")
     return module if inner is None else unwrapped(inner)
+
+
+def fused_experts(model: nn.Module) -> dict[str, nn.Module]:
+    """The blocks' stacks of experts on transformers' shared interface, each with any LoRA layers around it."""
+    return {
+        name: module
+        for prefix, block in blocks(model).items()
+        for name, module in block.named_modules(prefix=prefix)
+        if not name.endswith(".base_layer") and {"has_gate", "is_transposed"} <= vars(unwrapped(module)).keys()
+    }
+
+
+def expert_count(layer: nn.Module) -> int:
+    return len(unwrapped(layer).get_parameter("down_proj"))
 
 
 def is_attention(module: nn.Module) -> bool:

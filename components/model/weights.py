@@ -8,11 +8,13 @@ import hashlib
 import json
 import logging
 import pickle
+import re
 import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -22,6 +24,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import LoadStateDictConfig
+from transformers.pytorch_utils import Conv1D
 
 from meshtune.components.config.schema import PeftConfig
 from meshtune.components.errors import UserError, first_line
@@ -29,6 +32,8 @@ from meshtune.components.model.adapter_weights import with_stored_adapter
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.lora import StoredLora
 from meshtune.components.model.new_tokens import with_new_rows
+from meshtune.components.model.quantization.layers import as_training_sees, packings
+from meshtune.components.model.quantization.packing import Packing
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.stored_keys import check_stored_keys, renamed_keys
 from meshtune.components.model.structure import SCALAR_HEAD, layer_of, output_head, set_tensor, tied_names, token_tables
@@ -49,6 +54,8 @@ def initial_weights(
     """
     if source.adapter:
         of_base = initial_weights(source.without_adapter(), seed, skipped)
+        if nf4 := source.adapter.nf4:
+            of_base = as_training_sees(of_base, packings(build_empty(source.without_adapter()), nf4, None))
         return with_stored_adapter(of_base, source, source.adapter, merge=not isinstance(peft, StoredLora))
     if source.new_rows:
         model = build_empty(source)
@@ -60,6 +67,18 @@ def initial_weights(
         torch.default_generator.manual_seed(seed)
         scratch = build_empty(source)
     return _pretrained(scratch, source, seed, skipped) if source.weights else _random(scratch, seed, skipped)
+
+
+def base_packings(source: ModelSource, peft: PeftConfig | None) -> dict[str, Packing]:
+    """The base model's weights that the run, or the one that trained its adapter, has rounded to NF4."""
+    model = build_empty(source.without_adapter())
+    return packings(model, source.nf4, peft) | packings(model, source.adapter and source.adapter.nf4, None)
+
+
+def base_as_trained(source: ModelSource, peft: PeftConfig | None) -> NamedTensors:
+    """For stock code, which gets them as plain floats."""
+    weights = initial_weights(source.without_adapter().without_new_rows(), seed=0)
+    return as_training_sees(weights, base_packings(source, peft))
 
 
 def fingerprint(source: ModelSource) -> str:
@@ -102,18 +121,27 @@ def _pretrained(scratch: PreTrainedModel, source: ModelSource, seed: int, skippe
     # Against the whole model, so that every pipeline rank, and a check of the first layers, has the same verdict.
     is_whole = source.config is source.opened_config
     whole = scratch if is_whole else build_empty(replace(source, config=source.opened_config))
-    check_stored_keys(whole, {read_as[key]: contents[file][key] for key, file in file_of.items()}, home)
+    dtype_of = {read_as[key]: contents[file][key] for key, file in file_of.items()}
+    parts = source.stored_as.parts(dtype_of) if source.stored_as else {}
+    taken = set(chain(*parts.values()))
+    check_stored_keys(whole, {key: dtype_of[key] for key in dtype_of if key not in taken} | dict.fromkeys(parts), home)
 
     ties = tied_names(scratch)
     conversions = get_model_conversion_mapping(scratch)
     every_name = list(scratch.state_dict())
     missing = {name for name, _ in scratch.named_parameters()}
     tied_sums: dict[str, Tensor] = {}
-    for layer, keys in by_layer(file_of).items():
+    weight_of = {key: name for name, keys in parts.items() for key in keys}
+    layers = defaultdict(list)
+    for key in sorted(file_of, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(9), key)):
+        layers[layer_of(weight_of.get(key, key))].append(key)
+    for layer, keys in layers.items():
         if layer in skipped:
             missing -= {name for name in missing if layer_of(name) == layer}
             continue
         stored = {read_as[key]: tensor for key, tensor in _read(keys, file_of).items()}
+        if source.stored_as:
+            source.stored_as.dequantize(stored, parts, home, _transposed(scratch))
         # In the stored dtype a tensor stays a view of the mapped file, and a rank touches only its own slice.
         dtypes = {tensor.dtype for tensor in stored.values() if tensor.is_floating_point()}
         dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
@@ -140,6 +168,13 @@ def _pretrained(scratch: PreTrainedModel, source: ModelSource, seed: int, skippe
         yield from ((name, _new_head(name, scratch, seed)) for name in new)
     if missing:
         raise UserError(f"model: '{home}' lacks {len(missing)} of the model's weights, such as {min(missing)}.")
+
+
+def _transposed(model: nn.Module) -> tuple[str, ...]:
+    """The ends of the keys of the weights that have their input features first."""
+    return tuple(
+        {name.partition(".")[2] + ".weight" for name, layer in model.named_modules() if isinstance(layer, Conv1D)}
+    )
 
 
 def _vocabulary_head(source: ModelSource, keys: Collection[str]) -> dict[str, str]:

@@ -101,7 +101,8 @@ def check_optimizer(
 
 
 def _try(config: OptimizerConfig, device: torch.device, is_sharded: bool) -> None:
-    toy = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0)).to(device)
+    # Large enough for an optimizer to quantize its state, and cut so that its blocks of 256 come to lie otherwise.
+    toy = torch.randn(2, 128, 66, generator=torch.Generator().manual_seed(0)).to(device)
     try:
         _after_two_steps(config, [toy], config.lr)  # A huge rate overflows in some kernels.
         whole = _after_two_steps(config, [toy])
@@ -111,8 +112,9 @@ def _try(config: OptimizerConfig, device: torch.device, is_sharded: bool) -> Non
         raise UserError(f"optimizer: {config.target} fails with {config.arguments}: {first_line(error)}") from None
     if is_sharded and not torch.allclose(whole, _after_two_steps(config, toy.chunk(2, dim=1)), atol=1e-6):
         raise UserError(
-            f"optimizer._target_: {config.target} updates a weight from all of its elements, so sharding would change "
-            "the result. Use distributed.strategy=ddp with tp_size=1, or an element-wise optimizer such as AdamW."
+            f"optimizer._target_: {config.target} updates an element from others of its weight, as through a shared "
+            "scale, so sharding would change the result. Use distributed.strategy=ddp with tp_size=1 and ep_size=1, or "
+            "an element-wise optimizer such as AdamW."
         )
 
 

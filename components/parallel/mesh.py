@@ -22,6 +22,7 @@ class Mesh(ParallelDims):
     """Ranks are numbered as (pp, dp, cp, tp), so that the axis that talks most stays inside a node.
 
     Parameters see the ranks of one stage as (replicate, shard, tp): their first two axes together are dp x cp.
+    Experts see the same ranks as (replicate, shard, ep).
     Each view is built once, on first use.
     """
 
@@ -49,6 +50,21 @@ class Mesh(ParallelDims):
     def sharding(self) -> DeviceMesh:
         assert self.devices is not None
         return self.devices["replicate", "shard"] if self.replicate_size > 1 else self.devices["shard"]
+
+    @cached_property
+    def ep(self) -> DeviceMesh:
+        return self._expert_devices["ep"]
+
+    @cached_property
+    def expert_sharding(self) -> DeviceMesh:
+        devices = self._expert_devices
+        return devices["replicate", "shard"] if self.expert_replicate_size > 1 else devices["shard"]
+
+    @cached_property
+    def _expert_devices(self) -> DeviceMesh:
+        assert self.timeout is not None
+        axes = {"replicate": self.expert_replicate_size, "shard": self.expert_shard_size, "ep": self.ep_size}
+        return _device_mesh(self.device, self.pp_size, axes, self.timeout)
 
     @cached_property
     def cp_group(self) -> dist.ProcessGroup:
@@ -115,6 +131,7 @@ class Mesh(ParallelDims):
     def __str__(self) -> str:
         axes = {"pp": self.pp_size, "dp": self.dp_size, "cp": self.cp_size, "tp": self.tp_size}
         layout = " x ".join(f"{axis} {size}" for axis, size in axes.items() if size > 1) or "one process"
+        layout += f" with ep {self.ep_size}" if self.ep_size > 1 else ""
         return f"{layout} on {self.device.type}"
 
 
@@ -146,9 +163,13 @@ def build_mesh(config: DistributedConfig, env: DistEnvConfig, device: torch.devi
             world_size=world_size,
             device_id=device if device.type == "cuda" else None,
         )
-    axes = {"pp": dims.pp_size} if dims.pp_size > 1 else {}
-    axes |= {"replicate": dims.replicate_size, "shard": dims.shard_size, "tp": dims.tp_size}
+    axes = {"replicate": dims.replicate_size, "shard": dims.shard_size, "tp": dims.tp_size}
+    return Mesh(device, process.rank(), _device_mesh(device, dims.pp_size, axes, timeout), timeout, **asdict(dims))
+
+
+def _device_mesh(device: torch.device, pp_size: int, of_a_stage: dict[str, int], timeout: timedelta) -> DeviceMesh:
+    axes = ({"pp": pp_size} if pp_size > 1 else {}) | of_a_stage
     devices = init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
     for group in devices.get_all_groups():
         group.set_timeout(timeout)  # They do not inherit the world's.
-    return Mesh(device, process.rank(), devices, timeout, **asdict(dims))
+    return devices

@@ -73,36 +73,40 @@ class ReplicatedSharder(Sharder):
             torch._foreach_copy_(copies, [shards.local(master) for master in masters])
 
     def _make_buckets(self, masters: Sequence[Tensor]) -> None:
-        """One per block, which is averaged while the last backward pass goes on below it, and one for the rest."""
-        stock, devices = self.model.model, self.mesh.devices
-        group: dist.ProcessGroup | None = None
-        if devices is not None and self.mesh.gradient_group_size > 1:
-            group = devices.get_group("replicate")
+        """One per block, which is averaged while the last backward pass goes on below it, and one for the rest.
+
+        A block's experts have other replicas than its other weights, and so a bucket of their own.
+        """
+        stock, mesh = self.model.model, self.mesh
+        group = mesh.devices.get_group("replicate") if mesh.devices and mesh.gradient_group_size > 1 else None
+        groups: dict[Tensor, dist.ProcessGroup | None] = dict.fromkeys(masters, group)
+        for name in self.trained_experts:
+            has_replicas = mesh.expert_replicate_size > 1
+            groups[self.tensors[name]] = mesh.expert_sharding.get_group("replicate") if has_replicas else None
         shared = {stock.get_parameter(name) for name in tied_names(stock)}
         block_of: dict[Tensor, nn.Module] = {
-            weight: block for block in blocks(stock).values() for weight in block.parameters()
+            weight: block for block in blocks(stock).values() for weight in block.parameters() if weight not in shared
         }
-        members: dict[nn.Module | None, dict[Tensor, Tensor]] = {}
+        members: dict[tuple[nn.Module | None, dist.ProcessGroup | None], dict[Tensor, Tensor]] = {}
         for master in masters:
-            members.setdefault(None if master in shared else block_of.get(master), {})[master] = self._working[master]
-        self._buckets = [Bucket(weights, group) for weights in members.values()]
+            members.setdefault((block_of.get(master), groups[master]), {})[master] = self._working[master]
+        self._buckets = [Bucket(weights, group) for (_, group), weights in members.items()]
         self._sums = {master: total for bucket in self._buckets for master, total in bucket.sums.items()}
-        if group is not None:
-            entered: set[nn.Module] = set()
-            self.model.register_forward_pre_hook(lambda *_: entered.clear())
-            for block, bucket in zip(members, self._buckets, strict=True):
-                if block is not None:
-                    block.register_forward_pre_hook(partial(self._on_entering, bucket, entered), with_kwargs=True)
+        entered: set[Bucket] = set()
+        self.model.register_forward_pre_hook(lambda *_: entered.clear())
+        for (block, group), bucket in zip(members, self._buckets, strict=True):
+            if block is not None and group is not None:
+                block.register_forward_pre_hook(partial(self._on_entering, bucket, entered), with_kwargs=True)
 
-    def _on_entering(self, bucket: Bucket, entered: set[nn.Module], block: nn.Module, args: Any, kwargs: Any) -> None:
+    def _on_entering(self, bucket: Bucket, entered: set[Bucket], _block: nn.Module, args: Any, kwargs: Any) -> None:
         """Autograd runs later nodes first, so all that follows the block's first input is done when that is reached.
 
         This does not depend on which weights the tokens reached, so all ranks start their collectives in one order.
         """
         hidden = args[0] if args else kwargs.get("hidden_states")
-        if block not in entered and isinstance(hidden, Tensor) and hidden.grad_fn is not None:
+        if bucket not in entered and isinstance(hidden, Tensor) and hidden.grad_fn is not None:
             hidden.register_hook(lambda _: bucket.start_averaging() if self._is_last else None)
-        entered.add(block)
+        entered.add(bucket)
 
     def _bypass_autograd(self) -> None:
         """It would allocate each micro-batch's gradient of a matrix, which then takes a pass to add."""
@@ -111,8 +115,9 @@ class ReplicatedSharder(Sharder):
             self._head, self._head_sum = model.deferred_head, self._sums[head.weight]
         # Under tensor parallelism, a layer computes on views of its weights, with collectives of their own.
         for name, layer in model.named_modules() if self.mesh.tp_size == 1 else ():
-            if type(layer) is nn.Linear and layer.weight in self._sums and layer is not head and "lora_" not in name:
-                sum_in_the_matmul(layer, self._sums[layer.weight].add_product)
+            is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
+            if is_plain and layer.weight in self._sums and layer is not head and "lora_" not in name:
+                sum_in_the_matmul(layer, self._sums[layer.get_parameter("weight")].add_product)
             # Only the rows that were looked up. Leaving the padding token's out would make the host wait for a GPU.
             if isinstance(layer, nn.Embedding) and layer.weight in self._sums and not layer.scale_grad_by_freq:
                 layer.sparse = layer.padding_idx is None or self.mesh.device.type == "cpu"

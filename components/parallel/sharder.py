@@ -9,7 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from meshtune.components.model.build import allocate
 from meshtune.components.model.language_model import LanguageModel
-from meshtune.components.model.structure import stored_tensors
+from meshtune.components.model.quantization.packing import Packing
+from meshtune.components.model.structure import fused_experts, stored_tensors
 from meshtune.components.parallel import shards
 from meshtune.components.parallel.mesh import Mesh
 
@@ -20,6 +21,8 @@ class Inventory:
 
     shapes: dict[str, torch.Size]
     """Each tensor's shape in the stock model. A TP plan may view a fused weight with one more dimension."""
+    packings: dict[str, Packing] = field(default_factory=dict)
+    """Of those that are held as NF4 bytes."""
     elsewhere: dict[str, Tensor] = field(default_factory=dict)
     """Those that only other pipeline ranks hold, on the meta device."""
     holders: dict[str, tuple[int, ...]] = field(default_factory=dict)
@@ -30,14 +33,17 @@ class Sharder:
 
     def __init__(self, model: LanguageModel, mesh: Mesh, inventory: Inventory, dtype: torch.dtype) -> None:
         self.model, self.mesh, self.dtype = model, mesh, dtype
-        self.shapes, self._holders = inventory.shapes, inventory.holders
+        self.shapes, self.packings, self._holders = inventory.shapes, inventory.packings, inventory.holders
+        self.expert_layers = fused_experts(model.model) if mesh.ep_size > 1 else {}
+        """Those that expert parallelism has cut. Their weights are on a mesh of their own."""
         self.module = self.wrap()
         """Call this, never the model inside it."""
         self.tensors = dict(stored_tensors(model.model))
         """This rank's master weights and persistent buffers, under their Hugging Face names."""
-        known = inventory.elsewhere | self.tensors
+        self._held = inventory.elsewhere | self.tensors
+        known = self._held | {name: torch.empty(self.shapes[name], device="meta") for name in self.packings}
         self.everything = {name: known[name] for name in self.shapes if name in known}
-        """Those of all pipeline ranks, in the same order on each."""
+        """Those of all pipeline ranks, in the same order on each. One in NF4 is listed as floats."""
         self.trained_names = [name for name, tensor in self.everything.items() if tensor.requires_grad]
         self.trainable = {
             name: nn.Parameter(shards.local(tensor)) for name, tensor in self.tensors.items() if tensor.requires_grad
@@ -47,6 +53,8 @@ class Sharder:
         So any optimizer and its fused kernel work on any layout, and its state is split exactly as the weights are.
         """
         self._counted = [name for name in self.trainable if self.answers_for(name)]
+        prefixes = tuple(f"{layer}." for layer in self.expert_layers)
+        self.trained_experts = [name for name in self.trainable if name.startswith(prefixes)]
 
     def answers_for(self, name: str) -> bool:
         """True on exactly one of the ranks that hold any given element of the tensor."""
@@ -75,6 +83,11 @@ class Sharder:
             shard.grad = torch.zeros_like(shard) if weight.grad is None else shards.local(weight.grad)
             weight.grad = None
 
+    def rescale_expert_gradients(self) -> None:
+        """They are averaged over the ranks that hold the same experts, and the loss is scaled for dp x cp ranks."""
+        if self.mesh.tp_size != self.mesh.ep_size and (gradients := self._gradients(self.trained_experts)):
+            torch._foreach_mul_(gradients, self.mesh.tp_size / self.mesh.ep_size)
+
     def after_evaluation(self) -> None:
         """Called after forward passes that no backward pass follows."""
 
@@ -84,24 +97,32 @@ class Sharder:
     def load(self, whole_tensors: Iterable[tuple[str, Tensor]]) -> None:
         for name, whole in whole_tensors:
             if self.mesh.pp_rank in self._holders.get(name, (0,)):
-                shards.fill(self.tensors[name], whole)
+                packing = self.packings.get(name)
+                shards.fill(self.tensors[name], packing.pack(whole, self.mesh.device) if packing else whole)
         self.after_update()
 
     def whole(
         self, name: str, dtype: torch.dtype | None = None, gradient: bool = False, to_all: bool = False
     ) -> Tensor:
         """A copy of a weight, or of its gradient. A collective; valid on rank 0, or with `to_all` on every rank."""
-        weight, values = self.everything[name], None
+        if packing := self.packings.get(name):
+            return packing.unpack(self._gather(name, None, False, to_all), dtype or torch.float32).view(
+                self.shapes[name]
+            )
+        return self._gather(name, dtype, gradient, to_all).view(self.shapes[name])
+
+    def _gather(self, name: str, dtype: torch.dtype | None, gradient: bool, to_all: bool) -> Tensor:
+        weight, values = self._held[name], None
         if self.is_first_holder(name):
             values = self.trainable[name].grad if gradient else weight
-        return shards.gather(weight, values, self.mesh, dtype, to_all).view(self.shapes[name])
+        return shards.gather(weight, values, self.mesh, dtype, to_all)
 
     def everywhere(self, name: str, dtype: torch.dtype | None) -> Tensor:
-        """A whole weight on every rank, which is no copy where each has it already. A collective."""
-        weight = self.everything[name]
+        """A whole weight on every rank, which is no copy where each has it already. NF4 stays packed. A collective."""
+        weight, is_packed = self._held[name], name in self.packings
         if self.mesh.pp_size > 1 or isinstance(weight, DTensor):
-            return self.whole(name, dtype, to_all=True)
-        return weight.detach().to(dtype or weight.dtype)
+            return self._gather(name, None, False, True) if is_packed else self.whole(name, dtype, to_all=True)
+        return weight.detach().to(weight.dtype if is_packed else dtype or weight.dtype)
 
     def set_zero_gradients(self) -> None:
         """In the place of a step's passes."""

@@ -64,7 +64,14 @@ def whole(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return tensor
     # `full_tensor` would take a coalesced collective, which is not safe on gloo (see megatron_compat.py).
-    found = local(tensor).new_zeros(tensor.shape)
-    found[box(tensor)] = local(tensor)
+    found = among_zeros(tensor)
     dist.all_reduce(found, group=tensor.device_mesh.get_group())
+    return found
+
+
+def among_zeros(tensor: DTensor) -> Tensor:
+    """This rank's term of a sum over the tensor's mesh, which gives the whole."""
+    found = local(tensor).new_zeros(tensor.shape)
+    if tensor.device_mesh.get_local_rank() == 0 or not tensor.placements[0].is_replicate():
+        found[box(tensor)] = local(tensor)
     return found

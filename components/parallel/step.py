@@ -53,6 +53,7 @@ class Step:
 
     def _after_backward(self) -> None:
         self._sharder.after_backward()
+        self._sharder.rescale_expert_gradients()
 
     def _total(self, losses: list[Tensor]) -> Tensor:
         mesh = self._sharder.mesh

@@ -17,10 +17,13 @@ from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from meshtune.components.device import collectives
+from meshtune.components.errors import UserError
+from meshtune.components.model.patching.rounding import Cuts
 from meshtune.components.model.patching.wrappers import Change, around, looking_up_only, viewing_parameters
 from meshtune.components.model.structure import blocks, is_attention, retie, set_tensor, tied_names
 from meshtune.components.parallel import delta_net
 from meshtune.components.parallel.tensor_styles import (
+    CUTS_INPUT,
     CUTS_OUTPUT,
     HEAD_COUNTS,
     NEEDS_PARTNER,
@@ -47,13 +50,28 @@ def apply_tensor_parallel(model: nn.Module, plan: dict[str, Style], mesh: Device
         _split_tokens_between_regions(model, set(regions), group)
 
 
+def feature_cuts(model: nn.Module, layers: list[str], plan: dict[str, Style], mesh: DeviceMesh) -> dict[str, Cuts]:
+    """For FP8, whose scales have to span the cuts."""
+    found: dict[str, Cuts] = {}
+    regions = _regions(plan, set(blocks(model)))
+    for name in layers:
+        style = plan.get(layer := name.removesuffix(".base_layer"))
+        if style is None and any(_is_inside(layer, region) for region in regions):
+            raise UserError(
+                f"fp8: under tensor parallelism, each rank would round its own term of the gradient of {layer}. "
+                f"Add {layer.rpartition('.')[2]} to fp8.filter_fqns, or use distributed.tp_size=1."
+            )
+        found[name] = mesh if style in CUTS_INPUT else None, mesh if style in CUTS_OUTPUT else None
+    return found
+
+
 def _cut_parameters(model: nn.Module, plan: dict[str, Style], mesh: DeviceMesh) -> dict[str, Change]:
     """Returns how the forward pass is to see each parameter that is special."""
     ties = tied_names(model)
     views: dict[str, Change] = {}
     for name, cut in all_cuts(model, plan).items():
-        set_tensor(model, name, _cut(model.get_parameter(name), cut, mesh))
-        views[name] = partial(_local_view, cut=cut)
+        set_tensor(model, name, cut_parameter(model.get_parameter(name), cut, mesh))
+        views[name] = partial(local_view, cut=cut)
     retie(model, ties)
     for name, style in plan.items():
         layer = model.get_submodule(name)
@@ -67,7 +85,7 @@ def _cut_parameters(model: nn.Module, plan: dict[str, Style], mesh: DeviceMesh) 
     return views
 
 
-def _cut(parameter: nn.Parameter, cut: Cut, mesh: DeviceMesh) -> nn.Parameter:
+def cut_parameter(parameter: nn.Parameter, cut: Cut, mesh: DeviceMesh) -> nn.Parameter:
     # A fused weight gets a dimension for its parts. A plain `Shard` then says all there is to know about it.
     whole = parameter.detach().unflatten(cut.dim, (cut.parts, -1)) if cut.parts > 1 else parameter.detach()
     dim = cut.dim + (cut.parts > 1)
@@ -76,7 +94,7 @@ def _cut(parameter: nn.Parameter, cut: Cut, mesh: DeviceMesh) -> nn.Parameter:
     return nn.Parameter(tensor, parameter.requires_grad)
 
 
-def _local_view(parameter: Tensor, cut: Cut) -> Tensor:
+def local_view(parameter: Tensor, cut: Cut) -> Tensor:
     assert isinstance(parameter, DTensor)
     return parameter.to_local().flatten(cut.dim, cut.dim + (cut.parts > 1))
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.errors import UserError, suggest
 from meshtune.components.model.settings import setting
-from meshtune.components.model.structure import blocks, is_attention, output_head, scalar_head
+from meshtune.components.model.structure import blocks, fused_experts, is_attention, output_head, scalar_head
 from meshtune.components.parallel.tensor_styles import (
     CUTS_INPUT,
     CUTS_OUTPUT,
@@ -45,6 +45,11 @@ _STANDING_ALONE = {
 def choose_plan(model: PreTrainedModel, config: DistributedConfig, mismatch: Callable[[TpPlan], str | None]) -> TpPlan:
     """`mismatch` tries a plan on a small copy of the model, and says why it is not exact."""
     size, vocabulary = config.tp_size, _vocabulary_plan(model)
+    taken = fused_experts(model).keys() if config.ep_size > 1 else set()  # Expert parallelism cuts them.
+
+    def without_those(plan: TpPlan) -> TpPlan:
+        return {name: style for name, style in plan.items() if name not in taken}
+
     if reason := mismatch({}):
         raise UserError(f"No tensor-parallel plan can be checked, because {reason}. Use distributed.tp_size=1.")
     if config.tp_plan is not None:
@@ -56,8 +61,10 @@ def choose_plan(model: PreTrainedModel, config: DistributedConfig, mismatch: Cal
                 "distributed.use_hf_tp_plan: this model has no plan of its own. Remove the key to use ours."
             )
     else:
-        origin, wanted = "meshtune's plan", _derived_plan(model, lambda plan: mismatch(_fitted(model, plan, size)))
+        origin = "meshtune's plan"
+        wanted = _derived_plan(model, lambda plan: mismatch(_fitted(model, without_those(plan), size)))
 
+    wanted = without_those(wanted)
     plan = _fitted(model, wanted, size)
     inner = {name: style for name, style in wanted.items() if name not in vocabulary}
     if not plan or (inner and not inner.keys() & plan.keys()):
@@ -70,7 +77,7 @@ def choose_plan(model: PreTrainedModel, config: DistributedConfig, mismatch: Cal
         raise UserError(
             f"Tensor parallelism with {origin} would not be exact: {reason}. Use{ours} distributed.tp_size=1."
         )
-    _report(model, origin, wanted, plan, size)
+    _report(model, origin, wanted, plan, size, tuple(f"{name}." for name in taken))
     return plan
 
 
@@ -232,9 +239,15 @@ def _kinds(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in names))
 
 
-def _report(model: PreTrainedModel, origin: str, wanted: TpPlan, plan: TpPlan, size: int) -> None:
+def _report(
+    model: PreTrainedModel, origin: str, wanted: TpPlan, plan: TpPlan, size: int, experts: tuple[str, ...]
+) -> None:
     cut = all_cuts(model, plan)
-    whole = {name: parameter.numel() for name, parameter in model.named_parameters() if name not in cut}
+    whole = {
+        name: parameter.numel()
+        for name, parameter in model.named_parameters()
+        if name not in cut and not name.startswith(experts)
+    }
     logger.info(
         "Tensor parallel over %d ranks with %s: %.1f%% of the weights are sharded. Replicated: %s.",
         size,

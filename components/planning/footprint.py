@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,11 +10,11 @@ from meshtune.components.config.distributed import DistributedConfig, ParallelDi
 from meshtune.components.loss.lazy_logits import CHUNK_ROWS
 from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.patching.activations import Kept
-from meshtune.components.model.structure import blocks, output_head, unwrapped
+from meshtune.components.model.structure import blocks, fused_experts, output_head, unwrapped
 from meshtune.components.parallel.tensor_plan import TpPlan
 from meshtune.components.parallel.tensor_styles import NEEDS_PARTNER, Style, all_cuts, parent_of
 
-_FP32 = 4
+_FP32, _NF4 = 4, 0.5 + 4 / 64
 # On the CPU, freed memory is kept but not all of it can be used again. These shares of a micro-batch's activations, and
 # of the weights that a sharder gathers in each pass, are fitted to runs of benchmarks/plan_accuracy.py.
 _SLACK_OF_ACTIVATIONS, _SLACK_OF_GATHERED = 0.25, 2.0
@@ -48,10 +48,18 @@ class Memory(NamedTuple):
 
 
 class _Size(NamedTuple):
-    """Elements on one tensor-parallel rank."""
+    """Elements on one tensor- or expert-parallel rank."""
 
     total: float
     trained: float
+    packed: float
+    """Those in NF4."""
+
+    def frozen_bytes(self, compute: int) -> float:
+        return compute * (self.total - self.trained - self.packed) + _NF4 * self.packed
+
+    def working_bytes(self, compute: int) -> float:
+        return compute * self.trained + self.frozen_bytes(compute)
 
 
 @dataclass(frozen=True)
@@ -64,21 +72,28 @@ class Setting:
 
 
 class Footprint:
-    """Of one model under one tensor-parallel plan."""
+    """Of one model under one tensor-parallel plan and one size of expert parallelism."""
 
     def __init__(
-        self, model: LanguageModel, kept: dict[str, list[Kept]], plan: TpPlan, tp_size: int, setting: Setting
+        self, model: LanguageModel, kept: dict[str, list[Kept]], plan: TpPlan, dims: ParallelDims, setting: Setting
     ) -> None:
-        self._setting, self._path, self._tp_size = setting, model.path, tp_size
+        self._setting, self._path, self._tp_size = setting, model.path, dims.tp_size
         stock = model.model
+        self._spread = tuple(f"{name}." for name in fused_experts(stock)) if dims.ep_size > 1 else ()
         cut, block_of = (
             all_cuts(stock, plan),
             {weight: name for name, block in blocks(stock).items() for weight in block.parameters()},
         )
-        sizes = {
-            weight: _Size(count := weight.numel() / (tp_size if name in cut else 1), count * weight.requires_grad)
-            for name, weight in stock.named_parameters()
-        }
+        sizes, of_experts = {}, defaultdict(list)
+        for name, weight in stock.named_parameters():
+            is_spread = name.startswith(self._spread)
+            count = weight.numel() / (dims.ep_size if is_spread else dims.tp_size if name in cut else 1)
+            size = _Size(count, count * weight.requires_grad, count * (name in model.packings))
+            if is_spread:
+                of_experts[block_of[weight]].append(size)
+            else:
+                sizes[weight] = size
+        self._experts = [_sum(of_experts[name]) for name in kept]
         ends: tuple[Any, Any] = stock.get_input_embeddings(), output_head(stock)
         embedding, head = (unwrapped(module).get_parameter("weight") for module in ends)
         self._embedding, self._head, self._is_tied = sizes[embedding], sizes[head], embedding is head
@@ -98,7 +113,10 @@ class Footprint:
         own = {name.removeprefix(f"{block}."): style for name, style in plan.items() if name.startswith(f"{block}.")}
         regions = tuple(f"{parent_of(name)}." for name, style in own.items() if style in NEEDS_PARTNER)
         experts = tuple(f"{name}." for name, style in own.items() if style is Style.EXPERTS)
-        gathering = tuple(f"{name.partition('.')[0]}." for name in own)
+        # These get as many rows as they send away, if the load is even. The ranks of a TP group share the sending.
+        spread = tuple(name.removeprefix(f"{block}.") for name in self._spread if name.startswith(f"{block}."))
+        regions += spread
+        gathering = tuple(f"{name.partition('.')[0]}." for name in (*own, *spread))
         found: dict[str, float] = defaultdict(float)
         for maker, user, width, size, grows_with in tensors:
             is_cut = f"{maker}.".startswith(regions) or (f"{maker}.".startswith(experts) and width != self._hidden)
@@ -124,12 +142,18 @@ class Footprint:
         has_embedding, has_head = pp_rank == 0, pp_rank == config.pp_size - 1
         ends = [self._embedding] * has_embedding + [self._head] * has_head
         root = _sum([self._others, *(ends[:1] if self._is_tied else ends)])
-        total, trained = _sum([root, *(self._blocks[index] for index in own)])
-        block = max((self._blocks[index] for index in own), default=_Size(0, 0))
+        dense, experts = _sum([root, *(self._blocks[index] for index in own)]), _sum([self._experts[i] for i in own])
+        total, trained, _ = everything = _sum([dense, experts])
+        block = max((_sum([self._blocks[index], self._experts[index]]) for index in own), default=_sum([]))
 
-        masters = _FP32 * trained + compute * (total - trained)
-        weights, gradients = masters / shards, _FP32 * trained / dims.shards(2)
-        optimizer = self._setting.optimizer_bytes * trained / shards
+        def shard(size: Callable[[_Size], float], dense_shards: int) -> float:
+            return size(dense) / dense_shards + size(experts) / dims.expert_shard_size
+
+        def masters(size: _Size) -> float:
+            return _FP32 * size.trained + size.frozen_bytes(compute)
+
+        weights, gradients = shard(masters, shards), shard(lambda size: _FP32 * size.trained, dims.shards(2))
+        optimizer = shard(lambda size: self._setting.optimizer_bytes * size.trained, shards)
         is_replicated = shards == 1 and config.strategy != "megatron_fsdp"
         # Gradients grow while activations shrink, unless they stay allocated or an earlier micro-batch left them.
         gradients_stay = load.micro_batches > 1 or is_replicated
@@ -147,9 +171,11 @@ class Footprint:
             at_head = at_end = compute * trained * (compute != _FP32) + head_gradient * (not is_summed_in_place)
         else:
             # FSDP2 gathers all that is outside the blocks for the whole pass, and a block ahead of the running one.
-            gathered = compute * (root.total + 2 * block.total)
+            gathered = root.working_bytes(compute) + 2 * block.working_bytes(compute)
             at_head = gathered + head_gradient + (compute + _FP32) * block.trained
             at_end = compute * root.total + (compute + _FP32) * (root.trained + block.trained)
+        # The running block's weights as floats. The CPU makes them from indices, and in fp32.
+        at_head += block.packed * (compute if self._setting.device != "cpu" else _FP32 + 2)
 
         activations = (
             self._activations(config, load, own, _in_flight(config, load, pp_rank))
@@ -158,10 +184,10 @@ class Footprint:
         runtime = self._setting.runtime_bytes
         if self._setting.device == "cpu":
             runtime += _SLACK_OF_ACTIVATIONS * sum(self.kept_by_block(config, load, own))
-            runtime += 0 if is_replicated else masters * _SLACK_OF_GATHERED
+            runtime += 0 if is_replicated else masters(everything) * _SLACK_OF_GATHERED
         resting = runtime + weights + optimizer
         peak = resting + max(gradients * gradients_stay + activations + at_head, gradients + at_end)
-        saved = (_FP32 + self._setting.optimizer_bytes) * trained / dims.shard_size
+        saved = shard(lambda size: (_FP32 + self._setting.optimizer_bytes) * size.trained, dims.shard_size)
         return Memory(weights, gradients, optimizer, activations, max(at_head, at_end), 0, runtime, peak, saved)
 
     def kept_by_block(self, config: DistributedConfig, load: Load, own: list[int]) -> list[float]:
@@ -202,6 +228,12 @@ class Footprint:
         return rows * self._own_vocabulary * (_FP32 if compute == _FP32 else _FP32 + compute)
 
 
+def stored_bytes(model: LanguageModel, compute: int) -> float:
+    """Of a whole copy that is not trained."""
+    packed = sum(packing.shape.numel() for packing in model.packings.values())
+    return _Size(model.model.num_parameters(), 0, packed).frozen_bytes(compute)
+
+
 def _in_flight(config: DistributedConfig, load: Load, pp_rank: int) -> float:
     """How many micro-batches a rank has run forward, and not yet backward."""
     if config.pp_size == 1:
@@ -212,4 +244,4 @@ def _in_flight(config: DistributedConfig, load: Load, pp_rank: int) -> float:
 
 
 def _sum(sizes: list[_Size]) -> _Size:
-    return _Size(sum(size.total for size in sizes), sum(size.trained for size in sizes))
+    return _Size(*map(sum, zip((0, 0, 0), *sizes, strict=True)))

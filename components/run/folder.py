@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from meshtune.components.config.loader import from_yaml
 from meshtune.components.config.validation import path_problem, validate
 from meshtune.components.errors import RunError, UserError, root_cause
+from meshtune.components.model.file_names import TRAINING_FACTS
 from meshtune.components.run import atomic
 from meshtune.components.run.metrics import parse_metrics
 
@@ -163,7 +164,7 @@ class RunFolder:
 def model_facts(folder: Path) -> dict[str, Any]:
     """Which weights `final/` or `best/` holds. Empty if there is none, or if no run wrote it."""
     try:
-        return json.loads((folder / "training.json").read_text())
+        return json.loads((folder / TRAINING_FACTS).read_text())
     except (OSError, ValueError):
         return {}
 

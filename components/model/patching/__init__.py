@@ -7,8 +7,9 @@ RMSNorm, RoPE and SwiGLU each have a formula, which a GPU compiles, and a form i
 
 from torch import nn
 
-from meshtune.components.model.patching import lora, rms_norm, rope, swiglu
+from meshtune.components.model.patching import experts, lora, rms_norm, rope, swiglu
 from meshtune.components.model.patching.last_block import last_mlp, run_on_predicting_tokens
+from meshtune.components.model.structure import fused_experts
 
 
 def take_shortcuts(model: nn.Module, compiled: bool) -> None:
@@ -17,5 +18,7 @@ def take_shortcuts(model: nn.Module, compiled: bool) -> None:
         lora.fuse(module)
         for shortcut in (rms_norm, rope, swiglu):
             shortcut.fuse(module, compiled)
+    for layer in fused_experts(model).values():
+        experts.fuse(layer)
     if mlp is not None:
         run_on_predicting_tokens(mlp)

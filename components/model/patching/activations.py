@@ -97,7 +97,11 @@ class _BlockRun:
                 maker = name
             size, width = tensor.untyped_storage().nbytes(), tensor.shape[-1] if tensor.ndim else 1
             turned = (*tensor.shape[:-2], *tensor.shape[:-3:-1])
-            is_weight = size % _TOKENS and (tensor.shape in self._weight_shapes or turned in self._weight_shapes)
+            # The adapters of experts are kept as stacks of another shape than they are stored in.
+            is_stack = tensor.ndim == 3 and any(
+                len(one) == 3 and one[0] == len(tensor) > 1 for one in self._weight_shapes
+            )
+            is_weight = size % _TOKENS and (is_stack or {tensor.shape, turned} & self._weight_shapes)
             kept = partial(Kept, maker, self._running[-1][0], width)
             if size % _TOKENS**2 == 0:
                 self.kept.append(kept(size / _TOKENS**2, "pairs"))

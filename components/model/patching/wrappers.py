@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,6 +70,11 @@ def looking_up_only(embedding: nn.Module, rows: range) -> None:
         return forward((input_ids - rows.start) * is_own) * is_own.unsqueeze(-1)
 
     embedding.forward = wrapped
+
+
+def called_by(module: nn.Module, caller: Callable[..., Any]) -> None:
+    """`caller` gets the module's forward before its inputs. It is never compiled."""
+    module.forward = torch.compiler.disable(partial(caller, module.forward))
 
 
 def compile_forward(module: nn.Module) -> None:

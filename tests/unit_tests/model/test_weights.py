@@ -127,7 +127,7 @@ def test_a_pickled_or_nested_quantized_model_is_refused(tmp_path):
     model.config.save_pretrained(tmp_path / "pickled")
     tensors = model.state_dict() | {f"{Q}.weight": torch.ones(64, 64, dtype=torch.int8)}
     torch.save(tensors, tmp_path / "pickled/pytorch_model.bin")
-    text_config = {"quantization_config": {"quant_method": "fp8"}}
+    text_config = {"quantization_config": {"quant_method": "gptq"}}
     AutoConfig.for_model("gemma3", text_config=text_config).save_pretrained(tmp_path / "nested")
     for folder in ("pickled", "nested"):
         with pytest.raises(UserError, match="is quantized"):

@@ -14,7 +14,7 @@ from meshtune.components.planning.footprint import Load
 from meshtune.recipes.estimator import Estimator
 from tests.harness import Job
 from tests.ranks import run_on_ranks
-from tests.tiny_models import random_rows
+from tests.tiny_models import random_rows, save_tiny_model
 
 LARGE = (
     "model={config: {model_type: llama, vocab_size: 128256, hidden_size: 2048, intermediate_size: 2048, "
@@ -44,7 +44,11 @@ def held(job, cases):
 
 def test_weights_gradients_and_optimizer_state_are_what_a_rank_holds(job):
     cases = ["", "distributed.strategy=ddp", "distributed.tp_size=2", "distributed.cp_size=2 peft.dim=4 precision=bf16"]
-    cases.append("distributed.pp_size=2")
+    cases += ["distributed.pp_size=2", "peft.dim=4 quantization.load_in_4bit=true"]
+    experts = (
+        f"model.pretrained_model_name_or_path={save_tiny_model('mixtral', job.folder / 'moe')} distributed.ep_size=2"
+    )
+    cases += [f"{experts} distributed.strategy=ddp", f"{experts} {cases[-1]}"]
     for case, found in zip(cases, map(max, *run_on_ranks(2, held, job, cases)), strict=True):
         # An odd vocabulary does not halve evenly.
         assert estimate(job, case, 2).memory[:3] == pytest.approx(found, rel=0.01), case
@@ -56,6 +60,7 @@ def test_weights_gradients_and_optimizer_state_are_what_a_rank_holds(job):
         ("gpt2", "", 200),
         ("qwen3", "peft.dim=4", 200),
         ("mixtral", "", 600),
+        ("mixtral", "peft.dim=4", 600),
         ("gpt2", "model.overrides.attn_pdrop=0.1", 600),
     ],
 )
