@@ -8,6 +8,7 @@ from meshtune.components.engine import probe
 from meshtune.components.loss import cross_entropy, divergence
 from meshtune.components.model.attention import block_sparse
 from meshtune.components.model.patching import rms_norm, rope, swiglu
+from meshtune.components.model.quantization import packing
 
 KERNELS = {
     "attention": block_sparse.flex,
@@ -18,8 +19,8 @@ KERNELS = {
     "logits_gradient": cross_entropy._gradient,
 }
 OF_DISTILLATION = {"normalisers": divergence._log_sums, "halves": divergence._halves, "slopes": divergence._gradient}
-EVERY_KERNEL = KERNELS | OF_DISTILLATION
-DISTILLING = EVERY_KERNEL.keys() - {"log_sums", "logits_gradient"}
+EVERY_KERNEL = KERNELS | OF_DISTILLATION | {"nf4": packing._dequantized}
+DISTILLING = (KERNELS | OF_DISTILLATION).keys() - {"log_sums", "logits_gradient"}
 
 
 def compile_on_the_cpu(monkeypatch):

@@ -24,7 +24,7 @@ from benchmarks.gpu import kit
 from benchmarks.gpu.report import markdown
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = ("torch", "triton", "transformers", "peft", "megatron-fsdp", "transformer-engine")
+PACKAGES = ("torch", "triton", "transformers", "peft", "torchao", "megatron-fsdp", "transformer-engine")
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "pytest_timeout", "-p", "xdist.plugin", "--durations=5"]
 # In a process of its own, so that this one holds no memory on the card.
 DESCRIBE_CARDS = """

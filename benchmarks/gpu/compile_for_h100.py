@@ -33,6 +33,7 @@ from meshtune.components.loss.lazy_logits import LogitTransform
 from meshtune.components.model.attention import block_sparse
 from meshtune.components.model.forward_context import ForwardContext
 from meshtune.components.model.patching import rms_norm, rope, swiglu
+from meshtune.components.model.quantization import packing
 
 H100 = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",
@@ -72,6 +73,8 @@ def cases(settings: dict[str, Any]) -> Iterator[Case]:
     yield "RoPE", rope._rotated, 4, [rows(heads, size), rows(key_heads, size), *angles]
     inner = [rows(settings["intermediate_size"]) for _ in range(2)]
     yield "activation", swiglu._gated, 2, [*inner, "gelu" if kind == "gemma2" else "silu"]
+    packed = [rows(1, dtype=torch.float32, grad=False), rows(32, dtype=torch.uint8, grad=False)]
+    yield "NF4", packing._dequantized, 2, [*packed, torch.empty(16), torch.bfloat16]
     logits = [rows(settings["vocab_size"], grad=False), rows(1, dtype=torch.int64, grad=False)]
     transform = [1.0, settings.get("final_logit_softcapping")]
     yield "loss", cross_entropy._log_sums, 2, [*logits, *transform]

@@ -14,13 +14,16 @@ from pathlib import Path
 CONSTRAINTS = Path(__file__).parents[2] / "constraints.txt"
 MOST_BYTES = 40 * 10**6
 PURE = ("hydra-core", "omegaconf", "pydantic", "annotated-types", "typing-inspection", "typing-extensions")
-PURE += ("rich", "markdown-it-py", "mdurl", "pygments", "megatron-fsdp", "einops")
+PURE += ("rich", "markdown-it-py", "mdurl", "pygments", "megatron-fsdp", "einops", "torchao")
 PURE += ("httpx2", "httpcore2", "truststore", "anyio", "h11", "idna")
 PURE += ("pytest", "pytest-timeout", "pytest-xdist", "execnet", "iniconfig", "pluggy")
 WITHOUT_A_WHEEL = "antlr4-python3-runtime"
 USUAL_PYTHON = "3.12"  # That of most GPU images. Since they have pyarrow, any kit then works on them.
-# Whole, pyarrow alone would be too large. The token cache needs none of these parts.
-UNUSED_ARROW = re.compile(r"pyarrow/(include/|src/|tests/|.*(flight|s3|gcs|azure).*\.so|.*python\.so([.\d]+\.0)?$)")
+# Whole, pyarrow alone would be too large. The check needs none of these parts.
+UNUSED = re.compile(
+    r"pyarrow/(include/|src/|tests/|.*(flight|s3|gcs|azure).*\.so|.*python\.so([.\d]+\.0)?$)"
+    r"|pygments/lexers/(?!__init__|_mapping|python|diff|special)|torchao/.*\.so$|(torchao/(csrc|_models)|test)/"
+)
 
 
 def pack(folder: Path, python: str, machine: str) -> None:
@@ -40,13 +43,13 @@ def pack(folder: Path, python: str, machine: str) -> None:
         for earlier in folder.glob("*.whl"):
             earlier.unlink()
         for wheel in Path(scratch).iterdir():
-            (_without_unused_parts if wheel.name.startswith("pyarrow") else shutil.copy)(wheel, folder / wheel.name)
+            _without_unused_parts(wheel, folder / wheel.name)
 
 
 def _without_unused_parts(wheel: Path, copy: Path) -> None:
     with zipfile.ZipFile(wheel) as whole, zipfile.ZipFile(copy, "w") as part:
         for entry in whole.infolist():
-            if not UNUSED_ARROW.match(entry.filename):
+            if not UNUSED.match(entry.filename):
                 part.writestr(entry, whole.read(entry))
 
 

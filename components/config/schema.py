@@ -253,7 +253,7 @@ class PeftConfig(Section):
     target_modules: str | tuple[str, ...] | None = "all-linear"
     """The ends of module names, or one regular expression for whole names. `null`: peft's list for the family."""
     target_parameters: tuple[str, ...] = ()
-    """The ends of the names of weights that are no layer of their own, such as `experts.down_proj` or `router.weight`."""
+    """The ends of the names of weights that are no layer, such as `experts.down_proj` or `router.weight`."""
     moe_rank_scaling: bool = False
     """Divide the rank of the experts' adapters by the number of experts that a token is sent to."""
     exclude_modules: tuple[str, ...] = ()

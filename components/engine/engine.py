@@ -74,7 +74,7 @@ class Engine:
         self.balanced_biases = self._biases.names if self._biases else []
         self._flops = FlopCounter(model)
         tp_plan, pipeline = check_layout(model, distributed, mesh, probe)
-        self.rounding = source.rounding and Rounding(model.model, source.rounding, mesh.device)
+        self.rounding = Rounding(model.model, source.rounding, mesh.device) if source.rounding else None
         if self.rounding:
             cuts = feature_cuts(model.model, self.rounding.layers, tp_plan, mesh.tp) if tp_plan else {}
             self.rounding.apply(model.model, cuts)

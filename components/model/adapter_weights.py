@@ -57,7 +57,7 @@ def continued(asked: PeftConfig, source: ModelSource, adapter: Adapter) -> lora.
 
 def without_merging(source: ModelSource) -> lora.StoredLora | None:
     """The `peft` section under which a frozen model keeps its adapter apart."""
-    return source.adapter and _structure(source.adapter, source)
+    return _structure(source.adapter, source) if source.adapter else None
 
 
 def with_stored_adapter(

@@ -176,7 +176,7 @@ class ModelSource:
     @property
     def stored_nf4(self) -> QuantizationConfig | None:
         """How the base model can be held in 4 bits at no loss: its files are, or its adapter was trained on it so."""
-        return (self.adapter and self.adapter.nf4) or (self.stored_as and self.stored_as.nf4)
+        return (self.adapter.nf4 if self.adapter else None) or (self.stored_as.nf4 if self.stored_as else None)
 
     @property
     def _own_classifier(self) -> bool:

@@ -72,7 +72,7 @@ def initial_weights(
 def base_packings(source: ModelSource, peft: PeftConfig | None) -> dict[str, Packing]:
     """The base model's weights that the run, or the one that trained its adapter, has rounded to NF4."""
     model = build_empty(source.without_adapter())
-    return packings(model, source.nf4, peft) | packings(model, source.adapter and source.adapter.nf4, None)
+    return packings(model, source.nf4, peft) | packings(model, source.adapter.nf4 if source.adapter else None, None)
 
 
 def base_as_trained(source: ModelSource, peft: PeftConfig | None) -> NamedTensors:

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Placement, Shard
 
 from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.patching.unpacking import Unpack, unpack_while_running
@@ -33,6 +33,6 @@ def hold_packed(model: LanguageModel, dtype: torch.dtype, recomputed: bool) -> d
     return found
 
 
-def _as_it_was_cut(unpack: Unpack, placement: Shard, packed: Tensor) -> Tensor:
+def _as_it_was_cut(unpack: Unpack, placement: Placement, packed: Tensor) -> Tensor:
     assert isinstance(packed, DTensor)
     return DTensor.from_local(unpack(packed.to_local()), packed.device_mesh, [placement])

@@ -16,7 +16,7 @@ from meshtune.components.parallel.tensor_styles import NEEDS_PARTNER, Style, all
 
 _FP32, _NF4 = 4, 0.5 + 4 / 64
 # On the CPU, freed memory is kept but not all of it can be used again. These shares of a micro-batch's activations, and
-# of the weights that a sharder gathers in each pass, are fitted to runs of benchmarks/plan_accuracy.py.
+# of the weights that each pass gathers or unpacks, are fitted to runs of benchmarks/plan_accuracy.py.
 _SLACK_OF_ACTIVATIONS, _SLACK_OF_GATHERED = 0.25, 2.0
 
 
@@ -184,7 +184,7 @@ class Footprint:
         runtime = self._setting.runtime_bytes
         if self._setting.device == "cpu":
             runtime += _SLACK_OF_ACTIVATIONS * sum(self.kept_by_block(config, load, own))
-            runtime += 0 if is_replicated else masters(everything) * _SLACK_OF_GATHERED
+            runtime += _SLACK_OF_GATHERED * (compute * block.packed if is_replicated else masters(everything))
         resting = runtime + weights + optimizer
         peak = resting + max(gradients * gradients_stay + activations + at_head, gradients + at_end)
         saved = shard(lambda size: (_FP32 + self._setting.optimizer_bytes) * size.trained, dims.shard_size)

@@ -58,9 +58,7 @@ def long_job(folder, model):
 
 
 def stock_model(job, dtype, adapters):
-    # transformers' grouped experts sum a bias's gradient in bf16, and that rounding is part of the yardstick.
-    experts = {"experts_implementation": "eager"} if dtype == torch.float32 else {}
-    options = {"dtype": dtype, "attn_implementation": "eager", **experts}
+    options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
     model = AutoModelForCausalLM.from_pretrained(job.model, **options).train()
     if adapters:
         config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
@@ -206,6 +204,20 @@ def test_muon_with_groups_and_frozen_weights(tmp_path):
     keys = "optimizer._target_=torch.optim.Muon model.freeze=[embed_tokens,input_layernorm]"
     groups = "param_groups=[{match: experts, lr: 2e-3}]"
     assert verify(load_config(job.yaml, [*BF16.split(), *keys.split(), groups]), steps=2)
+
+
+@pytest.mark.parametrize("model", ["llama", "mixtral"] if ON_GPU else ["mixtral"])
+def test_qlora_with_adapters_on_the_experts(tmp_path, calls, model):
+    keys = f"{BF16} peft.dim=4 quantization.load_in_4bit=true"
+    assert verify(load_config(long_job(tmp_path, model).yaml, keys.split()), steps=2)
+    assert_only_these_kernels_ran(calls, {*KERNELS, "nf4"} - UNUSED.get(model, set()))
+
+
+@pytest.mark.parametrize("keys", ["fp8.enabled=true", "qat.enabled=true qat.groupsize=32"], ids=["fp8", "qat"])
+def test_layers_that_round(job, keys):
+    if ON_GPU and torch.cuda.get_device_capability() < (8, 9):
+        keys += " fp8.emulate=true"
+    assert verify(load_config(job.yaml, ["precision=bf16", *keys.split()]), steps=1)
 
 
 @needs_gpu

@@ -39,7 +39,7 @@ def quantize(weight: Tensor, double: bool, device: torch.device | None = None) -
     if is_rounded(weight):
         exact = [_exactly(_blocks(part, device)) for part in parts]
         if all(exact):
-            return Quantized(*map(torch.cat, zip(*exact, strict=True)))  # type: ignore[arg-type]
+            return Quantized(*map(torch.cat, zip(*exact, strict=True)))
     codes, scales = map(torch.cat, zip(*(_nearest(_blocks(part, device)) for part in parts), strict=True))
     return Quantized(codes, _in_8_bits(scales.cpu()).to(scales.device) if double else scales)
 
