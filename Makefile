@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo demo-rl test lint format install gpu-check gpu-kit gpu-compile
+.PHONY: demo demo-rl test test-all lint format install gpu-check gpu-kit gpu-compile
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo/demo.py
@@ -12,8 +12,13 @@ demo-rl: $(INSTALLED)
 	$(BIN)/python examples/demo/demo_rl.py
 
 # The tests start many processes, each of which would compile the source again if the environment forbade bytecode.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+
 test: lint
-	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+	$(PYTEST) -m 'not exhaustive'
+
+test-all: lint
+	$(PYTEST)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
