@@ -1,12 +1,24 @@
 """One tokenised training example."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 IGNORE_INDEX = -100
+
+
+@dataclass(frozen=True)
+class Image:
+    """Where an image's pixels are. Two images are equal if their files' bytes are."""
+
+    digest: str
+    path: str = field(compare=False)
+    size: tuple[int, int] = field(compare=False)
+    """Width and height, once it is upright."""
+    stop: int = field(compare=False)
+    """The position after the last token that stands for it in its sample."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +34,8 @@ class Sample:
     """How good it is: KTO's label as 1 or 0, a pair's margin, or a rollout's advantage."""
     row: str = ""
     """What rewards and metrics need of its row, as the JSON of a `KeptRow`."""
+    images: tuple[Image, ...] = ()
+    """In order. `input_ids` has all of their tokens, as the model's processor writes them."""
 
     def __len__(self) -> int:
         return len(self.input_ids)
