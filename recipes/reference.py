@@ -8,12 +8,14 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
+
+from meshtune.recipes.reference_dropout import PlainDropout
 
 
 class Expected(NamedTuple):
@@ -59,6 +61,7 @@ class PlainModel:
         self._device = device
         self.temperature = 1.0
         """The labels' log-probabilities are those of the logits divided by it."""
+        self.dropout: PlainDropout | None = None
         self._paths: dict[str, str] = {}
 
     @torch.no_grad()
@@ -168,10 +171,10 @@ class PlainModel:
             label_count = sum(int((labels[1:] != -100).sum()) for _, labels in samples)
             factors = torch.full([len(samples)], -1 / label_count, dtype=torch.float64).unbind()
 
-        balance, slopes = self._balance(self._forward(weights, sample)[1] for sample in samples)
+        balance, slopes = self._balance(self._forward(weights, one, index)[1] for index, one in enumerate(samples))
         total = size = 0.0
         for index, sample in enumerate(samples):
-            log_probs, output = self._forward(weights, sample)
+            log_probs, output = self._forward(weights, sample, index)
             terms = -teacher.terms(sample, log_probs, output.logits, dtype) if teacher else log_probs
             terms = factors[index].to(self._device) * terms
             loss, size = terms.sum(), size + terms.abs().sum().item()
@@ -187,10 +190,14 @@ class PlainModel:
         # Buffers stay in fp32, as they do when transformers loads a model in bf16.
         return {name: weight.detach().to(dtype) for name, weight in self.model.named_parameters()}
 
-    def _forward(self, weights: dict[str, Tensor], sample: tuple[Any, Any]) -> tuple[Tensor, Any]:
+    def _forward(
+        self, weights: dict[str, Tensor], sample: tuple[Any, Any], index: int | None = None
+    ) -> tuple[Tensor, Any]:
+        """Dropout is on for a sample that has an `index` in the step's batch."""
         input_ids, labels = (torch.tensor(array, device=self._device) for array in sample)
         inputs = {"input_ids": input_ids[None], "use_cache": False}
-        output = torch.func.functional_call(self.model, weights, kwargs=inputs)
+        with self.dropout.of_sample(index, len(input_ids)) if self.dropout else nullcontext():
+            output = torch.func.functional_call(self.model, weights, kwargs=inputs)
         if self._is_classifier:
             return output.logits[0].double(), output
         # On the CPU, the fp32 softmax of a real vocabulary is off by 1e-5, which grows to 1e-3 in some gradients.
@@ -226,7 +233,9 @@ class PlainModel:
                         hooks.enter_context(
                             module.register_forward_pre_hook(lambda _, given, note=note: note(given[1]))
                         )
-            self.log_probs(samples)
+            weights = self._weights(torch.float32)
+            for index, sample in enumerate(samples):
+                self._forward(weights, sample, index)
         loads = {name: torch.cat(chosen[name]).flatten().bincount(minlength=biases[name].numel()) for name in biases}
         return {
             name: biases[name] + rate * (load.double().mean() - load).sign().float() for name, load in loads.items()

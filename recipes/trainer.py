@@ -113,11 +113,7 @@ class Trainer:
             self.sampling.start(self.engine)
 
         if start is None and (dropout := dropouts(config, source)):
-            logger.warning(
-                "Dropout is on (%s): its masks, and so the results, differ between layouts and micro-batch sizes, "
-                "and shared prefixes are computed for each sample. model.overrides can set the model's to 0.",
-                ", ".join(dropout),
-            )
+            logger.info("Dropout is on (%s), so shared prefixes are computed for each sample.", ", ".join(dropout))
 
     @property
     def trained_parameters(self) -> int:

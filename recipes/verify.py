@@ -1,6 +1,7 @@
 """`meshtune verify`: a few steps of the user's own run, each beside the plain reference. It writes no files."""
 
 import copy
+import gc
 import logging
 import math
 import os
@@ -25,11 +26,13 @@ from meshtune.components.errors import UserError
 from meshtune.components.methods import Method
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.lora import is_adapter_weight
-from meshtune.components.model.settings import dropout_settings, setting, with_depth, without_dropout
+from meshtune.components.model.settings import setting, with_depth, without_dropout
 from meshtune.components.model.source import ModelSource
+from meshtune.components.model.structure import blocks
 from meshtune.components.parallel.mesh import local_device
 from meshtune.recipes.plain_models import QUANTIZATION_TOLERANCE, plain_model
 from meshtune.recipes.reference import Expected, PlainModel, PlainTeacher
+from meshtune.recipes.reference_dropout import PlainDropout
 from meshtune.recipes.reference_optimizer import PlainOptimizers
 from meshtune.recipes.reference_rounding import nudged, switch_qat
 from meshtune.recipes.trainer import Trainer
@@ -67,13 +70,29 @@ class Finding:
 @own_backends()
 def verify(config: Config, steps: int = 3, layers: int | None = None, tolerance: float | None = None) -> bool:
     """Whether the run trains as one device does. All ranks call it, and rank 0 holds the reference and reports."""
-    if config.peft and config.peft.dropout:
-        logger.info("Dropout is off for this check (peft.dropout): its masks depend on the layout.")
-        config = config.model_copy(update={"peft": config.peft.model_copy(update={"dropout": 0})})
     if config.generation.vllm:
         logger.info("The ranks sample for themselves in this check, so that vLLM's weights stay as they are.")
         config = config.model_copy(update={"generation": config.generation.model_copy(update={"vllm": None})})
-    trainer = Trainer(config, _comparable(ModelSource.open(config.model), layers))
+    source = _comparable(ModelSource.open(config.model), layers)
+    if (verdict := _verdict(config, source, steps, layers, tolerance)) is None:
+        logger.warning("No reference can repeat what is not keyed, so the check starts again with all dropout off.")
+        config = config.model_copy(update={"peft": _without_dropout(config.peft)})
+        verdict = _verdict(config, replace(source, config=without_dropout(source.config)), steps, layers, tolerance)
+    return bool(verdict)
+
+
+def _without_dropout(peft: PeftConfig | None) -> PeftConfig | None:
+    return peft and peft.model_copy(update={"dropout": 0})
+
+
+def _verdict(
+    config: Config, source: ModelSource, steps: int, layers: int | None, tolerance: float | None
+) -> bool | None:
+    """None if the model draws something that is not keyed."""
+    gc.collect()  # The hooks of an earlier try's model make cycles.
+    trainer = Trainer(config, source)
+    if draws := trainer.engine.own_draws:
+        raise UserError(f"No reference can repeat the model's draws ({', '.join(draws)}), so it cannot be verified.")
     if trainer.reference_source:
         # A student is often its teacher's first layers. Cut to one depth, the two would be the same model.
         depth = layers and layers + (not trainer.method.uses_scores)
@@ -96,6 +115,8 @@ def verify(config: Config, steps: int = 3, layers: int | None = None, tolerance:
     del initial
     for step in range(1, len(batches) + 1):
         result = trainer.compute_gradients(step)
+        if (dropout := trainer.engine.model.dropout) and any(trainer.mesh.max(len(dropout.unkeyed))):
+            return None
         if result.num_label_tokens:
             gradients = gathered(sharder.trained_names, gradients=True)
             trainer.apply_gradients(step, result)
@@ -113,7 +134,12 @@ class _Judge:
         self._trainer, self._tolerance = trainer, tolerance
         transformers.logging.set_verbosity_error()  # It would list the layers that a cut model leaves out.
         self._failures: list[Finding] = []
-        self._plain = self._plain_model(trainer.source, trainer.config.peft)
+        source, peft, model = trainer.source, trainer.config.peft, trainer.engine.model
+        source = source if model.dropout else replace(source, config=without_dropout(source.config))
+        self._plain = self._plain_model(source, _without_dropout(peft))
+        if model.dropout:
+            names = list(blocks(model.model))
+            self._plain.dropout = PlainDropout(self._plain.model, names, peft.dropout if peft else 0)
         frozen = {name for pattern in trainer.config.model.freeze or () for name in self._plain.matching(pattern)}
         self._names = [name for name in self._plain.trainable_names() if name not in frozen]
         # A weight that the run has wrongly untied is not among these. Its partner shows the fault.
@@ -154,6 +180,8 @@ class _Judge:
         self, step: int, result: StepResult, gradients: dict[str, Tensor], weights: dict[str, Tensor]
     ) -> None:
         plain, trainer, names = self._plain, self._trainer, self._names
+        if plain.dropout:
+            plain.dropout.seed = trainer.config.seed, step
         switch_qat(plain.model, step > trainer.config.qat.fake_quant_after_n_steps)
         loss, terms, balance, expected = self._expected(step, torch.float32)
         norm = plain.norm(expected.values())
@@ -310,9 +338,7 @@ def _worst(errors: dict[str, float], tolerance: float, at_least: int) -> list[st
 
 
 def _comparable(source: ModelSource, layers: int | None) -> ModelSource:
-    if dropout := dropout_settings(source.config):
-        logger.info("Dropout is off for this check (%s): its masks depend on the layout.", ", ".join(dropout))
-    config = without_dropout(source.config)
+    config = source.config
     if not (full_depth := setting(config.get_text_config(), "num_hidden_layers")):
         if layers:
             raise UserError("--layers: this model is not one run of layers, so it cannot be cut. Leave the option out.")

@@ -27,11 +27,13 @@ from meshtune.components.errors import UserError
 from meshtune.components.launch.allocator import keep_freed_memory
 from meshtune.components.model.adapter_weights import without_merging
 from meshtune.components.model.bias_balancing import BiasBalancing
+from meshtune.components.model.dropout import KeyedDropout
 from meshtune.components.model.flops import FlopCounter
 from meshtune.components.model.language_model import cross_entropy
 from meshtune.components.model.lora import adapts_weights, with_adapter_weights
 from meshtune.components.model.patching.rounding import Rounding
 from meshtune.components.model.quantization.layers import noting_new_rounding
+from meshtune.components.model.settings import dropout_settings
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import blocks
 from meshtune.components.model.weights import initial_weights
@@ -78,6 +80,16 @@ class Engine:
         if self.rounding:
             cuts = feature_cuts(model.model, self.rounding.layers, tp_plan, mesh.tp) if tp_plan else {}
             self.rounding.apply(model.model, cuts)
+        if updates and (dropout_settings(source.config) or (peft and peft.dropout)):
+            model.dropout = KeyedDropout(model.model, mesh.device)
+        self.own_draws = probe.draws
+        """The random functions that the model calls in training whatever its settings are."""
+        if updates and self.own_draws:
+            logger.warning(
+                "The model draws random numbers that none of its settings turns off (%s). The results may differ "
+                "between layouts and micro-batch sizes.",
+                ", ".join(self.own_draws),
+            )
         self.sharder, self.step = parallelize(model, distributed, mesh, dtype, tp_plan, pipeline, compile_blocks)
         self.splitter = replace(splitter, flat=path.flat)
         self.replica = Replica(source, path, peft, self.sharder, self.rounding)
@@ -144,6 +156,8 @@ class Engine:
         # and only a power of two leaves that as it is.
         ranks = self.mesh.gradient_group_size
         factor = ranks & -ranks if self.rounding and self.rounding.is_fp8 else ranks
+        if self.model.dropout:
+            self.model.dropout.seed = seed
         with self._seeded(seed):
             routing = self._count_routing(own, tokens, factor)
             loss_sum = self.step.forward_backward(own, factor / batch.denominator, weighted or taught or cross_entropy)
@@ -185,7 +199,9 @@ class Engine:
         if self.model.balance is None:
             return {}
         unlabelled = [replace(batch, requests=batch.requests[:0]) for batch in micro_batches]  # Spares the head.
-        return self.model.balance.count(lambda: self.step.evaluate(unlabelled), self.mesh.total, tokens, scale)
+        # With the masks of the pass that trains, so that it counts the choices that are made there.
+        passes = partial(self.step.evaluate, unlabelled, training=self.model.dropout is not None)
+        return self.model.balance.count(passes, self.mesh.total, tokens, scale)
 
     @contextmanager
     def _seeded(self, seed: Sequence[int]) -> Iterator[None]:

@@ -21,6 +21,7 @@ from meshtune.components.engine.narrowing import Level, narrowed
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.balance import coefficient, trial_loss
 from meshtune.components.model.build import allocate
+from meshtune.components.model.dropout import draws_of
 from meshtune.components.model.language_model import ForwardPath, LanguageModel, build_model
 from meshtune.components.model.lora import add_adapters
 from meshtune.components.model.quantization.layers import as_training_sees, packings
@@ -112,6 +113,7 @@ class Miniature:
         self._loss = loss.item()
         self.gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
         self.unused = {name for name, weight in model.named_parameters() if weight.grad is None}
+        self.draws = draws_of(lambda: model(input_ids=input_ids[None], use_cache=False).logits)
 
 
 @contextmanager

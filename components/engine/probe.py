@@ -46,6 +46,11 @@ class Probe:
             if coefficient(source.config):
                 raise UserError(f"model: the balance loss cannot be checked, because {error}. {WAY_OUT}") from None
 
+    @property
+    def draws(self) -> list[str]:
+        """The random functions that change the model's result even with all its dropout settings at 0."""
+        return self._miniature.draws if self._miniature else []
+
     def checked_model(self, path: ForwardPath) -> LanguageModel:
         """Text never reaches parts such as a vision tower. They are frozen, because they would only decay."""
         model = build_model(self._source, path, self._peft, self._device)
@@ -92,7 +97,8 @@ class Probe:
             )
             return flat
         fused = replace(plain, attention="sdpa")
-        path = plain if self.mismatch(fused) else fused
+        # SDPA draws its own masks, which cannot be keyed.
+        path = plain if attention_dropout(self._source.config) or self.mismatch(fused) else fused
         logger.warning(
             "Plain path for attention, which shares no prefix and is several times slower on short samples%s: samples "
             "run one at a time, because %s.",

@@ -54,6 +54,10 @@ class ForwardContext:
         """How many samples each of this rank's tokens stands for."""
         self.cache: Callable[..., Tensor | None] | None = None
         """While sampling: it is shown each attention's inputs, and gives the output once it holds the prompts."""
+        self.token_keys: Tensor | None = None
+        """Under dropout: what the masks of each of this rank's tokens are drawn from."""
+        self.attention_dropout: Callable[[float], Callable[[Tensor, int, int], Tensor]] | None = None
+        """Under dropout: from the running attention's rate to its `Options.drop`."""
         self._memo: dict[Hashable, Any] = {}
 
     def gather(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

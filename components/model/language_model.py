@@ -17,6 +17,7 @@ from meshtune.components.loss.lazy_logits import LazyLogits
 from meshtune.components.model.attention import FLAT_ATTENTION
 from meshtune.components.model.balance import BalanceLoss
 from meshtune.components.model.build import build_empty
+from meshtune.components.model.dropout import KeyedDropout
 from meshtune.components.model.forward_context import ForwardContext, on_device, using_context
 from meshtune.components.model.lora import add_adapters
 from meshtune.components.model.patching import take_shortcuts
@@ -65,6 +66,8 @@ class LanguageModel(nn.Module):
             DeferredHead(output_head(model), path.compiled) if path.fused_head and not scalar_head(model) else None
         )
         self.balance = BalanceLoss.of(model, device)
+        self.dropout: KeyedDropout | None = None
+        """That of a model that trains."""
         if path.shortcuts:
             take_shortcuts(model, path.compiled)
 
@@ -79,6 +82,8 @@ class LanguageModel(nn.Module):
         """A pipeline stage other than the last returns its hidden states instead."""
         context = context or ForwardContext(batch.segments)
         context.block_sparse, context.occurrences = self.path.compiled, batch.occurrences
+        if self.dropout and self.training:
+            self.dropout.start(batch, context)
         # Token 0 is always among them, so that no tensor is empty.
         if len(predicting := np.union1d(batch.labels[:, 0], 0)) < 0.9 * len(batch):
             context.predicting = on_device(predicting, self.device)

@@ -23,7 +23,7 @@ from meshtune.components.parallel.pipeline_split import Pipeline, keep_own_weigh
 from meshtune.components.parallel.replicated import ReplicatedSharder
 from meshtune.components.parallel.sharder import Inventory, Sharder
 from meshtune.components.parallel.step import Step
-from meshtune.components.parallel.tensor import apply_tensor_parallel
+from meshtune.components.parallel.tensor import apply_tensor_parallel, cut_sides
 from meshtune.components.parallel.tensor_plan import TpPlan
 from meshtune.components.parallel.tensor_styles import is_experts
 
@@ -44,6 +44,9 @@ def parallelize(
     fit_expert_kernel(stock)
     for block in blocks(stock).values() if compile_blocks else ():
         wrappers.compile_forward(block)
+    if model.dropout:
+        tp_rank = mesh.tp.get_local_rank() if mesh.tp_size > 1 else 0
+        model.dropout.apply(cut_sides(tp_plan), tp_rank, local_share.multiple)
     inventory = Inventory(shapes, hold_packed(model, dtype, config.activation_checkpointing))
     for block in blocks(stock).values() if config.activation_checkpointing else ():
         wrappers.checkpoint_forward(block)

@@ -30,8 +30,10 @@ class Step:
         return self._total(losses)
 
     @torch.no_grad()
-    def evaluate(self, micro_batches: Sequence[MicroBatch], objective: Objective = cross_entropy) -> Tensor:
-        self._sharder.module.eval()
+    def evaluate(
+        self, micro_batches: Sequence[MicroBatch], objective: Objective = cross_entropy, training: bool = False
+    ) -> Tensor:
+        self._sharder.module.train(training)
         self._sharder.before_passes(None)
         losses = self._run(micro_batches, None, objective)
         self._sharder.after_evaluation()

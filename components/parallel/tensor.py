@@ -65,6 +65,13 @@ def feature_cuts(model: nn.Module, layers: list[str], plan: dict[str, Style], me
     return found
 
 
+def cut_sides(plan: dict[str, Style]) -> dict[str, str]:
+    """For dropout, which has to know where a rank has only its share of the features."""
+    sides = dict.fromkeys((Style.COLWISE, Style.PACKED_COLWISE), "output")
+    sides |= {Style.ROWWISE: "input", Style.ROWWISE_SPLIT_INPUT: "adapter"}
+    return {name: sides[style] for name, style in plan.items() if style in sides}
+
+
 def _cut_parameters(model: nn.Module, plan: dict[str, Style], mesh: DeviceMesh) -> dict[str, Change]:
     """Returns how the forward pass is to see each parameter that is special."""
     ties = tied_names(model)

@@ -30,6 +30,8 @@ class MicroBatch:
     """One row (token index, target, number) per label, already shifted. The number is its place in the global batch."""
     occurrences: NDArray[np.int64]
     """How many samples each token stands for: several in a shared prefix, and none in padding."""
+    owners: NDArray[np.int64] | None = None
+    """The index in the global batch of each token's sample. None where prefixes may be shared."""
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -68,7 +70,8 @@ class MicroBatch:
         index[tokens] = np.arange(len(tokens))
         requests = np.column_stack([index[self.requests[:, 0]], self.requests[:, 1:]])
         arrays = {name: getattr(self, name)[tokens] for name in ("input_ids", "positions", "occurrences")}
-        return replace(self, requests=requests[requests[:, 0] >= 0], **arrays)
+        owners = None if self.owners is None else self.owners[tokens]
+        return replace(self, requests=requests[requests[:, 0] >= 0], owners=owners, **arrays)
 
     def padded(self, count: int) -> Self:
         """With `count` more tokens at the end, which nothing attends to and nothing is predicted from."""
@@ -80,6 +83,7 @@ class MicroBatch:
             input_ids=np.concatenate([self.input_ids, zeros]),
             positions=np.concatenate([self.positions, zeros]),
             occurrences=np.concatenate([self.occurrences, zeros]),
+            owners=None if self.owners is None else np.concatenate([self.owners, zeros]),
             segments=(*self.segments, Segment(count)),
         )
 

@@ -60,10 +60,16 @@ class BatchSplitter:
         needed = [index for index, count in enumerate(counts) if count or self.whole_samples]
         if self.flat:
             tokens = {index: needed_tokens(samples[index], self.whole_samples) for index in needed}
-            members = [[numbered[index] for index in indices] for indices in self._distribute(tokens, group_size)]
-            batches = [flatten(own, self.share_prefixes, self.whole_samples) for own in members]
+            members = self._distribute(tokens, group_size)
+            batches = [flatten([numbered[i] for i in own], self.share_prefixes, self.whole_samples) for own in members]
         else:
+            members = [[index] for index in needed]
             batches = [MicroBatch.of_sample(*numbered[index]) for index in needed]
+        if not (self.flat and self.share_prefixes):  # Each sample is then one segment.
+            batches = [
+                replace(batch, owners=np.repeat(own, [segment.length for segment in batch.segments]))
+                for own, batch in zip(members, batches, strict=True)
+            ]
         # Ranks wait for each other at every block, so micro-batches that run side by side should be alike.
         batches.sort(key=len, reverse=True)
         batches += [MicroBatch.label_free()] * (-len(batches) % (self.dp_size * self.pp_size))

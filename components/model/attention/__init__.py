@@ -47,6 +47,8 @@ def flat_attention(
     options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap, s_aux)
     if context.cache is not None and (output := context.cache(query, key, value, options)) is not None:
         return output, None
+    if dropout and context.attention_dropout:
+        options = options._replace(drop=context.attention_dropout(dropout))
     key, value = context.gather(key, value)
     if context.block_sparse and not dropout:
         return block_sparse.attend(query, key, value, context, options), None

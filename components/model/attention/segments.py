@@ -21,11 +21,12 @@ _KEYS_KEPT_PER_QUERY = 4
 def attend(query: Tensor, key: Tensor, value: Tensor, context: ForwardContext, options: Options) -> Tensor:
     lengths = [segment.length for segment in context.segments]
     keys, values = key.split(lengths, dim=2), value.split(lengths, dim=2)
-    outputs = []
+    outputs, first = [], 0
     queries = query.split([span.stop - span.start for span in context.spans], dim=2)
     for span, span_query in zip(context.spans, queries, strict=True):
         lineage = context.lineage(span.segment)
-        run = partial(_attend_to_pieces, options, context, lengths[span.segment] - span.stop)
+        run = partial(_attend_to_pieces, options, context, lengths[span.segment] - span.stop, first)
+        first += span.stop - span.start
         if sum(lengths[ancestor] for ancestor in lineage[:-1]) > _KEYS_KEPT_PER_QUERY * max(16, span_query.shape[2]):
             run = partial(checkpoint, run, use_reentrant=False)
         outputs += run(span_query, *(states[index] for index in lineage for states in (keys, values)))
@@ -33,21 +34,24 @@ def attend(query: Tensor, key: Tensor, value: Tensor, context: ForwardContext, o
 
 
 def _attend_to_pieces(
-    options: Options, context: ForwardContext, future: int, query: Tensor, *pieces: Tensor
+    options: Options, context: ForwardContext, future: int, first: int, query: Tensor, *pieces: Tensor
 ) -> list[Tensor]:
-    """`pieces` are keys and values in turn. Their last `future` tokens come after the queries."""
+    """`pieces` are keys and values in turn. Their last `future` tokens come after the queries.
+
+    `first` is the index of the first query among this rank's.
+    """
     joined = (torch.cat(states, dim=2) if len(states) > 1 else states[0] for states in (pieces[::2], pieces[1::2]))
     key, value = (states[:, :, :-future] if future else states for states in joined)
-    return _attend_to_last(query, key, value, options, context)
+    return _attend_to_last(query, key, value, options, context, first)
 
 
 def _attend_to_last(
-    query: Tensor, key: Tensor, value: Tensor, options: Options, context: ForwardContext
+    query: Tensor, key: Tensor, value: Tensor, options: Options, context: ForwardContext, first: int
 ) -> list[Tensor]:
     """Attention for queries that belong to the last of the keys, as consecutive pieces."""
     query_count, key_count = query.shape[2], key.shape[2]
     window = options.window if options.window is not None and options.window < key_count else None
-    has_fused_kernel = options.cap is None and options.sinks is None
+    has_fused_kernel = options.is_plain_softmax
     if window is None and has_fused_kernel:
         if query_count == key_count:
             return [_fused(query, key, value, None, options)]
@@ -66,7 +70,8 @@ def _attend_to_last(
             outputs.append(_fused(tile, seen[0], seen[1], mask, options))
         else:
             # Recomputing the scores keeps them from piling up.
-            outputs.append(checkpoint(_spelt_out, tile, *seen, mask, options, use_reentrant=False))
+            outputs.append(checkpoint(_spelt_out, tile, *seen, mask, options, first, start, use_reentrant=False))
+        first += tile.shape[2]
     return outputs
 
 
@@ -96,11 +101,11 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, optio
         mask = mask.clone()  # The kernel wants aligned memory, which a corner of the strip is not.
     grouped = query.shape[1] != key.shape[1]
     return scaled_dot_product_attention(
-        query, key, value, mask, options.dropout, is_causal=mask is None, scale=options.scale, enable_gqa=grouped
+        query, key, value, mask, is_causal=mask is None, scale=options.scale, enable_gqa=grouped
     )
 
 
-def _spelt_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: Options) -> Tensor:
+def _spelt_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: Options, *corner: int) -> Tensor:
     scores = query.unflatten(1, (key.shape[1], -1)) @ key.unsqueeze(2).mT * options.scale
     if options.cap is not None:
         scores = (scores / options.cap).tanh() * options.cap
@@ -108,4 +113,5 @@ def _spelt_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options:
     if options.sinks is not None:
         scores = torch.cat([scores, options.sinks.view(key.shape[1], -1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
     probabilities = scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]].to(query.dtype)
-    return (dropout(probabilities, options.dropout) @ value.unsqueeze(2)).flatten(1, 2)
+    probabilities = options.drop(probabilities, *corner) if options.drop else dropout(probabilities, options.dropout)
+    return (probabilities @ value.unsqueeze(2)).flatten(1, 2)

@@ -8,7 +8,7 @@ import pytest
 from meshtune import load_config
 from meshtune.cli import main
 from meshtune.components.engine.probe import Probe
-from meshtune.components.model import build
+from meshtune.components.model import build, draws
 from meshtune.components.parallel import tensor
 from meshtune.components.parallel.sharder import Sharder
 from meshtune.components.parallel.step import Step
@@ -63,9 +63,32 @@ def test_random_weights_are_compared_too(job):
     assert verdict(job, f"model.pretrained_model_name_or_path=null model.config={job.model}") == (True, [])
 
 
-def test_dropout_is_turned_off_and_that_is_said(job, caplog):
-    assert verdict(job, "model.overrides.attention_dropout=0.3") == (True, [])
-    assert "Dropout is off for this check (attention_dropout=0.3)" in caplog.text
+def test_dropout_stays_on_and_wrong_masks_are_found(job):
+    def masks_by_place_in_the_micro_batch(patch):
+        patch.setattr(draws, "token_keys", lambda seed, samples, positions: keys(seed, samples - samples[0], positions))
+
+    keys, overrides = draws.token_keys, f"model.overrides.attention_dropout=0.3 peft.dropout=0.2 {PAIRS}"
+    assert verdict(job, overrides, steps=2) == (True, [])
+    assert not verdict(job, overrides, masks_by_place_in_the_micro_batch, steps=1)[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "overrides"),
+    [
+        ("mixtral", {"router_jitter_noise": 0.3, "output_router_logits": True}, ""),
+        ("phimoe", {"router_jitter_noise": 0.1, "input_jitter_noise": 0.1}, ""),
+        ("deepseek_v3", {"attention_dropout": 0.3}, "model.router_bias_rate=0.01"),
+    ],
+)
+def test_routers_choose_and_are_balanced_under_the_same_noise(tmp_path, caplog, model, changes, overrides):
+    assert verdict(Job.create(tmp_path, model, **changes), f"{PAIRS} {overrides}", steps=1) == (True, [])
+    assert "keyed" not in caplog.text
+
+
+def test_what_cannot_be_keyed_is_turned_off_and_that_is_said(tmp_path, caplog):
+    assert verdict(Job.create(tmp_path, "opt", layerdrop=0.01, dropout=0.1), steps=1) == (True, [])
+    assert "layerdrop=0.01 cannot be keyed" in caplog.text
+    assert "starts again with all dropout off" in caplog.text
 
 
 def test_a_model_too_large_is_cut_and_that_is_said(tmp_path, caplog, monkeypatch):
