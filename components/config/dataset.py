@@ -19,6 +19,7 @@ INHERITED_KEYS = (
     *FORMAT_KEYS,
     *("system", "ignore_columns", "encoding", "quoting", "chat_template_kwargs", "join", "shifted_labels", "train_on"),
     *("parse_special_tokens", "max_length", "skip_broken_rows", "label", "margin"),
+    *("image", "image_folder", "fetch_images"),
 )
 """What validation data takes from the training data. So it does `chat_template`, even where its own is null."""
 _FILE_KEYS = ("revision", "encoding", "quoting", "shuffle_seed")
@@ -75,6 +76,12 @@ class DatasetConfig(Section):
     """A document to train on in full, as a template over the columns."""
     messages: str | None = None
     """The column that holds the chat. By default `messages`, `conversations`, or the only one that holds a chat."""
+    image: str | None = None
+    """A row's image or list of images, as a template such as "{file}". By default the column `images` or `image`."""
+    image_folder: str | None = None
+    """Where relative paths of images start. By default the folder of the data file."""
+    fetch_images: bool = False
+    """Whether to download the images that the data gives as http or https URLs."""
     ignore_columns: tuple[str, ...] = ()
     """Columns to read as if they were not there, such as `images` or a `label` that is no verdict on the reply."""
     chat_template: str | None = None

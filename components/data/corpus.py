@@ -19,6 +19,7 @@ from meshtune.components.data.reading.own_code import call_target
 from meshtune.components.data.reading.sources import find_source
 from meshtune.components.data.tokenizing.blocks import ROWS_TO_HOLD_OUT_FROM, Demand
 from meshtune.components.data.tokenizing.chat_template import Templates
+from meshtune.components.data.tokenizing.placeholders import Processor
 from meshtune.components.data.tokenizing.prepare import Preparation
 from meshtune.components.data.tokenizing.store import TokenStore
 from meshtune.components.data.tokenizing.template_sources import find_chat_template
@@ -55,6 +56,10 @@ class Corpus:
         return not any(part.share or part.store.summary.is_partial for part in self.train)
 
     @property
+    def has_images(self) -> bool:
+        return any(part.store.summary.has_images for part in self.parts)
+
+    @property
     def parts(self) -> Mix:
         return (*self.train, *(self.validation or ()))
 
@@ -70,6 +75,7 @@ def load_corpus(
     kind: RowKind = PLAIN_ROWS,
     positions: int | None = None,
     units: int = 1,
+    processor: Processor | None = None,
 ) -> Corpus:
     """Every rank calls this by itself and gets the same result. One process per node does the tokenising.
 
@@ -90,7 +96,7 @@ def load_corpus(
         source = call_target(config, section, tokenizer, seed) if config.target else find_source(config, section)
         if section == "validation_dataset":
             config = fitted(config, source, train, kind)
-        return Preparation(config, section, source, tokenizer, template, vocab_size, length_key, kind)
+        return Preparation(config, section, source, tokenizer, template, vocab_size, length_key, kind, None, processor)
 
     # All paths are checked before the first long preparation starts.
     inherited = next((config.chat_template for config in train if config.chat_template), None)

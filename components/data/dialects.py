@@ -34,6 +34,10 @@ PARTIAL_TRAINING_KEYS = ("train_detail", "training_detail")
 MEDIA_KEYS = tuple(
     medium + ending for medium in ("image", "video", "audio") for ending in ("", "s", "_url", "_path", "_file")
 )
+IMAGE_COLUMNS = tuple(key for key in MEDIA_KEYS if key.startswith("image"))
+# Where a part or a cell has its image, at any depth. `datasets` keeps a file's old path beside its bytes.
+IMAGE_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "image_path", "source")
+BASE64_KEYS = ("base64", "data")
 
 # A row's columns beside its turns.
 SYSTEM_COLUMNS = ("system", "systemInstruction", "system_instruction", "system_prompt")
@@ -42,7 +46,7 @@ TOOL_COLUMNS = ("tools", "functions", "toolConfig")
 TOOL_WRAPPERS = ("tools", "functionDeclarations", "function_declarations", "toolSpec")
 SCHEMA_KEYS = ("input_schema", "inputSchema", "parametersJsonSchema")
 
-Kind = Literal["text", "reasoning", "call", "result"]
+Kind = Literal["text", "reasoning", "call", "result", "image"]
 
 
 class Part(NamedTuple):
@@ -59,6 +63,7 @@ PARTS = {
     **dict.fromkeys(("thinking", "reasoning", "reasoningContent"), _REASONING),
     **dict.fromkeys(("tool_use", "tool_call", "toolUse", "functionCall", "function_call"), Part("call")),
     **dict.fromkeys(("tool_result", "toolResult", "functionResponse", "function_response"), Part("result")),
+    **dict.fromkeys(("image", "image_url", "input_image"), Part("image")),
 }
 
 

@@ -13,7 +13,8 @@ from meshtune.components.config.method import RowKind
 from meshtune.components.data import dialects
 from meshtune.components.data.formats.columns import ColumnTemplate, Record, is_empty
 from meshtune.components.data.formats.converter import Converter
-from meshtune.components.data.formats.examples import Chat, Document, Example, Message
+from meshtune.components.data.formats.examples import IMAGE, Chat, Document, Example, Message
+from meshtune.components.data.formats.images import ImageColumn
 from meshtune.components.data.formats.messages import parse_chat
 from meshtune.components.data.formats.prompts import before_last_reply
 from meshtune.components.data.formats.tool_calls import parse_tools
@@ -21,8 +22,11 @@ from meshtune.components.data.reading.own_code import call_target
 from meshtune.components.data.reading.rows import BrokenRow, DataFile, Reading, excerpt, parse_json
 from meshtune.components.data.reading.sources import READERS, ending, find_source, read_file
 from meshtune.components.data.reading.text_files import bounded_lines, open_text
+from meshtune.components.data.sample import Image
 from meshtune.components.data.tokenizing.chat_template import Templates
+from meshtune.components.data.tokenizing.image_files import ImageFiles
 from meshtune.components.data.tokenizing.labelling import Draft, Labeller
+from meshtune.components.data.tokenizing.placeholders import Placeholders, Processor
 from meshtune.components.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -34,6 +38,7 @@ _OPTIONS = "chat_template_kwargs"
 class Prompt(NamedTuple):
     text: str
     ids: list[int]
+    images: tuple[Image, ...] = ()
 
 
 class Prompter:
@@ -45,16 +50,23 @@ class Prompter:
         system: str | None,
         kind: RowKind,
         options: dict[str, Any] | None = None,
+        processor: Processor | None = None,
     ) -> None:
         """`system` replaces the run's system prompt, and `options` its template's options, among which are `tools`."""
-        labelling = dataset.model_copy(update={"train_on": "last_reply"})
-        self._labeller = Labeller(labelling, "dataset", tokenizer, chat_template, kind.prompts)
         self._is_open_ended = kind.prompts
         self._template = ColumnTemplate(dataset.prompt or "{prompt}", "dataset.prompt")
 
         # The rows show what the config does not: the detected format, and a system prompt that they bring along.
         examples = _first_examples(dataset, tokenizer, kind)
         chats = [example for example in examples if isinstance(example, Chat)]
+        labelling = dataset.model_copy(update={"train_on": "last_reply"})
+        placeholders = Placeholders(processor, ImageFiles(dataset, "dataset"), "dataset")
+        has_images = any(chat.images for chat in chats) and placeholders.is_possible
+        self._labeller = Labeller(
+            labelling, "dataset", tokenizer, chat_template, kind.prompts, placeholders, has_images
+        )
+        self._image_column = ImageColumn(dataset.image, "dataset")
+        self._image_column.leave([*self._template.columns, *dataset.ignore_columns])
         is_text = dataset.format in ("text", "megatron") or dataset.text is not None
         self._continues_text = is_text or any(isinstance(example, Document) for example in examples)
         self.can_chat = chat_template is not None and not self._continues_text
@@ -79,11 +91,20 @@ class Prompter:
         has_template = system is None and dataset.system is not None
         self._system_template = ColumnTemplate(dataset.system or "", "dataset.system") if has_template else None
 
-    def user_turn(self, text: str) -> Message:
-        """What is typed takes the place of the template's column. With several columns, it is the whole turn."""
+    def user_turn(self, text: str, images: Sequence[str | Path] = ()) -> Message:
+        """What is typed takes the place of the template's column. With several columns, it is the whole turn.
+
+        `images` are files or URLs, which go before the text.
+        """
         columns = set(self._template.columns)
         filled = self._template.fill(Record(dict.fromkeys(columns, text))) if len(columns) == 1 else text
-        return {"role": "user", "content": filled}
+        if not images:
+            return {"role": "user", "content": filled}
+        # What is typed starts in the working directory, wherever the data's images are.
+        sources = [
+            name if "://" in name or name[:1] == "~" else str(Path(name).absolute()) for name in map(str, images)
+        ]
+        return {"role": "user", "content": IMAGE * len(images) + filled, "images": sources}
 
     @property
     def constant_system_prompt(self) -> str:
@@ -96,14 +117,20 @@ class Prompter:
         return self._labeller.stop_token_ids
 
     def ids(self, turns: Sequence[Message], record: Record | None = None) -> list[int]:
+        return self.prompt(turns, record).ids
+
+    def prompt(self, turns: Sequence[Message], record: Record | None = None, folder: Path | None = None) -> Prompt:
+        """A turn lists its `images`, as `user_turn` does. Their paths start in `folder`."""
         if not turns[-1]["content"].strip():
             raise BrokenRow("the prompt is empty")
         record = record or Record({})
         system = "" if turns[0]["role"] == "system" else self._system_prompt(record)
-        (sample,) = self._labeller.finish([self._draft(turns, system, self._own_options(record))])
+        (sample,) = self._labeller.finish([self._draft(turns, system, self._own_options(record), folder)])
+        text = turns[-1]["content"].replace(IMAGE, "")
         if self._continues_text:
-            return sample.input_ids[:-1].tolist()  # Less its EOS.
-        return sample.input_ids.tolist() if self._is_open_ended else before_last_reply(sample)
+            return Prompt(text, sample.input_ids[:-1].tolist())  # Less its EOS.
+        ids = sample.input_ids.tolist() if self._is_open_ended else before_last_reply(sample)
+        return Prompt(text, ids, sample.images)
 
     def text(self, turns: Sequence[Message], system: str) -> str:
         """What `ids` spells, for a program that tokenizes by itself."""
@@ -127,7 +154,7 @@ class Prompter:
                     prompts.append(Prompt(cells, self.ids([self.user_turn(cells)])))
                 else:
                     turns = self._turns(record := Record(cells))
-                    prompts.append(Prompt(turns[-1]["content"], self.ids(turns, record)))
+                    prompts.append(self.prompt(turns, record, reading.folder))
             except BrokenRow as fault:
                 raise UserError(f"{origin}: {fault}.") from None
         for warning in reading.warnings:
@@ -159,8 +186,13 @@ class Prompter:
         """A whole chat loses its last reply, so that training rows can be asked as they are."""
         given = self._template.turns(record) if self._fills(record) else record.turns("messages")
         if given is None:
-            return [{"role": "user", "content": self._template.fill_required(record)}]
-        turns = parse_chat(given).messages
+            chat = Chat([{"role": "user", "content": self._template.fill_required(record)}])
+        else:
+            chat = parse_chat(given)
+        if (listed := self._image_column.of(record)).sources or chat.images:
+            chat = self._image_column.placed(chat, listed)
+        first, *rest = chat.messages
+        turns = [first | {"images": chat.images} if chat.images else first, *rest]
         return turns[:-1] if turns[1:] and turns[-1]["role"] == "assistant" else turns
 
     def _own_options(self, record: Record) -> dict[str, Any]:
@@ -174,13 +206,22 @@ class Prompter:
                 return options | {"tools": record.nested(column)}
         return options
 
-    def _draft(self, turns: Sequence[Message], system: str, own_options: dict[str, Any]) -> Draft:
+    def _draft(
+        self, turns: Sequence[Message], system: str, own_options: dict[str, Any], folder: Path | None = None
+    ) -> Draft:
+        images = tuple(source for turn in turns for source in turn.get("images", ()))
+        turns = [{key: value for key, value in turn.items() if key != "images"} for turn in turns]
         if self._continues_text:
+            if images:
+                raise BrokenRow("the run was trained on documents, which have no place for an image")
             return self._labeller.draft(Document(turns[-1]["content"]))
         opening = [{"role": "system", "content": system}] if system.strip() and turns[0]["role"] != "system" else []
         ending = [] if self._is_open_ended else [self._any_reply]
         options = self._options | own_options
-        draft = self._labeller.draft(Chat([*opening, *turns, *ending], separator=self._separator, options=options))
+        chat = Chat(
+            [*opening, *turns, *ending], separator=self._separator, options=options, images=images, folder=folder
+        )
+        draft = self._labeller.draft(chat)
         for note in sorted(draft.rendering.notes - self._said):
             logger.warning("Prompts %s.", note)
             self._said.add(note)

@@ -19,6 +19,8 @@ class Image:
     """Width and height, once it is upright."""
     stop: int = field(compare=False)
     """The position after the last token that stands for it in its sample."""
+    start: int = field(default=0, compare=False)
+    """The position of the first."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from meshtune.components.data.formats import misfit
 from meshtune.components.data.formats.builtin import FORMATS, Format, flatten_squad, with_aligned_labels
 from meshtune.components.data.formats.columns import ColumnTemplate, Record, is_empty
 from meshtune.components.data.formats.examples import Chat, Example, Pair
+from meshtune.components.data.formats.images import ImageColumn
 from meshtune.components.data.formats.messages import parse_chat
 from meshtune.components.data.formats.pairs import PAIR_FORMATS, SIDES, holds_plain_text, holds_tokens
 from meshtune.components.data.formats.prompts import PROMPT_FORMATS, split_off_reply
@@ -52,6 +53,7 @@ class Converter:
             key: ColumnTemplate(source, f"{section}.{key}") for key, source in sources.items() if source is not None
         }
         self._rating = Rating(kind.rating, self._templates.get(kind.rating), section) if kind.rating else None
+        self._images = ImageColumn(config.image, section)
         self._is_worded = bool(self._templates.keys() - {"system", *_RATINGS})
         if config.messages is not None:
             self._set_chat_column(config.messages)
@@ -90,7 +92,10 @@ class Converter:
         self._unused.check(origin, record, trains_replies)
         found = self._formats[name].convert(record, self._templates)
         examples = list(found) if isinstance(found, Pair) else [found]
+        listed = self._images.of(record)
         for index, example in enumerate(examples):
+            if listed.sources or (isinstance(example, Chat) and example.images):
+                example = replace(self._images.placed(example, listed), folder=self.reading.folder)
             if isinstance(example, Chat):
                 examples[index] = chat = self._completed(example, record, self._formats[name].has_tools)
                 record.notes |= example.notes
@@ -193,6 +198,8 @@ class Converter:
             used += [*dialects.SYSTEM_COLUMNS, _OPTIONS]
         if self._formats[name].has_tools and not self._is_worded:
             used += dialects.TOOL_COLUMNS
+        self._images.leave(used)
+        used += self._images.columns
         self._unused = UnusedColumns(self._section, used, self._is_worded)
         self.unused_columns = self._unused.among(record.cells)
         self._check_pairing(origin, record, name)

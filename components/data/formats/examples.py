@@ -1,12 +1,17 @@
 """The things that a row can mean. Every format is converted to one of them."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshtune.components.data.sample import Sample
 
 Message = dict[str, Any]
 """`role` and `content`, always text. Optionally `reasoning_content`, `tool_calls`, and the keys of a tool result."""
+IMAGE = "\U0010fffb\U0010fffa\U0010fffb"
+"""Stands in a message's text where an image goes. It reads the same backwards."""
+ImageSource = str | bytes
+"""A path, a URL, or a file's bytes."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,12 @@ class Chat:
     """Whether the row says where its prompt ends."""
     notes: frozenset[str] = frozenset()
     """What the user should know about this row, each as the end of the sentence "3 rows ..."."""
+    images: tuple[ImageSource | None, ...] = ()
+    """One for each `IMAGE`. It is None until the row's column has filled it in."""
+    folder: Path | None = None
+    """Where their paths start, if not in the working directory."""
+    image_column: str = ""
+    """For messages: the column that was taken for images because of its name."""
 
 
 @dataclass(frozen=True)

@@ -7,16 +7,19 @@ from typing import Any
 from meshtune.components.data import dialects
 from meshtune.components.data.dialects import first_of
 from meshtune.components.data.formats.columns import as_switch, as_text, is_empty
-from meshtune.components.data.formats.examples import Chat, Message
+from meshtune.components.data.formats.examples import IMAGE, Chat, ImageSource, Message
+from meshtune.components.data.formats.images import source_of
 from meshtune.components.data.formats.tool_calls import as_list, parse_call, parse_tools
 from meshtune.components.data.reading.rows import BrokenRow, excerpt
 
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>\s*", re.DOTALL)
+NO_AUDIO_OR_VIDEO = "Audio and video cannot be trained on"
 
 
 def parse_chat(turns: list[Any], tools: Any = None, context: int = 0) -> Chat:
     """The first `context` turns are not trained, whatever they say."""
     messages: list[Message] = []
+    images: list[ImageSource | None] = []
     untrained, notes = set(), set()
     for index, item in enumerate(turns):
         if index >= context and _is_plain(item):  # Nearly every turn is, and needs none of what follows.
@@ -29,7 +32,7 @@ def parse_chat(turns: list[Any], tools: Any = None, context: int = 0) -> Chat:
                 trained = flag is not False and index >= context
                 if role not in ("assistant", "call") and _asks_for_training(turn):
                     notes.add("flag a turn that is no reply for training, which only train_on: all does")
-                for message in _messages(turn, role, content):
+                for message in _messages(turn, role, content, images):
                     # Calls that stand one after another are one reply, with no stop between them.
                     goes_on = role == "call" and messages and messages[-1]["role"] == "assistant"
                     if goes_on and trained != (len(messages) - 1 in untrained):
@@ -41,7 +44,7 @@ def parse_chat(turns: list[Any], tools: Any = None, context: int = 0) -> Chat:
                     messages.append(message)
         except BrokenRow as fault:
             raise BrokenRow(f"turn {index + 1}: {fault}") from None
-    return Chat(messages, frozenset(untrained), parse_tools(tools), notes=frozenset(notes))
+    return Chat(messages, frozenset(untrained), parse_tools(tools), notes=frozenset(notes), images=tuple(images))
 
 
 def split_reasoning(text: str) -> tuple[str, str] | None:
@@ -73,7 +76,8 @@ def _role_and_content(turn: Any) -> tuple[str, Any]:
     if (role := dialects.role_of(turn[key])) is None:
         raise BrokenRow(f"the role {excerpt(turn[key])} is unknown. Use system, user, assistant or tool")
     if media := [name for name in dialects.MEDIA_KEYS if name in turn and not is_empty(turn[name])]:
-        raise BrokenRow(f"only text can be trained on, but the turn has {media[0]!r}")
+        fix = "Make each image a part of its content" if media[0] in dialects.IMAGE_COLUMNS else NO_AUDIO_OR_VIDEO
+        raise BrokenRow(f"the turn has {media[0]!r}. {fix}")
     content = first_of(turn, dialects.TURN_KEYS[key])
     if role == "call":
         return role, turn if "arguments" in turn or content is None else content
@@ -114,10 +118,15 @@ def _joined(first: Message, second: Message) -> Message:
     return joined
 
 
-def _messages(turn: dict[str, Any], role: str, content: Any) -> list[Message]:
-    """Usually one. Some dialects put the results of tools into the user's next turn."""
+def _messages(turn: dict[str, Any], role: str, content: Any, images: list[ImageSource | None]) -> list[Message]:
+    """Usually one. Some dialects put the results of tools into the user's next turn. It adds to `images`."""
     found: dict[dialects.Kind, list[Any]] = {"text": [], "reasoning": [], "call": [], "result": []}
     for kind, value in _call_parts(content) if role == "call" else _parts(content, role):
+        if kind == "image":
+            if role != "user":
+                raise BrokenRow(f"only a user's turn can hold an image, but this is the {role}'s")
+            images.append(source_of(value))
+            kind, value = "text", IMAGE
         if role not in {"text": (role,), "result": ("user", "tool")}.get(kind, ("assistant", "call")):
             raise BrokenRow(f"a {role} turn cannot hold a {kind} part")
         found[kind].append(value)
@@ -159,7 +168,8 @@ def _name_of(part: Any) -> str | None:
 def _part(part: Any) -> tuple[dialects.Kind, Any]:
     name = _name_of(part)
     if name not in dialects.PARTS:
-        raise BrokenRow(f"only text, reasoning and tool calls can be trained on, but the content holds {excerpt(part)}")
+        known = "only text, images, reasoning and tool calls can be trained on, and no audio or video"
+        raise BrokenRow(f"{known}, but the content holds {excerpt(part)}")
     kind, keys = dialects.PARTS[name]
     value = part if "type" in part else part[name]
     if not keys:
@@ -187,7 +197,10 @@ def _result(result: Any) -> Message:
     content = first_of(result, dialects.RESULT_KEYS)
     if isinstance(content, list) and isinstance(result.get("content"), list):
         blocks = [as_text(block["json"]) if isinstance(block, dict) and "json" in block else block for block in content]
-        content = "".join(as_text(text) for _, text in _parts(blocks, "user"))
+        parts = list(_parts(blocks, "user"))
+        if any(kind == "image" for kind, _ in parts):
+            raise BrokenRow("only a user's turn can hold an image, but this is a tool's result")
+        content = "".join(as_text(text) for _, text in parts)
     return {"role": "tool", "content": as_text(content), **_identity({"call_id": result.get("id"), **result})}
 
 

@@ -17,7 +17,7 @@ from meshtune.components.data.formats.builtin import (
     text_or_turns,
 )
 from meshtune.components.data.formats.columns import Record, Templates
-from meshtune.components.data.formats.examples import Chat, Document, Example, Pair
+from meshtune.components.data.formats.examples import IMAGE, Chat, Document, Example, Pair
 from meshtune.components.data.formats.messages import parse_chat
 from meshtune.components.data.reading.rows import BrokenRow, excerpt
 
@@ -107,7 +107,7 @@ def _roles(turns: list[Any]) -> list[str]:
 
 def _texts(prompt: TextOrTurns) -> set[str]:
     turns = as_turns(prompt, "user")
-    return {message["content"].strip() for message in parse_chat(turns, context=len(turns)).messages}
+    return {turn["content"].replace(IMAGE, "").strip() for turn in parse_chat(turns, context=len(turns)).messages}
 
 
 def _after(prompt: TextOrTurns, sides: list[TextOrTurns], separator: str = "", tools: Any = None) -> Pair:
@@ -135,6 +135,8 @@ def _checked(chats: list[Chat]) -> Pair:
         prompts.append(chat.messages[: trained[0]])
     if prompts[0] != prompts[1] or not prompts[0]:
         raise BrokenRow(_NO_PROMPT)
+    if chats[0].images != chats[1].images:
+        raise BrokenRow("chosen and rejected do not have the same images")
     return Pair(*chats)
 
 

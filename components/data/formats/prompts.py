@@ -8,7 +8,8 @@ import numpy as np
 
 from meshtune.components.data.formats.builtin import FORMATS, Format, TextOrTurns, alpaca_prompt, text_or_turns
 from meshtune.components.data.formats.columns import Record, Templates, as_text, is_empty
-from meshtune.components.data.formats.examples import Chat, Example, Message
+from meshtune.components.data.formats.examples import IMAGE, Chat, Example, Message
+from meshtune.components.data.formats.images import without_pixels
 from meshtune.components.data.formats.messages import parse_chat
 from meshtune.components.data.reading.rows import BrokenRow
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
@@ -72,7 +73,11 @@ def split_off_reply(example: Example, record: Record) -> tuple[Example, KeptRow]
         reply = turns.pop()
         calls = [call["function"] for call in reply.get("tool_calls", ())]
         kept = kept._replace(reference=reply["content"] or as_text(calls))
-    return replace(example, messages=turns), kept._replace(chat=turns, is_text=example.separator is not None)
+    kept = kept._replace(chat=turns, is_text=example.separator is not None)
+    if example.images:
+        texts = [turn | {"content": turn["content"].replace(IMAGE, "")} for turn in turns]
+        kept = kept._replace(cells=without_pixels(kept.cells), chat=texts)
+    return replace(example, messages=turns), kept
 
 
 def before_last_reply(sample: Sample) -> list[int]:

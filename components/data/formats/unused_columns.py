@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
-from meshtune.components.data.dialects import MEDIA_KEYS
+from meshtune.components.data.dialects import IMAGE_COLUMNS, MEDIA_KEYS
 from meshtune.components.data.formats.columns import Record, as_switch, as_text, is_empty
+from meshtune.components.data.formats.messages import NO_AUDIO_OR_VIDEO
 from meshtune.components.data.formats.ratings import AGAINST, VERDICT_COLUMNS
 from meshtune.components.data.reading.rows import BrokenRow, column_key, excerpt
 from meshtune.components.errors import UserError
@@ -25,8 +26,8 @@ class UnusedColumns:
     def check(self, origin: str, record: Record, has_replies: bool) -> None:
         for column in self.among(record.cells):
             key, value = column_key(column), record.cells[column]
-            if key in MEDIA_KEYS and not is_empty(value):
-                raise BrokenRow(f"only text can be trained on, but the column {column!r} is filled. {self._or(column)}")
+            if key in MEDIA_KEYS and key not in IMAGE_COLUMNS and not is_empty(value):
+                raise BrokenRow(f"the column {column!r} is filled. {NO_AUDIO_OR_VIDEO}. {self._or(column)}")
             if key in _WEIGHTS and not is_empty(value) and not as_switch(value):
                 record.notes.add(f"have a {column!r} other than 1, which is not used: every row counts alike")
             if key in VERDICT_COLUMNS and has_replies and not is_empty(value):

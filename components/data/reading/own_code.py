@@ -15,13 +15,14 @@ import numpy as np
 
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.config.targets import import_target
+from meshtune.components.data.pixels import as_data_url, is_picture
 from meshtune.components.data.progress import progress
 from meshtune.components.data.reading.rows import DataFile, excerpt
 from meshtune.components.data.reading.sources import Source
 from meshtune.components.errors import UserError, first_line
 
 # Keys of ours that a target gets too, if it has a parameter of that name.
-_ON_REQUEST = ("messages", "chat_template_kwargs", "ignore_columns")
+_ON_REQUEST = ("messages", "chat_template_kwargs", "ignore_columns", "image", "image_folder", "fetch_images")
 
 
 class _Spool:
@@ -75,8 +76,11 @@ def _rows_of(dataset: Any, key: str) -> Iterable[Any]:
 
 
 def _as_json(value: Any) -> Any:
+    if is_picture(value):
+        return as_data_url(value)
     if not hasattr(value, "tolist"):
-        raise TypeError(f"a row holds {excerpt(value)}, but only text, numbers, lists, dicts and tensors are read")
+        known = "text, numbers, lists, dicts, tensors and PIL images"
+        raise TypeError(f"a row holds {excerpt(value)}, but only {known} are read")
     return value.tolist()
 
 

@@ -62,6 +62,8 @@ class Reading:
     remarks: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     """Guesses that decide what is trained."""
+    folder: Path | None = None
+    """Of the file that is being read, if it is on this machine."""
 
     def warn(self, warning: str) -> None:
         if warning not in self.warnings:

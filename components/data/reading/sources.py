@@ -76,6 +76,7 @@ def ending(name: str) -> str:
 
 
 def read_file(file: DataFile, reading: Reading) -> Iterator[Row]:
+    reading.folder = None if file.url else file.path.absolute().parent
     try:
         yield from READERS[ending(file.name)](file, reading)
     except UserError:
@@ -260,9 +261,27 @@ def _stream(builder: Any, split: str, label: str, is_ours: bool) -> Source:
     if builder.name == "parquet" and all(ending(url) == ".parquet" for url in urls):
         # The library reads on to a shard's end, so it is used only for what a card asks beyond plain rows.
         is_ours = not (builder.config.columns or builder.config.filters or "Json(" in repr(builder.info.features))
-    return Source(label, shards, None if is_ours else builder.as_streaming_dataset(split), version)
+    if is_ours:
+        return Source(label, shards, None, version)
+    stream = builder.as_streaming_dataset(split)
+    return Source(label, shards, stream.decode(False) if _has_images(stream) else stream, version)
+
+
+def _has_images(dataset: Any) -> bool:
+    return "Image(" in repr(dataset.features)
+
+
+class _Undecoded:
+    """A dataset's rows with each image as its file's bytes or path, which the library would decode."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset.with_format("arrow")
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (record for batch in self._dataset.iter(32) for record in batch.to_pylist())
 
 
 def _arrow_source(label: str, dataset: Any) -> Source:
     paths = [Path(entry["filename"]) for entry in dataset.cache_files]
-    return Source(label, [DataFile(path.name, path) for path in paths], dataset)
+    rows = _Undecoded(dataset) if _has_images(dataset) else dataset
+    return Source(label, [DataFile(path.name, path) for path in paths], rows)

@@ -22,6 +22,10 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
+class Outdated(UserError, ValueError):
+    """A folder is whole, but something that it was made from, and that its key cannot cover, has changed."""
+
+
 def cache_root() -> Path:
     if root := os.environ.get("MESHTUNE_CACHE"):
         return Path(root).expanduser()
@@ -49,10 +53,13 @@ def cached(key: Any, build: Callable[[Path], None], load: Callable[[Path], T]) -
             logger.info("Waiting for another process that is preparing the same data.")
             held = lock.acquire()
         with held:
-            with suppress(OSError, ValueError):
+            try:
                 return load(folder)
-            if folder.exists():
-                logger.warning("The cached tokens in %s are damaged, and are built again.", folder)
+            except Outdated as change:
+                logger.info("%s The data is prepared again.", change)
+            except (OSError, ValueError):
+                if folder.exists():
+                    logger.warning("The cached tokens in %s are damaged, and are built again.", folder)
             _build_atomically(folder, build)
     except OSError as error:
         raise UserError(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
-from meshtune.components.data.formats.examples import Message
+from meshtune.components.data.formats.examples import IMAGE, Message
 from meshtune.components.data.formats.messages import split_reasoning
 from meshtune.components.data.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, printable
 from meshtune.components.errors import UserError, first_line
@@ -136,6 +136,10 @@ class ChatTemplate:
     def _spell(self, message: Message) -> Message:
         if "reasoning_content" in message:
             message = {**message, "thinking": message["reasoning_content"]}
+        if IMAGE in message.get("content", ""):
+            texts = message["content"].split(IMAGE)
+            parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})]
+            return {**message, "content": [part for part in parts[1:] if part.get("text") != ""]}
         if self._wants_parts and "content" in message:
             message = {**message, "content": [{"type": "text", "text": message["content"]}]}
         return message

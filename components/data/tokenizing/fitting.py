@@ -2,8 +2,10 @@
 
 from itertools import pairwise
 
+import numpy as np
+
 from meshtune.components.data.reading.rows import BrokenRow
-from meshtune.components.data.sample import IGNORE_INDEX, Sample
+from meshtune.components.data.sample import IGNORE_INDEX, Image, Sample
 
 
 def check_vocabulary(tokens: Sample, vocab_size: int) -> None:
@@ -13,6 +15,16 @@ def check_vocabulary(tokens: Sample, vocab_size: int) -> None:
                 f"the {what} {outside[0]} is outside the model's vocabulary of {vocab_size}. "
                 "Use the tokenizer that belongs to the model"
             )
+
+
+def cut(sample: Sample, max_length: int) -> tuple[int, tuple[Image, ...]]:
+    """How many tokens stay, and which images. One that does not fit goes whole, with all since the last label."""
+    images = tuple(image for image in sample.images if image.stop <= max_length)
+    if len(images) < len(sample.images):
+        labelled = np.flatnonzero(sample.labels[: min(sample.images[len(images)].start, max_length)] != IGNORE_INDEX)
+        max_length = 1 + int(labelled.max(initial=0))
+        images = tuple(image for image in images if image.stop <= max_length)
+    return max_length, images
 
 
 def split_document(length: int, max_length: int) -> list[tuple[int, int]]:

@@ -14,9 +14,10 @@ from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.data.formats.examples import Chat, Document
 from meshtune.components.data.formats.tool_calls import parse_tools
 from meshtune.components.data.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, excerpt
-from meshtune.components.data.sample import IGNORE_INDEX, Sample
+from meshtune.components.data.sample import IGNORE_INDEX, Image, Sample
 from meshtune.components.data.tokenizing.chat_template import ChatTemplate, Templates, choose_template
 from meshtune.components.data.tokenizing.encoder import NEW_TOKENS, Encoded, TextEncoder
+from meshtune.components.data.tokenizing.placeholders import Placeholders
 from meshtune.components.data.tokenizing.replies import Rendering, ReplyFinder
 from meshtune.components.errors import UserError
 
@@ -34,6 +35,8 @@ class Draft(NamedTuple):
     reply: Rendering | None = None
     """Under `join: tokens`, the reply. `rendering` is then the prompt alone."""
     is_document: bool = False
+    images: tuple[Image, ...] = ()
+    """With their places in the text."""
 
 
 class Labeller:
@@ -44,8 +47,14 @@ class Labeller:
         tokenizer: PreTrainedTokenizerBase,
         chat_template: Templates | None,
         prompts: bool = False,
+        placeholders: Placeholders | None = None,
+        has_images: bool = False,
     ) -> None:
-        """With `prompts`, chats have no last reply, and their samples end where it would start."""
+        """With `prompts`, chats have no last reply, and their samples end where it would start.
+
+        With `has_images`, chats without one also start as the processor starts them.
+        """
+        self._placeholders, self._has_images = placeholders, has_images
         self._config, self._section, self._prompts = config, section, prompts
         self._tokenizer, self._chat_template = tokenizer, chat_template
         self._encoder = TextEncoder(tokenizer)
@@ -60,6 +69,8 @@ class Labeller:
 
     def draft(self, example: Chat | Document) -> Draft:
         """Does all that can fail for one row, so that `finish` can work on many."""
+        if isinstance(example, Chat) and example.images and self._placeholders:
+            self._placeholders.require(example.image_column)  # Or a text model's template would be blamed.
         if isinstance(example, Document):
             parse = self._config.parse_special_tokens is not False
             rendering, is_whole = self._plain(example.text, parse), example.reply_start is None
@@ -70,6 +81,10 @@ class Labeller:
         else:
             draft = Draft(self._render(example), plain=False, label_all=self._labels_all(example))
         self._check(draft.rendering)
+        if isinstance(example, Chat) and example.images:
+            assert self._placeholders is not None
+            rendering, images = self._placeholders.expand(example, draft.rendering, draft.plain)
+            draft = draft._replace(rendering=rendering, images=images)
         if draft.reply is not None:
             self._check(draft.reply)
         return draft
@@ -100,13 +115,13 @@ class Labeller:
 
     def _shortened(self, draft: Draft, max_length: int) -> Draft:
         """Without the text that lies far beyond `max_length` tokens. A document is split instead, and stays whole."""
-        if draft.is_document:
+        if draft.is_document or draft.images:
             return draft
         reply = draft.reply and self._encoder.beginning(draft.reply, max_length)
         return draft._replace(rendering=self._encoder.beginning(draft.rendering, max_length), reply=reply)
 
     def finish(self, drafts: list[Draft]) -> list[Sample]:
-        encoded = self._encoder.encode([draft.rendering for draft in drafts])
+        encoded = self._encoder.encode(list(map(_with_spans_of_images, drafts)))
         replies = iter(self._encoder.encode([draft.reply for draft in drafts if draft.reply is not None]))
         return [
             self._label(draft, tokens, None if draft.reply is None else next(replies).ids)
@@ -195,25 +210,37 @@ class Labeller:
 
     def _label(self, draft: Draft, encoded: Encoded, reply: list[int] | None) -> Sample:
         ids, spans = encoded
+        spans, places = spans[: len(draft.rendering.spans)], spans[len(draft.rendering.spans) :]
+        # Text that was rendered beforehand brings its own BOS and EOS. A processor adds the BOS that a template lacks.
+        prefix = self._encoder.prefix if draft.plain or draft.images or self._has_images else []
+        prefix = [] if ids[: len(prefix)] == prefix else prefix
         if draft.plain:
-            # Text that was rendered beforehand brings its own BOS and EOS.
-            prefix, eos = self._encoder.prefix, [self._tokenizer.eos_token_id]
-            prefix = [] if ids[: len(prefix)] == prefix else prefix
+            eos = [self._tokenizer.eos_token_id]
             if reply is None:
                 starts, tail = [start for start, _ in spans], [] if ids[-1:] == eos else eos
             else:
                 starts, tail = [len(ids)], reply
             ids = prefix + ids + ([] if self._prompts else tail)
             spans = [(len(prefix) + start, len(ids)) for start in starts]
+        elif prefix:
+            ids, spans = prefix + ids, [(len(prefix) + start, len(prefix) + end) for start, end in spans]
         input_ids = np.array(ids, dtype=np.int64)
-        if self._prompts:
-            return Sample(input_ids, np.full_like(input_ids, IGNORE_INDEX))
-        if draft.label_all:
-            return Sample(input_ids, input_ids)
         labels = np.full(len(ids), IGNORE_INDEX, dtype=np.int64)
-        for start, end in spans:
+        for start, end in [] if self._prompts else [(0, len(ids))] if draft.label_all else spans:
             labels[start:end] = input_ids[start:end]
-        return Sample(input_ids, labels)
+        images = tuple(
+            replace(image, start=len(prefix) + start, stop=len(prefix) + stop)
+            for image, (start, stop) in zip(draft.images, places, strict=True)
+        )
+        for image in images:
+            labels[image.start : image.stop] = IGNORE_INDEX
+        return Sample(input_ids, labels, images=images)
+
+
+def _with_spans_of_images(draft: Draft) -> Rendering:
+    """They follow those of the replies, so that the encoder also finds the images' tokens."""
+    places = [(image.start, image.stop) for image in draft.images]
+    return replace(draft.rendering, spans=draft.rendering.spans + places) if places else draft.rendering
 
 
 def align_replies(pair: list[Sample]) -> None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.config.method import RowKind
 from meshtune.components.data.formats.converter import Converter
+from meshtune.components.data.formats.examples import Chat
 from meshtune.components.data.formats.misfit import needs_pairs
 from meshtune.components.data.progress import progress
 from meshtune.components.data.reading.rows import BrokenRow, Row, excerpt
@@ -23,9 +24,11 @@ from meshtune.components.data.tokenizing.blocks import Demand, block_sizes
 from meshtune.components.data.tokenizing.cache import cached, file_digest
 from meshtune.components.data.tokenizing.chat_template import Templates
 from meshtune.components.data.tokenizing.encoder import tokenizer_digest
-from meshtune.components.data.tokenizing.fitting import check_vocabulary, split_document
+from meshtune.components.data.tokenizing.fitting import check_vocabulary, cut, split_document
+from meshtune.components.data.tokenizing.image_files import ImageFiles, check_stamps
 from meshtune.components.data.tokenizing.labelling import Draft, Labeller, align_replies
 from meshtune.components.data.tokenizing.megatron import open_megatron
+from meshtune.components.data.tokenizing.placeholders import Placeholders, Processor
 from meshtune.components.data.tokenizing.store import StoreWriter, TokenStore, write_store
 from meshtune.components.errors import UserError
 
@@ -34,7 +37,8 @@ _CHARACTERS_PER_BATCH = 500_000
 _SURVEY_ROWS, _SURVEY_SECONDS = 100, 1
 # These act on finished samples, or have been resolved. Any other key, also a future one, is part of the cache key.
 _NOT_IN_KEY = {"path", "chat_template", "shuffle", "weight", "validation_share"}
-_NEED_COLUMNS = ("system", "prompt", "completion", "text", "messages")
+_NEED_COLUMNS = ("system", "prompt", "completion", "text", "messages", "image")
+_HAS_IMAGES = "has_images"
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Preparation:
     kind: RowKind
     demand: Demand | None = None
     """Without one, all rows are read."""
+    processor: Processor | None = None
 
     def open(self) -> TokenStore:
         wanted, found = self.config.format, self.source.is_megatron
@@ -71,9 +76,14 @@ class Preparation:
 
         contents = self._contents()
 
-        def build(folder: Path) -> None:
-            with write_store(folder) as writer:
-                _Build(self, writer).run()
+        def build(folder: Path, placeholders: Placeholders | None = None) -> None:
+            try:
+                with write_store(folder) as writer:
+                    _Build(self, writer, placeholders).run()
+            except _MetAnImage:
+                (folder / _HAS_IMAGES).touch()
+            if placeholders:
+                placeholders.files.write_stamps(folder)
             if self._contents() != contents:
                 raise UserError(f"{self.config.path} changed while it was being read. Run again when it is complete.")
 
@@ -81,7 +91,20 @@ class Preparation:
         options |= {"demand": self.demand, "shards": self.source.shard_order}
         tokenizer = None if self.tokenizer is None else tokenizer_digest(self.tokenizer)
         wording = [self.section, self.length_key, self.source.label]  # Stored origins and notes hold these.
-        return cached([contents, options, tokenizer, self.chat_template, self.vocab_size, wording], build, TokenStore)
+        key = [contents, options, tokenizer, self.chat_template, self.vocab_size, wording]
+        if (store := cached(key, build, _unless_it_has_images)) is not None:
+            return store
+        # Only now is the processor loaded, and only now does it matter where the files are.
+        placeholders = Placeholders(self.processor, ImageFiles(self.config, self.section), self.section)
+        key += [placeholders.digest, self._folders()]
+        return cached(key, partial(build, placeholders=placeholders), _if_images_are_unchanged)
+
+    def _folders(self) -> list[str]:
+        """Where the paths of images start."""
+        if self.config.image_folder:
+            return [str(Path(self.config.image_folder).absolute())]
+        is_local = self.source.dataset is None and not any(file.url for file in self.source.files)
+        return [str(file.path.absolute().parent) for file in self.source.files] if is_local else [str(Path.cwd())]
 
     def _contents(self) -> list[Any]:
         if self.source.version is not None:
@@ -91,6 +114,19 @@ class Preparation:
             return [(file.name, identify(file.path)) for file in self.source.files]
         except OSError as error:
             raise UserError(f"{self.section}.path: {error.filename} cannot be read: {error.strerror}.") from None
+
+
+class _MetAnImage(Exception):
+    """Such data depends on more than text does, so it is prepared under a key of its own."""
+
+
+def _unless_it_has_images(folder: Path) -> TokenStore | None:
+    return None if (folder / _HAS_IMAGES).exists() else TokenStore(folder)
+
+
+def _if_images_are_unchanged(folder: Path) -> TokenStore:
+    check_stamps(folder)
+    return TokenStore(folder)
 
 
 def _file_stamp(path: Path) -> str:
@@ -115,8 +151,8 @@ class _Place(NamedTuple):
 
 
 class _Build:
-    def __init__(self, job: Preparation, writer: StoreWriter) -> None:
-        self._job, self._config = job, job.config
+    def __init__(self, job: Preparation, writer: StoreWriter, placeholders: Placeholders | None) -> None:
+        self._job, self._config, self._placeholders = job, job.config, placeholders
         self._writer, self._summary = writer, writer.summary
         self._converter = Converter(job.config, job.section, job.kind)
         self._first_fault: _Fault | None = None
@@ -162,6 +198,8 @@ class _Build:
             self._summary.rows += 1
             try:
                 examples, notes, rating, kept = self._converter.convert(Row(origin, cells))
+                if not self._placeholders and isinstance(examples[0], Chat) and examples[0].images:
+                    raise _MetAnImage
                 place = _Place(row, origin, rating, kept)
                 if samples := [example for example in examples if isinstance(example, Sample)]:
                     self._store(place, samples, notes)
@@ -193,7 +231,8 @@ class _Build:
         job = self._job
         if job.tokenizer is None:
             raise UserError(f"{job.config.origin} holds text, but the model has no tokenizer. Set model.tokenizer.")
-        return Labeller(job.config, job.section, job.tokenizer, job.chat_template, job.kind.prompts)
+        images = self._placeholders, bool(self._placeholders and self._placeholders.is_possible)
+        return Labeller(job.config, job.section, job.tokenizer, job.chat_template, job.kind.prompts, *images)
 
     def _tokenise(self, batch: list[tuple[_Place, list[Draft]]]) -> None:
         finished = iter(self._labeller.finish([draft for _, drafts in batch for draft in drafts]))
@@ -213,7 +252,7 @@ class _Build:
     def _store(self, place: _Place, whole: list[Sample], notes: set[str], has_reply: bool = False) -> None:
         """`whole` is the row's sample, the two of its pair, or one for each reply. Only those can be dropped singly."""
         summary, max_length, kind = self._summary, self._config.max_length, self._job.kind
-        row, origin, rating, cells = place
+        row, origin = place.row, place.origin
         for sample in whole:
             check_vocabulary(sample, self._job.vocab_size)
         for note in sorted(notes):
@@ -222,7 +261,7 @@ class _Build:
             for low, high in split_document(len(whole[0]), max_length):
                 self._add_unit([Sample(whole[0].input_ids[low:high], whole[0].labels[low:high], origin)], row)
             return
-        kept = [Sample(one.input_ids[:max_length], one.labels[:max_length], origin, rating, cells) for one in whole]
+        kept = [self._cut(sample, place) for sample in whole]
         if not kind.pairs:
             kept = [sample for sample in kept if sample.num_label_tokens] or kept[:1]
         limit = f"{self._job.length_key} ({max_length})"
@@ -237,6 +276,8 @@ class _Build:
                 cause = "chosen or rejected has no labelled reply" + (f" within {limit}" if is_cut_off else "")
             else:
                 cause = f"no label is left within {limit}" if is_cut_off else "every reply has weight 0"
+            if is_cut_off and whole[0].images:
+                cause += ". Their images take room: raise it, or ask for fewer tokens in model.processor"
             if is_cut_off or not kind.is_plain or self._converter.format != "tokenized":
                 summary.dropped_rows += 1
                 summary.note(f"are dropped, as {cause}", origin)
@@ -255,6 +296,14 @@ class _Build:
             summary.longest_prompt = max(summary.longest_prompt, kept[0].prompt_length)
             summary.longest_reply = max(summary.longest_reply, len(kept[0]) - kept[0].prompt_length)
         self._add_unit(kept, row)
+
+    def _cut(self, sample: Sample, place: _Place) -> Sample:
+        length, images = cut(sample, self._config.max_length)
+        if self._placeholders and 0 < len(images) < len(sample.images):
+            texts = self._placeholders.require().replacements
+            if texts(images) != texts(sample.images)[: len(images)]:  # Some give a lone image more tokens.
+                length, images = cut(sample, sample.images[0].start)
+        return Sample(sample.input_ids[:length], sample.labels[:length], place.origin, place.rating, place.kept, images)
 
     def _add_unit(self, samples: list[Sample], row: int) -> None:
         self._units += 1

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
-from meshtune.components.data.formats.examples import Chat, Message
+from meshtune.components.data.formats.examples import IMAGE, Chat, Message
 from meshtune.components.data.reading.rows import BrokenRow
 from meshtune.components.data.tokenizing.chat_template import ChatTemplate
 from meshtune.components.data.tokenizing.turn_grammar import TurnGrammar
@@ -22,9 +22,10 @@ from meshtune.components.data.tokenizing.turn_grammar import TurnGrammar
 _MARK = "~60417~{}~"
 _MARKS = re.compile(_MARK.format(r"(\d*)"))
 _LITERAL = _MARK.format("")
-# Marks go inside white space and tags, which templates trim and test for.
-_LEAD = re.compile(r"(?:\s*+<[^<>\s]{1,40}>)*+\s*+")
-_REVERSED_TRAIL = re.compile(r"(?:\s*+>[^<>\s]{1,40}<)*+\s*+")
+# Marks go inside white space, tags and images, which templates trim, test for and move.
+_LEAD = re.compile(rf"(?:\s*+(?:<[^<>\s]{{1,40}}>|{IMAGE}))*+\s*+")
+_REVERSED_TRAIL = re.compile(rf"(?:\s*+(?:>[^<>\s]{{1,40}}<|{IMAGE}))*+\s*+")
+_BLANK = re.compile(rf"(?:\s*+{IMAGE})*+\s*+")
 
 Kind = Literal["start", "padded start", "reasoning", "call", "end"]
 
@@ -193,7 +194,7 @@ def _mark(message: Message, turn: int, marks: list[Mark]) -> Message:
     if (reasoning := message.get("reasoning_content", "")).strip():
         lead, core, trail = _peel(reasoning)
         marked["reasoning_content"] = lead + new("reasoning") + core + trail
-    if message["content"].strip():
+    if not _BLANK.fullmatch(message["content"]):
         lead, core, trail = _peel(message["content"])
         kind: Kind = "reasoning" if lead.rstrip().endswith("<think>") else "padded start" if lead else "start"
         marked["content"] = lead + new(kind) + core + new("end") + trail
@@ -209,7 +210,7 @@ def _peel(text: str) -> tuple[str, str, str]:
     """The white space and tags at the start of `text`, what they surround, and those at its end."""
     start, end = _length(_LEAD, text), len(text) - _length(_REVERSED_TRAIL, text[::-1])
     if start >= end:
-        start, end = len(text) - len(text.lstrip()), len(text.rstrip())
+        start, end = _length(_BLANK, text), len(text) - _length(_BLANK, text[::-1])
     return text[:start], text[start:end], text[end:]
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from meshtune.components.checksums import size_and_checksum
-from meshtune.components.data.sample import Sample
+from meshtune.components.data.sample import Image, Sample
 
 _INDEX = {"origin": pa.string(), "row": pa.int64(), "length": pa.int32(), "labelled": pa.int32(), "digest": pa.uint64()}
 _INDEX |= {"rating": pa.float64(), "last": pa.int32(), "largest": pa.int32(), "kept": pa.large_string()}
+_INDEX |= {"images": pa.large_string()}
 _TOKENS = {"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())}
 _TOKENS_PER_BATCH = 1 << 20
 
@@ -31,6 +32,7 @@ class Summary:
     used_chat_template: bool = False
     is_split: bool = False
     """Whether each reply of a chat has a sample of its own."""
+    has_images: bool = False
     stop_token_ids: list[int] = field(default_factory=list)
     longest_prompt: int = 0
     longest_reply: int = 0
@@ -41,7 +43,7 @@ class Summary:
     notes: dict[str, tuple[int, str]] = field(default_factory=dict)
     """For each ending of the sentence "3 rows ...": how many rows, and the first of them."""
     digest: str = ""
-    """Of the samples' tokens, labels and ratings, in order."""
+    """Of the samples' tokens, images, labels and ratings, in order."""
     blocks: list[tuple[int, str]] = field(default_factory=list)
     """For a stream: `rows` and `digest` at the end of each block."""
     is_partial: bool = False
@@ -66,13 +68,13 @@ class TokenStore:
         self.summary = Summary(**json.loads((folder / "summary.json").read_text(encoding="utf-8")))
         self._table = pa.ipc.open_file(pa.memory_map(str(folder / "samples.arrow"))).read_all()
         index = pa.ipc.open_file(pa.memory_map(str(folder / "index.arrow"))).read_all()
-        self._origins, self._kept = index["origin"], index["kept"]
+        self._origins, self._kept, self._images = index["origin"], index["kept"], index["images"]
         self.lengths: NDArray[np.int32] = index["length"].to_numpy()
         self.label_counts: NDArray[np.int32] = index["labelled"].to_numpy()
         self.rows: NDArray[np.int64] = index["row"].to_numpy()
         """The row that each sample came from. The pieces of a long document share one."""
         self.digests: NDArray[np.uint64] = index["digest"].to_numpy()
-        """Equal for samples with equal tokens."""
+        """Equal for samples with equal tokens and images."""
         self.ratings: NDArray[np.float64] = index["rating"].to_numpy()
         self.last_tokens: NDArray[np.int32] = index["last"].to_numpy()
         self.largest_token = int(index["largest"].to_numpy().max(initial=0))
@@ -83,7 +85,11 @@ class TokenStore:
     def __getitem__(self, index: int) -> Sample:
         input_ids, labels = (self._table[key][index].values.to_numpy().astype(np.int64) for key in _TOKENS)
         origin, kept = self._origins[index].as_py(), self._kept[index].as_py()
-        return Sample(input_ids, labels, origin, float(self.ratings[index]), kept)
+        return Sample(input_ids, labels, origin, float(self.ratings[index]), kept, self.images(index))
+
+    def images(self, index: int) -> tuple[Image, ...]:
+        listed = json.loads(self._images[index].as_py()) if self.summary.has_images else ()
+        return tuple(Image(digest, path, tuple(size), *place) for digest, path, size, *place in listed)
 
     def distinct(self, column: str) -> set[int]:
         """Of all samples' `input_ids` or `labels`. A store that does not hold its tokens itself gives none."""
@@ -105,7 +111,11 @@ class StoreWriter:
     def add(self, sample: Sample, row: int, **place: Any) -> None:
         """`place` says where the tokens are, for a store that does not hold them itself."""
         input_ids, labels = sample.input_ids.astype(np.int32), sample.labels.astype(np.int32)
-        digest = hashlib.sha256(input_ids.data).digest()[:8]
+        content, images = hashlib.sha256(input_ids.data), "[]"
+        if sample.images:
+            content.update("".join(image.digest for image in sample.images).encode())
+            images, self.summary.has_images = json.dumps(list(map(astuple, sample.images))), True
+        digest = content.digest()[:8]
         self._digest.update(digest)
         self._digest.update(labels.data)
         if sample.rating:
@@ -118,6 +128,7 @@ class StoreWriter:
         values |= {"rating": sample.rating, "last": input_ids[-1], "largest": max(input_ids.max(), labels.max())}
         values |= {
             "kept": sample.row,
+            "images": images,
             "digest": int.from_bytes(digest),
             **(place or {"input_ids": input_ids, "labels": labels}),
         }

@@ -186,7 +186,7 @@ def test_columns_that_are_not_trained_on_are_named(rows, caplog):
         ({"messages": DIALOGUE}, {"messages": [{"role": "narrator", "content": "x"}]}, "turn 1: the role 'narrator'"),
         ({"messages": DIALOGUE}, {"messages": [user("a"), assistant(" ")]}, "turn 2: the assistant's reply is empty"),
         ({"messages": DIALOGUE}, {"messages": [user("a")]}, "the chat has no assistant turn"),
-        ({"messages": DIALOGUE}, {"messages": [user([{"type": "image"}])]}, "turn 1: only text"),
+        ({"messages": DIALOGUE}, {"messages": [user([{"type": "video"}])]}, "turn 1: only text"),
         ({"messages": DIALOGUE}, {"messages": [assistant("a", weight=0.5)]}, "turn 1: 'weight' must be 0 or 1"),
         ({"messages": DIALOGUE}, {"text": "a"}, "the row has no column 'messages', only 'text'"),
         ({"conversations": sharegpt(*EXCHANGES)}, {"conversations": sharegpt(("elf", "a"))}, "turn 1: the role 'elf'"),

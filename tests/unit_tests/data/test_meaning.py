@@ -39,8 +39,8 @@ def test_a_flag_against_training_makes_a_reply_context(rows, key, off, on):
         ({**PAIR, "Label": "FALSE"}, "the column 'Label' is 'FALSE'"),
         ({"instruction": "a", "output": "b", "kto_tag": False}, "the column 'kto_tag'"),
         ({**PAIR, "label": 0}, "the column 'label' is '0'"),
-        ({"messages": CHAT, "images": ["cat.png"]}, "the column 'images' is filled"),
-        ({**PAIR, "image": {"path": "cat.png"}}, "the column 'image' is filled"),
+        ({"messages": CHAT, "images": ["cat.png"]}, "The model takes no images"),
+        ({**PAIR, "image": {"path": "cat.png"}}, "The model takes no images"),
         ({"text": "Hear this.", "audio": "a.wav"}, "the column 'audio' is filled"),
     ],
 )
@@ -74,9 +74,12 @@ def test_skipping_leaves_out_the_rejected_replies(rows):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ([user("a", images=["cat.png"]), CHAT[1]], "turn 1: only text .* has 'images'"),
+        ([user("a", images=["cat.png"]), CHAT[1]], "turn 1: the turn has 'images'. Make each image a part"),
         ([user([{"inlineData": {"mimeType": "image/png"}}]), CHAT[1]], "turn 1: only text"),
-        ([user([{"type": "tool_result", "content": [{"type": "image", "source": {}}]}]), CHAT[1]], "turn 1: only text"),
+        (
+            [user([{"type": "tool_result", "content": [{"type": "image", "source": {}}]}]), CHAT[1]],
+            "turn 1: only a user's",
+        ),
         ([CHAT[0], assistant("a", train_detail=[{"begin_offset": 0}])], "turn 2: 'train_detail' trains a part"),
         ([CHAT[0], assistant([{"type": "text", "text": "a", "train": False}])], "turn 2: a part .* is flagged"),
         ([CHAT[0], assistant("a", loss_scale=2)], "turn 2: 'loss_scale' must be 0 or 1"),
