@@ -31,7 +31,9 @@ Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
 def check_experts_divide(model: nn.Module, size: int) -> None:
     if size == 1:
         return
-    if not (counts := {expert_count(layer) for layer in fused_experts(model).values()}):
+    counts = {expert_count(layer) for layer in fused_experts(model).values()}
+    # A frozen model, such as a teacher, runs on the mesh of the one that trains, and need not have experts too.
+    if not counts and any(weight.requires_grad for weight in model.parameters()):
         raise UserError(
             "distributed.ep_size: this model has no experts, or none on transformers' shared experts interface. "
             "Use distributed.ep_size=1."

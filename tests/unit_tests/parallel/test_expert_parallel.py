@@ -14,7 +14,7 @@ from meshtune.recipes.verify import verify
 from tests import reference
 from tests.harness import Job, held_share, record
 from tests.ranks import run_on_ranks
-from tests.tiny_models import random_pairs, random_rows, write_rows
+from tests.tiny_models import random_pairs, random_rows, save_tiny_model, write_rows
 from tests.unit_tests.model.test_lora import LORA, stock_training, traces_with_nonzero_b
 
 EP2, EP4 = (f"distributed.ep_size={size} step_scheduler.local_batch_size=2" for size in (2, 4))
@@ -64,6 +64,21 @@ def test_four_ranks(tmp_path):
         (moe_job(tmp_path, "gpt_oss"), [f"{EP4} {TP}", f"{EP2} {CP}"]),
     ]
     check_all(4, cases)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", ["mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize(
+    ("world_size", "layouts"),
+    [
+        (2, [EP2, f"{EP2} {TP}", f"{EP2} {CP}"]),
+        (4, [EP4, f"{EP4} {TP}", f"{EP4} {CP}", f"{EP2} {PP}", f"{EP2} {HSDP}"]),
+        (8, [f"{EP4} {PP}", f"{EP4} {HSDP}"]),
+    ],
+    ids=["two", "four", "eight"],
+)
+def test_both_sizes_alone_and_with_each_other_axis(tmp_path, world_size, layouts, model):
+    check_all(world_size, [(moe_job(tmp_path, model), layouts)])
 
 
 def rows_computed(job, cases):
@@ -134,7 +149,10 @@ def test_resuming_at_another_size_and_the_other_methods(tmp_path):
     pairs = write_rows(tmp_path / "pairs.jsonl", random_pairs(8))
     checks = [f"{EP4} method.name=dpo dataset.path={pairs} {adapters}", f"{EP2} optimizer._target_=torch.optim.Muon"]
     checks.append(f"{EP4} method.name=distill method.teacher={tmp_path}/lora")
-    assert run_on_ranks(4, runs_and_checks, runs, [(job, check) for check in checks])[0] == [True] * 3
+    dense = save_tiny_model("llama", tmp_path / "dense")
+    checks.append(f"{EP4} {TP} method.name=distill method.teacher={dense}")
+    checks.append(f"{EP2} {PP} method.name=dpo dataset.path={pairs} method.reference={dense}")
+    assert run_on_ranks(4, runs_and_checks, runs, [(job, check) for check in checks])[0] == [True] * 5
 
     job.run()
     final = dict(reference.load(job.output / "final").named_parameters())
