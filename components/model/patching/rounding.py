@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 Cuts = tuple[DeviceMesh | None, DeviceMesh | None]
 """The ranks that share a layer's input features, and its output features."""
-_ROUTERS = (".gate", ".router")
+_ROUTERS = {"gate", "router"}
 
 
 class Rounding:
@@ -80,7 +80,9 @@ class Rounding:
         return self._device.type == "cpu" or getattr(self._config, "emulate", False)
 
     def _takes(self, name: str, layer: nn.Linear) -> bool:
-        if name.removesuffix(".base_layer").endswith(_ROUTERS):  # Rounding would change its choices.
+        if _ROUTERS.intersection(
+            name.split(".")
+        ):  # A router, or a layer inside one. Rounding would change its choices.
             return False
         if isinstance(self._config, QatConfig):
             return layer.in_features % self._config.groupsize == 0

@@ -5,8 +5,10 @@ from dataclasses import replace
 import torch
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.quantization import qat
+from transformers import AutoModelForCausalLM, HunYuanMoEV1Config
 
 from meshtune import load_config
+from meshtune.components.config.quantization import Fp8Config, QatConfig
 from meshtune.components.model.patching import rounding
 from meshtune.recipes.verify import verify
 from tests import reference
@@ -79,6 +81,15 @@ def test_verify_measures_its_tolerance_and_still_sees_a_fault(tmp_path, monkeypa
     monkeypatch.setattr(rounding.Rounding, "apply", lambda *_: None)
     for keys in (FP8, QAT):
         assert not verify(load_config(job.yaml, keys.split()), steps=1), keys
+
+
+def test_a_layer_inside_a_router_is_not_rounded():
+    sizes = {"vocab_size": 16, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "head_dim": 16}
+    model = AutoModelForCausalLM.from_config(HunYuanMoEV1Config(num_hidden_layers=1, num_experts=16, **sizes))
+    assert type(model.model.layers[0].mlp.gate.wg) is torch.nn.Linear
+    for config in (Fp8Config(), QatConfig(groupsize=32)):
+        layers = rounding.Rounding(model, config, torch.device("cpu")).layers
+        assert "model.layers.0.mlp.shared_mlp.gate_proj" in layers and "model.layers.0.mlp.gate.wg" not in layers
 
 
 def qat_traces(job):
