@@ -58,6 +58,7 @@ def _settings_restored() -> Iterator[None]:
     logger = logging.getLogger("meshtune")
     # The engine forks the generator of its own GPU. Asking for the others' would open a context on each.
     with ExitStack() as undo, torch.random.fork_rng(devices=[]):
+        undo.enter_context(process.quiet_torchao())
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.callback(csv.field_size_limit, csv.field_size_limit())

@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import NoReturn, Self
 
@@ -91,16 +91,28 @@ def silenced() -> Iterator[None]:
 
 
 @contextmanager
+def quiet_torchao() -> Iterator[None]:
+    """Where torchao is installed, transformers imports it, and it complains of kernels that meshtune does not use."""
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    with ExitStack() as undo:
+        for logger in map(logging.getLogger, ("torchao", "torch.utils._pytree")):
+            logger.addFilter(is_error)
+            undo.callback(logger.removeFilter, is_error)
+        yield
+
+
+@contextmanager
 def reporting_errors() -> Iterator[None]:
     """Turn a failure into a message and an exit code. The launcher sees that exit and ends the other ranks."""
     log_to_console()
-    # Where torchao is installed, transformers imports it, and it complains of kernels that meshtune does not use.
-    for name in ("torchao", "torch.utils._pytree"):
-        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         threading.Thread(target=_end_with_launcher, args=[os.getppid()], daemon=True).start()
     try:
-        yield
+        with quiet_torchao():
+            yield
     except Stopped as stop:
         _exit(stop.exit_code)
     except RunError as error:

@@ -39,6 +39,7 @@ def test_launched_ranks_train_as_one_process_does_and_an_error_on_one_ends_all(j
     first = meshtune("train", "--config", job.yaml, "--nproc-per-node", 2, "step_scheduler.num_epochs=1")
     assert first.returncode == 0, first.stderr
     assert "dp 2 on cpu" in first.stderr
+    assert "torchao" not in first.stderr and "_pytree" not in first.stderr
     assert first.stderr.count("is a NeMo Automodel config") == first.stderr.count("step 3/3  loss") == 1
     assert [line["loss"] for line in job.metrics()] == pytest.approx(job.expected().losses, rel=1e-5)
 
