@@ -19,7 +19,7 @@ from meshtune.components.optim.optimizer import build_optimizer
 from meshtune.recipes.estimator import Estimator
 from meshtune.recipes.verify import verify
 from tests import reference
-from tests.harness import Job
+from tests.harness import Job, record
 from tests.ranks import run_on_ranks
 from tests.tiny_models import save_tiny_model, tiny_config
 from tests.unit_tests.optim.by_hand import ByHand
@@ -118,8 +118,13 @@ def test_every_layout_and_resuming_on_another(moe):
 def trace_and_count_work(job, cases):
     newton_schulz, shapes = muon._newton_schulz, []
     muon._newton_schulz = lambda stack, group: shapes.append(stack.shape) or newton_schulz(stack, group)
-    # The matrices of 8 x 8 are those that the optimizer is tried on at start-up.
-    return job.traces(cases), sum(count for count, *sides in shapes if sides != [8, 8])
+    traces = []
+    for case in cases:
+        before = len(shapes)
+        trainer = job.trainer(case)
+        del shapes[before:]  # The optimizer is tried on a toy matrix at start-up.
+        traces.append(record(trainer))
+    return traces, sum(count for count, *_ in shapes)
 
 
 def test_two_axes_at_once_with_each_matrix_the_work_of_one_rank(moe):
