@@ -28,6 +28,9 @@ from meshtune.components.model.structure import (
 )
 from meshtune.components.model.token_rows import SETTING, add_token_rows, are_token_rows, as_peft_stores
 
+_NAME_THE_TARGETS = "Name the layers to adapt, as in peft.target_modules=[q_proj,v_proj]"
+_WITHOUT_DORA = f" That is its adapter for fused experts and routers. {_NAME_THE_TARGETS}, or set peft.use_dora=false."
+
 
 class Lora(PeftConfig):
     others: dict[str, Any]
@@ -71,7 +74,9 @@ def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
             is_empty = next(model.parameters()).is_meta
             peft.inject_adapter_in_model(peft.LoraConfig(**settings | others), model, low_cpu_mem_usage=is_empty)
     except (ValueError, RuntimeError) as error:
-        raise UserError(f"peft: {first_line(error)}") from None
+        fix = _WITHOUT_DORA if config.use_dora and "ParamWrapper" in str(error) else ""
+        raise UserError(f"peft: {first_line(error)}{fix}") from None
+    _check_adapted(model, config, inside_saved)
 
     if config.dropout:
         _add_dropout(model, config.dropout)
@@ -89,6 +94,26 @@ def add_adapters(model: PreTrainedModel, config: PeftConfig | None) -> None:
         model.get_submodule(name).requires_grad_(True)
     if token_indices:
         add_token_rows(model, token_indices, frozen_tables(model, config))
+
+
+def _check_adapted(model: nn.Module, config: PeftConfig, inside_saved: list[str]) -> None:
+    """peft takes some routers for plain linear layers, and heeds no exclusion where it adapts a weight."""
+    for name, layer in model.named_modules():
+        if hasattr(layer, "parameter_name"):
+            is_excluded = _matches(name, config.exclude_modules) and not isinstance(config, StoredLora)
+            if is_excluded or name in inside_saved:
+                raise UserError(
+                    f"peft.{'exclude_modules' if is_excluded else 'modules_to_save'}: peft adapts {name} all the same, "
+                    f"as it does any router or fused experts that the targets reach. {_NAME_THE_TARGETS}, and leave "
+                    "it out of peft.target_parameters."
+                )
+        elif "lora_A" in layer._modules and hasattr(unwrapped(layer), "top_k"):
+            router = name.rpartition(".")[2]
+            raise UserError(
+                f"peft: the router {name} also returns its choices, so peft cannot adapt it as a layer. Set "
+                f"peft.exclude_modules=[{router}]. To adapt it, name the other layers in peft.target_modules, and set "
+                f"peft.target_parameters=[{router}.weight]."
+            )
 
 
 def _add_dropout(model: PreTrainedModel, rate: float) -> None:

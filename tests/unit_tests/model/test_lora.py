@@ -5,7 +5,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PhimoeConfig
 
 from meshtune import UserError, load_config
 from meshtune.cli import main
@@ -15,6 +15,7 @@ from meshtune.recipes.verify import verify
 from tests import reference
 from tests.harness import Job, held_share, record
 from tests.ranks import run_on_ranks
+from tests.sweeps import exhaustive
 from tests.tiny_models import random_rows
 
 LORA = "peft.dim=4 peft.alpha=8 step_scheduler.local_batch_size=2"
@@ -80,13 +81,16 @@ def short_job(folder, model):
 )
 def test_lora_equals_stock_peft_on_every_layout(tmp_path, world_size, cases):
     by_rank = check(short_job(tmp_path, "qwen3"), world_size, cases)
-    for case, trace in zip(cases, by_rank[0], strict=True):
-        if TP in case:
-            assert held_share(trace, "q_proj.lora_B") <= 0.5 or MEGATRON in case
-            assert trace.held["model.layers.0.self_attn.q_proj.base_layer.weight"] <= 0.5 or MEGATRON in case
+    for case, traces in zip(cases, zip(*by_rank, strict=True), strict=True):
+        copies = 2 if DDP in case or "replicate" in case else 1
+        of_adapter = [held_share(trace, "q_proj.lora_B") for trace in traces]
+        of_base = [trace.held["model.layers.0.self_attn.q_proj.base_layer.weight"] for trace in traces]
+        for shares in (of_adapter, of_base):
+            assert sum(shares) == pytest.approx(copies), case
+            assert TP not in case or max(shares) <= 0.5, case
 
 
-@pytest.mark.parametrize("model", ["llama_9_heads", "llama_biases", "gpt2", "phi3", "mixtral"])
+@pytest.mark.parametrize("model", ["gpt2", "mixtral", *exhaustive("llama_9_heads", "llama_biases", "phi3")])
 def test_lora_on_other_architectures(tmp_path, model):
     check(short_job(tmp_path, model), 2, [f"{TP} {SP}", f"{TP} {MEGATRON}"])
 
@@ -99,13 +103,17 @@ OPTIONS = {
     "tied pair adapted": {"target_modules": ["embed_tokens", "lm_head", "v_proj"]},
     "dora": {"use_dora": True},
 }
+# Saving a module excludes it too, and a tie is undone in one way from either end.
+MORE_OF_THE_SAME = ("excluded", "tied embedding saved")
 
 
 def as_overrides(settings):
     return " ".join(f"peft.{key}={json.dumps(value, separators=(',', ':'))}" for key, value in settings.items())
 
 
-@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.parametrize(
+    "option", [*(one for one in OPTIONS if one not in MORE_OF_THE_SAME), *exhaustive(*MORE_OF_THE_SAME)]
+)
 def test_options_mean_what_they_mean_in_peft(tmp_path, option):
     layouts = ["", f"{MEGATRON} {CP}"] if option == "dora" else ["", f"{TP} {SP}"]
     cases = [f"{as_overrides(OPTIONS[option])} {layout}" for layout in layouts]
@@ -113,7 +121,13 @@ def test_options_mean_what_they_mean_in_peft(tmp_path, option):
 
 
 @pytest.mark.parametrize(
-    ("model", "option"), [*(("llama", option) for option in OPTIONS), ("gpt2", "dora"), ("mixtral", None)]
+    ("model", "option"),
+    [
+        *(("llama", option) for option in ("rslora", "tied head saved", "tied pair adapted")),
+        ("gpt2", "dora"),
+        ("mixtral", None),
+        *exhaustive(*(("llama", option) for option in (*MORE_OF_THE_SAME, "dora"))),
+    ],
 )
 def test_the_adapter_and_the_merged_model_load_in_stock_libraries(tmp_path, model, option):
     job, overrides = (
@@ -197,3 +211,24 @@ def test_verify_covers_lora_and_turns_its_dropout_off(job, caplog):
 def test_mistakes_are_refused(job, overrides, message):
     with pytest.raises(UserError, match=message):
         job.trainer(overrides)
+
+
+def test_what_peft_would_get_wrong_on_routers_and_experts_is_refused(tmp_path):
+    cases = {
+        "peft.exclude_modules=[gate]": "peft.exclude_modules: peft adapts model.layers.0.mlp.gate all the same",
+        "peft.modules_to_save=[experts]": "peft.modules_to_save: peft adapts model.layers.0.mlp.experts all the same",
+        "peft.use_dora=true": "fused experts and routers. Name the layers",
+    }
+    job = short_job(tmp_path, "mixtral")
+    for message, wanted in zip(job.refusals(cases), cases.values(), strict=True):
+        assert wanted in message
+    assert verify(load_config(job.yaml, ["peft.target_modules=[q_proj]", "peft.modules_to_save=[gate]"]), steps=1)
+
+
+def test_a_router_that_is_a_linear_layer_with_more_outputs_is_refused_with_the_way_out(tmp_path):
+    job = short_job(tmp_path, "mixtral")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = PhimoeConfig(vocab_size=127, num_hidden_layers=1, num_local_experts=4, router_jitter_noise=0.0, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(job.model)
+    assert "Set peft.exclude_modules=[router]" in job.refusals([LORA])[0]
+    assert job.trace(f"{LORA} peft.exclude_modules=[router]").norms[0] > 0
