@@ -8,6 +8,7 @@ the query head follows. Folding in `column // 4` gives 64 bits, which are the 16
 import hashlib
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,9 +37,9 @@ def number_of(name: str) -> int:
 
 def token_keys(seed: Sequence[int], samples: Tensor, positions: Tensor) -> Tensor:
     key = torch.zeros((), dtype=torch.int64)
-    for number in (*seed, samples, positions):
+    for number in seed:
         key = fold(key, number)
-    return key
+    return fold(fold(key, samples), positions)
 
 
 def draws(keys: Tensor, first: int, count: int) -> Tensor:
@@ -48,19 +49,39 @@ def draws(keys: Tensor, first: int, count: int) -> Tensor:
 
 
 def kept(keys: Tensor, first: int, count: int, rate: float) -> Tensor:
-    """False with the probability `rate`, rounded to a multiple of 1 / LEVELS."""
+    """0 with the probability `rate`, rounded to a multiple of 1 / LEVELS, and else 1. The CPU is slow on bools."""
     lowest = min(round(rate * LEVELS), LEVELS - 1) - LEVELS // 2
-    mask = torch.empty(keys.numel(), count, dtype=torch.bool, device=keys.device)
+    mask = torch.empty(keys.numel(), count, dtype=torch.uint8, device=keys.device)
     rows = max(1, 4 * _CHUNK // max(1, count) if keys.is_cpu else keys.numel())
     for some, part in zip(keys.flatten().split(rows), mask.split(rows), strict=True):
-        torch.ge(draws(some, first, count), lowest, out=part)
+        part.copy_(draws(some, first, count).ge_(lowest))
     return mask.view(*keys.shape, count)
+
+
+def masked(values: Tensor, mask: Tensor, rate: float) -> Tensor:
+    scale = 1 / (1 - rate) if rate < 1 else 0
+    if values.is_cpu:
+        return mask.to(values.dtype).mul_(values).mul_(scale)
+    return torch.ops.aten.native_dropout_backward(values, mask.view(torch.bool), scale)  # One kernel.
 
 
 def dropped(values: Tensor, keys: Tensor, first: int, rate: float) -> Tensor:
     """`keys` has one for each row of `values`."""
-    mask = kept(keys, first, values.shape[-1], rate).view(values.shape)
-    return torch.ops.aten.native_dropout_backward(values, mask, 1 / (1 - rate) if rate < 1 else 0)
+    return _Masked.apply(values, kept(keys, first, values.shape[-1], rate).view(values.shape), rate)
+
+
+class _Masked(torch.autograd.Function):
+    """Keeps a byte for each element, where a product would keep a float."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, mask: Tensor, rate: float) -> Tensor:
+        ctx.save_for_backward(mask)
+        ctx.rate = rate
+        return masked(values, mask, rate)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return masked(grad, ctx.saved_tensors[0], ctx.rate), None, None
 
 
 def uniform(keys: Tensor, first: int, count: int) -> Tensor:

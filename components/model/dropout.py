@@ -57,7 +57,7 @@ class KeyedDropout:
             if type(module) is nn.Dropout and module.p and module in own:
                 layer, is_lora, _ = name.partition(".lora_dropout.")
                 is_cut = cuts.get(layer) in ("input", "adapter") if is_lora else None
-                module.forward = torch.compiler.disable(partial(self._run_module, module, name, is_cut))
+                vars(module)["forward"] = torch.compiler.disable(partial(self._run_module, module, name, is_cut))
         if self._settings:
             for name, side in cuts.items():
                 model.get_submodule(name).register_forward_hook(partial(self._note_cut, side == "output"))
@@ -75,7 +75,7 @@ class KeyedDropout:
         assert batch.occurrences.max() <= 1, "a shared prefix belongs to no one sample"
         owners = np.zeros_like(batch.positions) if batch.owners is None else batch.owners
         keys = draws.token_keys(self.seed, torch.tensor(owners), torch.tensor(batch.positions))
-        context.token_keys, context.attention_dropout = on_device(keys.numpy(), self._device), self._attention
+        context.token_keys, context.attention_keys = on_device(keys.numpy(), self._device), self._attention_keys
         self._calls = Counter()
 
     def _run_scope(self, module: nn.Module, name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -111,25 +111,18 @@ class KeyedDropout:
         assert tokens is not None
         is_square = values.shape[-2:] == (len(tokens), len(tokens)) and is_cut is None
         if is_square and (values.ndim == 4 or (values.ndim == 3 and len(values) > 1)):
-            return self._attention(rate)(values, 0, 0)
+            return draws.dropped(values, self._attention_keys(values.shape[:-2].numel()), 0, rate)
         if (found := self._keys(values, name, is_cut)) is None:
             self._name_unkeyed(name or f"dropout in {self._scope}")
             return torch.native_dropout(values, rate, True)[0]
         return draws.dropped(values, *found, rate)
 
-    def _attention(self, rate: float) -> Callable[[Tensor, int, int], Tensor]:
-        """The dropout of one attention, for any tile of its probabilities."""
-        tokens, rank = current_context().token_keys, self._tp_rank * self._is_cut
+    def _attention_keys(self, count: int) -> Tensor:
+        """[heads, tokens], for the running attention's `count` query heads on this rank."""
+        tokens, first = current_context().token_keys, self._tp_rank * self._is_cut * count
         assert tokens is not None
-        keys = draws.fold(tokens, self._site(f"{self._scope}:attention"))
-
-        def drop(probabilities: Tensor, first_query: int, first_key: int) -> Tensor:
-            count = probabilities.shape[:-2].numel()
-            heads = torch.arange(rank * count, (rank + 1) * count, device=keys.device)
-            rows = draws.fold(keys[first_query : first_query + probabilities.shape[-2]], heads[:, None])
-            return draws.dropped(probabilities, rows, first_key, rate)
-
-        return drop
+        heads = torch.arange(first, first + count, device=tokens.device)
+        return draws.fold(draws.fold(tokens, self._site(f"{self._scope}:attention")), heads[:, None])
 
     def _keys(self, like: Tensor, name: str | None, is_cut: bool | None = None) -> tuple[Tensor, int] | None:
         """Each row's key and the first column's index in the whole model. None if the rows are not the tokens."""

@@ -56,8 +56,8 @@ class ForwardContext:
         """While sampling: it is shown each attention's inputs, and gives the output once it holds the prompts."""
         self.token_keys: Tensor | None = None
         """Under dropout: what the masks of each of this rank's tokens are drawn from."""
-        self.attention_dropout: Callable[[float], Callable[[Tensor, int, int], Tensor]] | None = None
-        """Under dropout: from the running attention's rate to its `Options.drop`."""
+        self.attention_keys: Callable[[int], Tensor] | None = None
+        """Under dropout: from the running attention's number of query heads to its `Options.row_keys`."""
         self._memo: dict[Hashable, Any] = {}
 
     def gather(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

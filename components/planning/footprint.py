@@ -204,7 +204,7 @@ class Footprint:
         """For how many keys a query's probabilities are kept, by an attention that kept any when it was measured."""
         if self._path.flat and self._setting.device != "cpu":
             return 0
-        is_tiled = self._path.flat and block["uncut pairs"] <= _FP32 * self._heads  # Dropout keeps more.
+        is_tiled = self._path.flat and block["uncut pairs"] <= (_FP32 + 1) * self._heads  # With a mask.
         if not is_tiled:
             return load.longest
         # Tiles cover the half that is not masked, and overhang it. Longer samples take a kernel that keeps none.

@@ -47,8 +47,10 @@ def flat_attention(
     options = Options(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap, s_aux)
     if context.cache is not None and (output := context.cache(query, key, value, options)) is not None:
         return output, None
-    if dropout and context.attention_dropout:
-        options = options._replace(drop=context.attention_dropout(dropout))
+    if dropout and context.attention_keys:
+        options = options._replace(row_keys=context.attention_keys(query.shape[1]))
+    elif dropout:  # Outside a run, as in `meshtune plan`.
+        options = options._replace(row_keys=torch.randint(2**62, query.shape[1:3], device=query.device))
     key, value = context.gather(key, value)
     if context.block_sparse and not dropout:
         return block_sparse.attend(query, key, value, context, options), None

@@ -1,6 +1,5 @@
 """What a model asks of its attention, beyond causality."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,9 +12,9 @@ class Options(NamedTuple):
     cap: float | None = None
     sinks: Tensor | None = None
     """For each head, the score of one more key, whose value is zero."""
-    drop: Callable[[Tensor, int, int], Tensor] | None = None
-    """Keyed dropout. It takes probabilities, the index of their first query, and the position of their first key."""
+    row_keys: Tensor | None = None
+    """Under dropout: what each row of the mask is drawn from, as [query heads, queries]."""
 
     @property
     def is_plain_softmax(self) -> bool:
-        return not self.dropout and self.cap is None and self.sinks is None
+        return self.cap is None and self.sinks is None

@@ -5,10 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import dropout, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from meshtune.components.model.attention.options import Options
+from meshtune.components.model.draws import dropped
 from meshtune.components.model.forward_context import ForwardContext
 
 # Where a mask is needed, it spans this many queries at a time.
@@ -51,7 +52,7 @@ def _attend_to_last(
     """Attention for queries that belong to the last of the keys, as consecutive pieces."""
     query_count, key_count = query.shape[2], key.shape[2]
     window = options.window if options.window is not None and options.window < key_count else None
-    has_fused_kernel = options.is_plain_softmax
+    has_fused_kernel = options.is_plain_softmax and not options.dropout
     if window is None and has_fused_kernel:
         if query_count == key_count:
             return [_fused(query, key, value, None, options)]
@@ -105,7 +106,10 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, optio
     )
 
 
-def _spelt_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: Options, *corner: int) -> Tensor:
+def _spelt_out(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: Options, first: int, start: int
+) -> Tensor:
+    """`start` is the first key's position."""
     scores = query.unflatten(1, (key.shape[1], -1)) @ key.unsqueeze(2).mT * options.scale
     if options.cap is not None:
         scores = (scores / options.cap).tanh() * options.cap
@@ -113,5 +117,6 @@ def _spelt_out(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options:
     if options.sinks is not None:
         scores = torch.cat([scores, options.sinks.view(key.shape[1], -1, 1, 1).expand(*scores.shape[:-1], 1)], -1)
     probabilities = scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]].to(query.dtype)
-    probabilities = options.drop(probabilities, *corner) if options.drop else dropout(probabilities, options.dropout)
+    if options.row_keys is not None:
+        probabilities = dropped(probabilities, options.row_keys[:, first:][:, : query.shape[2]], start, options.dropout)
     return (probabilities @ value.unsqueeze(2)).flatten(1, 2)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from meshtune.components.model import draws
 from meshtune.components.model.attention.options import Options
 from meshtune.components.model.forward_context import ForwardContext
 
@@ -29,6 +30,8 @@ class _Run(NamedTuple):
 
     reached: Tensor
     tiles: list[_Tile]
+    positions: Tensor
+    """Of the keys, in their own samples."""
 
 
 def supports(query: Tensor, context: ForwardContext, options: Options) -> bool:
@@ -37,7 +40,7 @@ def supports(query: Tensor, context: ForwardContext, options: Options) -> bool:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, context: ForwardContext, options: Options) -> Tensor:
     runs = context.once(_runs, query.shape[1] // key.shape[1], options.window)
-    return _Tiled.apply(query.squeeze(0), key.squeeze(0), value.squeeze(0), runs, options.scale)[None]
+    return _Tiled.apply(query.squeeze(0), key.squeeze(0), value.squeeze(0), runs, options)[None]
 
 
 def _runs(context: ForwardContext, group: int, window: int | None) -> list[_Run]:
@@ -64,7 +67,7 @@ def _runs(context: ForwardContext, group: int, window: int | None) -> list[_Run]
             reach = np.searchsorted(reached[is_seen], tokens[rows].max(), "right")
             span = slice(group * (first + rows[0]), group * (first + rows[-1] + 1))
             tiles.append(_Tile(span, mask[rows.repeat(group), :reach]))
-        runs.append(_Run(torch.from_numpy(reached[is_seen]), tiles))
+        runs.append(_Run(torch.from_numpy(reached[is_seen]), tiles, torch.from_numpy(positions[reached[is_seen]])))
     return runs
 
 
@@ -72,40 +75,60 @@ class _Tiled(torch.autograd.Function):
     """Works on [key heads, tokens x query heads per key head, size], so that a tile is one batched matmul."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: list[_Run], scale: float) -> Tensor:
-        tokens, key_heads = query.shape[1], len(key)
-        query = query.unflatten(0, (key_heads, -1)).transpose(1, 2).flatten(1, 2)
-        probabilities, outputs = [], []
-        for reached, tiles in runs:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, runs: list[_Run], options: Options) -> Tensor:
+        tokens, scale = query.shape[1], options.scale
+        query = _by_key_head(query, len(key))
+        row_keys = None if options.row_keys is None else _by_key_head(options.row_keys, len(key))
+        saved, outputs = [], []
+        for reached, tiles, positions in runs:
             keys, values = key.index_select(1, reached).mT, value.index_select(1, reached)
             for rows, mask in tiles:
                 reach = mask.shape[1]
-                probabilities.append(torch.baddbmm(mask, query[:, rows], keys[:, :, :reach], alpha=scale).softmax(-1))
-                outputs.append(torch.bmm(probabilities[-1], values[:, :reach]))
-        ctx.save_for_backward(query, key, value, *probabilities)
-        ctx.runs, ctx.scale = runs, scale
+                weights = torch.baddbmm(mask, query[:, rows], keys[:, :, :reach], alpha=scale).softmax(-1)
+                saved.append(weights)
+                if row_keys is not None:
+                    saved.append(_kept(row_keys[:, rows], positions[:reach], options.dropout))
+                    weights = draws.masked(weights, saved[-1], options.dropout)
+                outputs.append(torch.bmm(weights, values[:, :reach]))
+        ctx.save_for_backward(query, key, value, *saved)
+        ctx.runs, ctx.scale, ctx.dropout = runs, scale, options.dropout
         return _by_token(outputs, query.shape[1] // tokens)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *saved = ctx.saved_tensors
-        group, probabilities = grad.shape[1] // len(key), iter(saved)
+        group, pending = grad.shape[1] // len(key), iter(saved)
         grad = grad.unflatten(1, (len(key), group)).transpose(0, 1).flatten(1, 2)
         query_grads, key_grad, value_grad = [], torch.zeros_like(key), torch.zeros_like(value)
-        for reached, tiles in ctx.runs:
+        for reached, tiles, _ in ctx.runs:
             keys, values = key.index_select(1, reached), value.index_select(1, reached)
             keys_grad, values_grad = torch.zeros_like(keys), torch.zeros_like(values)
-            for (rows, mask), weights in zip(tiles, probabilities, strict=False):
+            for (rows, mask), weights in zip(tiles, pending, strict=False):
                 reach, of_rows = mask.shape[1], grad[:, rows]
-                values_grad[:, :reach].add_(torch.bmm(weights.mT, of_rows))
-                weights_grad = torch.bmm(of_rows, values[:, :reach].mT)
+                used, weights_grad = weights, torch.bmm(of_rows, values[:, :reach].mT)
+                if ctx.dropout:
+                    kept = next(pending)
+                    used, weights_grad = (draws.masked(one, kept, ctx.dropout) for one in (used, weights_grad))
+                values_grad[:, :reach].add_(torch.bmm(used.mT, of_rows))
                 scores_grad = torch._softmax_backward_data(weights_grad, weights, -1, weights.dtype)
                 query_grads.append(torch.bmm(scores_grad, keys[:, :reach]))
                 keys_grad[:, :reach].add_(torch.bmm(scores_grad.mT, query[:, rows]))
             key_grad.index_add_(1, reached, keys_grad, alpha=ctx.scale)
             value_grad.index_add_(1, reached, values_grad)
         return _by_token(query_grads, group).mul_(ctx.scale).transpose(0, 1), key_grad, value_grad, None, None
+
+
+def _by_key_head(of_query_heads: Tensor, key_heads: int) -> Tensor:
+    return of_query_heads.unflatten(0, (key_heads, -1)).transpose(1, 2).flatten(1, 2)
+
+
+def _kept(row_keys: Tensor, positions: Tensor, rate: float) -> Tensor:
+    """The keys of one sample are at consecutive positions. Those of several start over."""
+    first, last = (int(bound) for bound in (positions.numpy().min(), positions.numpy().max()))
+    mask = draws.kept(row_keys, first, last + 1 - first, rate)
+    is_one_run = np.array_equal(positions.numpy(), np.arange(first, last + 1))
+    return mask if is_one_run else mask.gather(2, (positions - first).expand(*row_keys.shape, -1))
 
 
 def _by_token(tiles: list[Tensor], group: int) -> Tensor:
