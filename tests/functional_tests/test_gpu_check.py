@@ -1,6 +1,7 @@
 """The GPU's scripts on the CPU, so that they are in working order when a GPU comes."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -10,14 +11,21 @@ import pytest
 from benchmarks.gpu import check, kit, roofline
 from benchmarks.gpu.models import MODELS
 from benchmarks.gpu.workloads import WORKLOADS
+from tests.sweeps import exhaustive
 
 
-def test_the_check_passes_at_toy_sizes(tmp_path):
-    subprocess.run([sys.executable, "-m", "benchmarks.gpu.check", f"--output={tmp_path}"], cwd=check.ROOT, check=True)
+@pytest.mark.parametrize(
+    ("selection", "only", "count"),
+    [("not exhaustive", ["--only", "tests", "8b-lora-meshtune"], 2), *exhaustive(("", [], 8))],
+    ids=["a part", "whole"],
+)
+def test_the_check_passes_at_toy_sizes(tmp_path, selection, only, count):
+    command = [sys.executable, "-m", "benchmarks.gpu.check", f"--output={tmp_path}", *only]
+    subprocess.run(command, cwd=check.ROOT, check=True, env=os.environ | {"PYTEST_ADDOPTS": f"-m '{selection}'"})
     tests, *others = json.loads((tmp_path / "report.json").read_text())["parts"]
     assert list(tests["tests"].values()).count("passed") >= 9
     figures = [case for part in others for case in part.get("figures", ())]
-    assert len({(case["workload"], case["trainer"], case["shared_prefix"]) for case in figures}) == 8
+    assert len({(case["workload"], case["trainer"], case["shared_prefix"]) for case in figures}) == count
     assert "says nothing of a GPU" in (tmp_path / "report.md").read_text()
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.sweeps import exhaustive
+
 ROOT = Path(__file__).parents[2]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 
@@ -24,7 +26,7 @@ def git_url_of(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel_of, git_url_of])
+@pytest.mark.parametrize("package", [git_url_of, *exhaustive(wheel_of)])
 def test_an_installed_copy_trains_with_a_shipped_config(job, package):
     source, site = job.folder / "source", job.folder / "site"
     for name in ("meshtune", "components", "recipes", "configs"):

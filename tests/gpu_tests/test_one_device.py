@@ -23,6 +23,7 @@ from tests.kernels import (
     variants_tried,
 )
 from tests.ranks import run_in_fresh_process
+from tests.sweeps import exhaustive
 from tests.tiny_models import random_rows, save_tiny_model, write_rows
 from tests.tokenizers import plain_tokenizer
 from tests.unit_tests.generation.helpers import grpo_job
@@ -87,7 +88,7 @@ def assert_only_these_kernels_ran(calls, names):
     assert not [name for name in names if None in EVERY_KERNEL[name].variants.values()], "a trial has failed"
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ["llama", "gpt_oss", *exhaustive("gemma2", "mixtral")])
 def test_bf16_runs_the_compiled_kernels_and_has_the_references_gradients(tmp_path, calls, model):
     job = long_job(tmp_path, model)
     graphs, variants = graphs_compiled(), variants_tried()
@@ -156,7 +157,7 @@ def test_validation_resuming_and_export(tmp_path, calls):
     assert reference.update_error(exported, job.trace(BF16)) < (2e-2 if ON_GPU else 1e-6)
 
 
-@pytest.mark.parametrize("budget", [LONGEST * 3, LONGEST // 2], ids=["pairs whole", "pairs split"])
+@pytest.mark.parametrize("budget", [LONGEST * 3, *exhaustive(LONGEST // 2)], ids=["pairs whole", "pairs split"])
 def test_dpo(tmp_path, calls, budget):
     rows = random_rows(12, longest=LONGEST)
     pairs = [{"chosen": rows[index], "rejected": rows[index + 6]} for index in range(6)]
@@ -167,7 +168,7 @@ def test_dpo(tmp_path, calls, budget):
     assert_only_these_kernels_ran(calls, set(KERNELS))
 
 
-@pytest.mark.parametrize("method", ["simpo", "orpo", "kto", "reward", "distill"])
+@pytest.mark.parametrize("method", ["reward", "distill", *exhaustive("simpo", "orpo", "kto")])
 def test_the_other_methods(tmp_path, calls, method):
     rows = [row | {"label": index % 2} for index, row in enumerate(random_rows(6, longest=LONGEST))]
     keys, kernels = f"{BF16} method.name={method}", set(KERNELS)
@@ -194,6 +195,7 @@ def test_grpo_and_its_sampler(tmp_path, calls, model):
     assert_only_these_kernels_ran(calls, set(KERNELS) - UNUSED.get(model, set()))
 
 
+@pytest.mark.exhaustive
 def test_verify_passes(tmp_path, calls):
     assert verify(load_config(long_job(tmp_path, "llama").yaml, BF16.split()), steps=2)
     assert calls["attention"]

@@ -15,6 +15,7 @@ from meshtune.recipes.trainer import Trainer
 from tests import reference
 from tests.harness import Job, results
 from tests.ranks import run_on_ranks
+from tests.sweeps import exhaustive
 from tests.tiny_models import random_rows, write_rows
 
 TP, CP, MEGATRON = "distributed.tp_size=2", "distributed.cp_size=2", "distributed.strategy=megatron_fsdp"
@@ -92,7 +93,7 @@ def test_other_optimizers_resume_bitwise(job, optimizer):
     assert results(job) == results(job, job.folder / "unbroken")
 
 
-@pytest.mark.parametrize("model", ["llama", "mixtral", "gpt2"])
+@pytest.mark.parametrize("model", ["llama", *exhaustive("mixtral", "gpt2")])
 def test_a_chain_of_layouts_ends_as_the_unbroken_run_does(tmp_path, model):
     job = Job.create(tmp_path, model)
     job.run(f"{LONG} output_dir={tmp_path}/unbroken")
@@ -124,7 +125,7 @@ def resave(job, layout, source, target):
     )
 
 
-@pytest.mark.parametrize("model", ["mixtral", "gpt2"])
+@pytest.mark.parametrize("model", ["mixtral", *exhaustive("gpt2")])
 def test_every_weight_and_moment_passes_through_any_layout_bit_for_bit(tmp_path, model):
     job = Job.create(tmp_path, model, rows=random_rows(40))
     job.run("step_scheduler.max_steps=1")

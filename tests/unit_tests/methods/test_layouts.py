@@ -7,6 +7,7 @@ import pytest
 from tests import reference
 from tests.harness import Job
 from tests.ranks import run_on_ranks
+from tests.sweeps import exhaustive
 from tests.tiny_models import random_pairs, save_tiny_model
 from tests.unit_tests.methods.helpers import (
     AC,
@@ -56,10 +57,12 @@ def traces(cases):
     ("world_size", "layouts", "sizes"),
     [
         (1, [""], SIZES),
-        (2, ["", MEGATRON, TP, CP, PP], SIZES),
-        (4, [f"{CP} {PP} {INTERLEAVED}", f"{TP} {SP} {AC}"], SIZES[1:]),
+        (2, ["", MEGATRON, TP, CP, PP], SIZES[1:]),
+        *exhaustive(
+            (2, ["", MEGATRON, TP, CP, PP], SIZES[:1]), (4, [f"{CP} {PP} {INTERLEAVED}", f"{TP} {SP} {AC}"], SIZES[1:])
+        ),
     ],
-    ids=["one", "two", "four"],
+    ids=["one", "two", "two by samples", "four"],
 )
 def test_no_layout_and_no_micro_batch_matters(tmp_path, world_size, layouts, sizes):
     """With uneven lengths and a short last batch, as where others have failed (verl#7200, OpenRLHF#1168)."""

@@ -3,6 +3,7 @@ import pytest
 from tests import reference
 from tests.harness import Job, held_share
 from tests.ranks import run_on_ranks
+from tests.sweeps import exhaustive
 from tests.tiny_models import random_rows, write_rows
 
 MICRO_BATCHES = [
@@ -23,7 +24,7 @@ def test_one_process_equals_the_reference(tmp_path, model):
         reference.assert_same_training(job.trace(case), expected, case)
 
 
-@pytest.mark.parametrize("model", CORE_MODELS)
+@pytest.mark.parametrize("model", [CORE_MODELS[0], *exhaustive(*CORE_MODELS[1:])])
 @pytest.mark.parametrize(("world_size", "layouts"), [(2, [FSDP, DDP]), (4, [HSDP])], ids=["fsdp-ddp", "hsdp"])
 def test_sharders_equal_the_reference(tmp_path, model, world_size, layouts):
     sizes = MICRO_BATCHES if model == "llama" else MICRO_BATCHES[::3]
@@ -49,7 +50,7 @@ def test_loss_is_a_mean_over_tokens_not_over_micro_batches(tmp_path):
     job.check(2, [FSDP])
 
 
-@pytest.mark.parametrize("count", [1, 10, 13])
+@pytest.mark.parametrize("count", [1, 13, *exhaustive(10)])
 def test_a_short_last_batch_is_trained_exactly_even_with_idle_ranks(tmp_path, count):
     Job.create(tmp_path, rows=random_rows(count)).check(4, MICRO_BATCHES[:1])
 
@@ -60,7 +61,7 @@ def test_a_rank_without_labels_takes_part(tmp_path):
     Job.create(tmp_path, rows=rows + rows[::-1], batch_size=2).check(2, [FSDP, DDP])
 
 
-@pytest.mark.parametrize(("world_size", "count"), [(1, 7), (2, 7), (4, 7), (4, 1)])
+@pytest.mark.parametrize(("world_size", "count"), [(1, 7), (2, 7), (4, 1), *exhaustive((4, 7))])
 def test_validation_counts_each_row_once_and_leaves_training_alone(job, world_size, count):
     rows = random_rows(count, seed=5)
     path = write_rows(job.folder / "validation.jsonl", rows)

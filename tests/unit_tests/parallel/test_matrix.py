@@ -7,6 +7,7 @@ import pytest
 from tests import reference
 from tests.harness import Job, held_share
 from tests.ranks import run_on_ranks
+from tests.sweeps import exhaustive
 from tests.tiny_models import random_rows
 
 FSDP, DDP, MEGATRON = (f"distributed.strategy={name}" for name in ("fsdp2", "ddp", "megatron_fsdp"))
@@ -14,8 +15,6 @@ TP, CP = "distributed.tp_size=2", "distributed.cp_size=2"
 HF_PLAN, SP = "distributed.use_hf_tp_plan=true", "distributed.sequence_parallel=true"
 AC = "distributed.activation_checkpointing=true"
 PAIRS = "step_scheduler.local_batch_size=2"
-
-core_models = pytest.mark.parametrize("model", ["llama", "qwen3", "mixtral"])
 
 
 def cases(*axes):
@@ -27,9 +26,12 @@ def two_steps(folder, model):
     return Job.create(folder, model, rows=random_rows(7), batch_size=6)
 
 
-@core_models
-@pytest.mark.parametrize(("world_size", "axes"), [(2, TP), (4, f"{TP} {CP}")], ids=["tp2", "tp2-cp2"])
-def test_tensor_parallel(tmp_path, model, world_size, axes):
+@pytest.mark.parametrize(
+    ("model", "world_size"),
+    [("mixtral", 2), ("llama", 4), *exhaustive(("llama", 2), ("qwen3", 2), ("qwen3", 4), ("mixtral", 4))],
+)
+def test_tensor_parallel(tmp_path, model, world_size):
+    axes = TP if world_size == 2 else f"{TP} {CP}"
     matrix = cases([f"{axes} {PAIRS}"], [FSDP, MEGATRON], ["", HF_PLAN], ["", SP], ["", AC])
     if model != "qwen3":
         # The other two models share the cases. Either half still has every combination of any three switches.
@@ -41,7 +43,7 @@ def test_tensor_parallel(tmp_path, model, world_size, axes):
             assert sum(held_share(trace, part) for trace in traces) == pytest.approx(1), f"{case}: {part} has replicas"
 
 
-@core_models
+@pytest.mark.parametrize("model", ["mixtral", *exhaustive("llama", "qwen3")])
 def test_context_parallel(tmp_path, model):
     matrix = cases([f"{CP} {PAIRS}"], [FSDP, DDP, MEGATRON], ["", AC])
     by_rank = two_steps(tmp_path, model).check(2, matrix)
@@ -49,11 +51,12 @@ def test_context_parallel(tmp_path, model):
         assert sum(map(held_share, traces)) == pytest.approx(2 if DDP in case else 1), case
 
 
-@core_models
+@pytest.mark.parametrize("model", ["qwen3", *exhaustive("llama", "mixtral")])
 def test_with_data_parallel(tmp_path, model):
     Job.create(tmp_path, model).check(4, cases([PAIRS], [FSDP, DDP, MEGATRON], [TP, f"{TP} {SP} {HF_PLAN} {AC}", CP]))
 
 
+@pytest.mark.exhaustive
 def test_all_three_axes_on_eight_ranks(tmp_path):
     job = Job.create(tmp_path, "qwen3", rows=random_rows(7), batch_size=6, tie_word_embeddings=True)
     job.check(8, cases([f"{TP} {CP} {SP} {PAIRS}"], [FSDP, MEGATRON]))
@@ -63,7 +66,7 @@ def test_replicas_with_the_other_axes(job):
     job.check(4, cases([f"distributed.dp_replicate_size=2 {PAIRS}"], [FSDP, MEGATRON], [TP, CP]))
 
 
-@pytest.mark.parametrize("model", ["llama", "qwen3"])
+@pytest.mark.parametrize("model", ["llama", *exhaustive("qwen3")])
 def test_bf16_on_any_layout_is_as_close_as_bf16_in_one_process(tmp_path, model):
     job = Job.create(tmp_path, model, rows=random_rows(8))
     expected = job.expected()

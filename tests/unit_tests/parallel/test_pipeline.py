@@ -15,6 +15,7 @@ from meshtune.recipes.verify import verify
 from tests import reference
 from tests.harness import Job, held_share, record
 from tests.ranks import run_on_ranks
+from tests.sweeps import exhaustive
 from tests.tiny_models import random_rows
 from tests.unit_tests.checkpoint.test_resume import run_until, stored
 from tests.unit_tests.model import test_lora
@@ -33,11 +34,9 @@ def two_steps(folder, model="llama", layers=4, **changes):
     return Job.create(folder, model, rows=random_rows(7), batch_size=6, num_hidden_layers=layers, **changes)
 
 
-@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
-@pytest.mark.parametrize(
-    ("world_size", "layouts"), [(2, [PP2]), (4, [PP4, PP2, f"{PP2} {TP}", f"{PP2} {CP}"])], ids=["two", "four"]
-)
-def test_every_schedule_on_every_layout(tmp_path, tied, world_size, layouts):
+@pytest.mark.parametrize(("tied", "world_size"), [(False, 2), (True, 4), *exhaustive((True, 2), (False, 4))])
+def test_every_schedule_on_every_layout(tmp_path, tied, world_size):
+    layouts = [PP2] if world_size == 2 else [PP4, PP2, f"{PP2} {TP}", f"{PP2} {CP}"]
     job = two_steps(tmp_path, "llama" if tied else "qwen3", layers=5)
     cases = [f"{layout} {schedule} {SINGLES}" for layout in layouts for schedule in SCHEDULES]
     assert job.expected().norms[0] > 1, "clipping has to bite"
@@ -52,7 +51,7 @@ def test_with_the_other_features(tmp_path):
     job.check(4, [f"{PP2} {case}" for case in cases])
 
 
-@pytest.mark.parametrize("model", ["granite", "cohere", "gemma2", "gpt2", "opt", "mixtral", "qwen3_next"])
+@pytest.mark.parametrize("model", ["gemma2", "gpt2", "qwen3_next", *exhaustive("granite", "cohere", "opt", "mixtral")])
 def test_models_that_scale_cap_or_mix_their_layers(tmp_path, model):
     Job.create(tmp_path, model, rows=random_rows(7), batch_size=6).check(2, [PP2])
 
@@ -112,7 +111,7 @@ def test_no_other_cut_has_a_cheaper_slowest_stage(seed):
     assert max(sum(costs[index] for index in run) for run in runs) == best
 
 
-@pytest.mark.parametrize("model", ["llama", "mixtral"])
+@pytest.mark.parametrize("model", ["mixtral", *exhaustive("llama")])
 def test_checkpoints_move_between_pipeline_sizes_bit_for_bit(tmp_path, model):
     job = Job.create(tmp_path, model, num_hidden_layers=4)
     common = "step_scheduler.max_steps=9 optimizer._target_=torch.optim.NAdam"

@@ -15,6 +15,7 @@ from meshtune.components.parallel.mesh import build_mesh
 from tests import reference
 from tests.harness import Job, record
 from tests.ranks import run_on_ranks
+from tests.sweeps import exhaustive
 from tests.tiny_models import random_rows, write_rows
 
 FSDP, DDP, MEGATRON = (f"distributed.strategy={name}" for name in ("fsdp2", "ddp", "megatron_fsdp"))
@@ -38,14 +39,21 @@ def train_without_fix(job, fix):
 
 
 @pytest.mark.parametrize(
-    ("fix", "symptom"), [("_with_local_shapes", "chunk metadata"), ("_without_cache", "size|shape")]
+    ("fix", "symptom"),
+    [
+        ("_with_local_shapes", r"AssertionError: \[Megatron-FSDP\] DTensor chunk metadata is invalid"),
+        ("_without_cache", r"RuntimeError: attempting to assign a gradient of size '\[32, 64\]' to .* '\[64, 32\]'"),
+    ],
 )
 def test_each_megatron_fix_is_still_needed(job, fix, symptom):
-    with pytest.raises(AssertionError, match=symptom):
+    # From the start of a line, because the traceback also quotes source code.
+    with pytest.raises(AssertionError, match=f"\n\\s*{symptom}"):
         run_on_ranks(2, train_without_fix, job, fix)
 
 
-@pytest.mark.parametrize(("world_size", "axes"), [(1, ""), (2, ""), (4, TP), (4, "distributed.dp_replicate_size=2")])
+@pytest.mark.parametrize(
+    ("world_size", "axes"), [(1, ""), (2, ""), *exhaustive((4, TP), (4, "distributed.dp_replicate_size=2"))]
+)
 def test_megatron_accumulates_micro_batches_at_every_zero_stage(job, world_size, axes):
     stages = (1, 2, 3) if "replicate" in axes else (0, 1, 2, 3)
     job.check(world_size, [f"{MEGATRON} {axes} {SINGLES} distributed.zero_dp_strategy={stage}" for stage in stages])
@@ -65,7 +73,7 @@ def test_megatron_takes_no_hidden_optimizer_step(job):
     torch.testing.assert_close(trace.final[name], expected, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("stage", [0, 1, 3])
+@pytest.mark.parametrize("stage", [3, *exhaustive(0, 1)])
 def test_megatron_validates_between_steps_and_exports(job, stage):
     path = write_rows(job.folder / "validation.jsonl", random_rows(3, seed=5))
     validation = f"validation_dataset.path={path} step_scheduler.val_every_steps=1"

@@ -7,6 +7,7 @@ import torch
 from meshtune.components.parallel import shards
 from tests.harness import Job, held_share
 from tests.ranks import run_on_ranks
+from tests.sweeps import exhaustive
 from tests.tiny_models import random_rows
 
 TP = "distributed.tp_size=2 step_scheduler.local_batch_size=2"
@@ -30,8 +31,8 @@ def sharded_share(traces, part):
 @pytest.mark.parametrize(
     ("model", "blocks"),
     [
-        *((name, "layers") for name in ("llama_biases", "llama_9_heads", "mistral", "qwen2", "gemma2", "phi3")),
-        *((name, "layers") for name in ("gpt_neox", "opt", "cohere")),
+        *((name, "layers") for name in ("llama_biases", "llama_9_heads", "phi3", "gpt_neox")),
+        *exhaustive(*((name, "layers") for name in ("mistral", "qwen2", "gemma2", "opt", "cohere"))),
         ("gpt2", ".h."),
     ],
 )
@@ -41,7 +42,7 @@ def test_the_default_plan_shards_other_architectures_exactly(tmp_path, model, bl
         assert sharded_share(traces, blocks) > 0.95
 
 
-@pytest.mark.parametrize("model", ["gpt2", "phi3"])
+@pytest.mark.parametrize("model", ["gpt2", *exhaustive("phi3")])
 def test_fused_projections_under_data_parallel_sharding(tmp_path, model):
     short_job(tmp_path, model).check(4, [TP, f"{TP} {MEGATRON}"])
 
