@@ -153,6 +153,9 @@ def _add_generate_options(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="exact match of the tuned and the base model on FILE (default: the run's validation data)",
     )
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="goes with --prompt, or a chat's first message"
+    )
     parser.add_argument("--limit", type=_count, metavar="N", help="evaluate N evenly spread rows")
     parser.add_argument("--output", "-o", type=_path, metavar="FILE", help="a new JSONL file for the answers")
     parser.add_argument("--system", metavar="TEXT", help="default: the run's system prompt")

@@ -170,6 +170,8 @@ def _generate(arguments: Namespace) -> None:
         raise UserError("--limit needs --evaluate.")
     if arguments.output and not (evaluates or arguments.prompts):
         raise UserError("--output needs --prompts or --evaluate.")
+    if arguments.image and (evaluates or arguments.prompts):
+        raise UserError("--image goes with --prompt or a chat. The rows of a file name their own images.")
     from meshtune.recipes.generate import Options, trained_run
 
     with trained_run(arguments.run, Options(*(getattr(arguments, name) for name in Options._fields))) as run:
@@ -178,9 +180,9 @@ def _generate(arguments: Namespace) -> None:
         elif arguments.prompts:
             run.answer_file(arguments.prompts, arguments.output)
         elif arguments.prompt is not None:
-            run.answer(arguments.prompt)
+            run.answer(arguments.prompt, arguments.image)
         else:
-            run.chat()
+            run.chat(arguments.image)
 
 
 def _score(arguments: Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,10 +21,12 @@ from meshtune.components.data.batching.split import BatchSplitter
 from meshtune.components.data.corpus import Corpus, load_corpus
 from meshtune.components.data.sample import Sample
 from meshtune.components.device.backends import has_bf16
+from meshtune.components.engine import image_trials
 from meshtune.components.errors import UserError
 from meshtune.components.methods import method_class
 from meshtune.components.model.adapter_weights import continued
 from meshtune.components.model.balance import coefficient, for_inference
+from meshtune.components.model.build import build_empty
 from meshtune.components.model.new_tokens import token_count
 from meshtune.components.model.settings import (
     check_positions_fit,
@@ -32,6 +35,7 @@ from meshtune.components.model.settings import (
     without_dropout,
 )
 from meshtune.components.model.source import ModelSource
+from meshtune.components.model.tower import encoders
 from meshtune.components.run.folder import model_facts
 
 logger = logging.getLogger(__name__)
@@ -48,6 +52,7 @@ def corpus_of(config: Config, source: ModelSource) -> Corpus:
         kind=kind,
         positions=positions,
         units=_units_to_stream(config),
+        processor=source.processor,
     )
     method_class(config.method).check_data(config.method, corpus)
     for key in ("val_every_steps", "ckpt_every_steps"):
@@ -62,6 +67,15 @@ def corpus_of(config: Config, source: ModelSource) -> Corpus:
         )
     longest = min(corpus.longest + config.generation.max_new_tokens, positions or math.inf)
     return replace(corpus, longest=int(longest))
+
+
+def with_the_datas_images(config: Config, source: ModelSource, corpus: Corpus) -> tuple[Config, ModelSource]:
+    """What the run saves says that the model has its tower, and whether that is frozen."""
+    source = source.for_images() if corpus.has_images else source
+    changes: dict[str, object] = {"processor": config.model.processor or {}} if source.has_tower else {}
+    if corpus.has_images and config.model.freeze is None:
+        changes["freeze"] = tuple(f"^{re.escape(name)}\\." for name in encoders(build_empty(source)))
+    return config.model_copy(update={"model": config.model.model_copy(update=changes)}), source
 
 
 def _units_to_stream(config: Config) -> int:
@@ -91,7 +105,9 @@ def at_their_longest(config: Config, corpus: Corpus, samples: list[Sample]) -> l
     rollouts = []
     for prompt, index in product(samples, range(replies_per_prompt(config))):
         reply = np.full(min(config.generation.max_new_tokens, corpus.longest - len(prompt)), index)
-        rollouts.append(Sample(np.append(prompt.input_ids, reply), np.append(prompt.labels, reply)))
+        rollouts.append(
+            Sample(np.append(prompt.input_ids, reply), np.append(prompt.labels, reply), images=prompt.images)
+        )
     return rollouts
 
 
@@ -187,7 +203,11 @@ def named_reference(
     default: ModelConfig | None = None,
 ) -> ModelSource | None:
     """The teacher, or the reference where that is not the model itself."""
-    keys = {"pretrained_model_name_or_path": config.method.reference, "trust_remote_code": source.trust_remote_code}
+    keys: dict[str, object] = {
+        "pretrained_model_name_or_path": config.method.reference,
+        "trust_remote_code": source.trust_remote_code,
+    }
+    keys["processor"] = config.model.processor
     if not (section := ModelConfig.model_validate(keys) if config.method.reference else default):
         return None
     with blaming_the_reference(config):
@@ -195,6 +215,11 @@ def named_reference(
         if any(name.endswith("ForSequenceClassification") for name in reference.config.architectures or ()):
             raise UserError("it is a classifier or a reward model, which predicts no tokens. Name a language model.")
         check_positions_fit(reference.config, corpus.longest)
+        if source.images:
+            reference = reference.for_images()
+            trials = (image_trials.samples(source, one.processor()) for one in (source, reference))
+            if not all(np.array_equal(a.input_ids, b.input_ids) for a, b in zip(*trials, strict=True)):
+                raise UserError("its processor gives an image other tokens than the model's. Name one that agrees.")
         ours, theirs = source.vocabulary, reference.vocabulary
         # A reference only reads the model's tokens, but a teacher also gives weight to its own.
         tokens = ours | theirs if config.method.name == "distill" else ours

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from meshtune.components.config.distributed import DistributedConfig, ParallelDims
 from meshtune.components.config.method import GrpoConfig
 from meshtune.components.config.schema import Config, OptimizerConfig
-from meshtune.components.data.batching.prefix_tree import common_prefix
+from meshtune.components.data.batching.sharing import common_prefix
 from meshtune.components.data.batching.split import GROUP_ALLOWANCE, BatchSplitter
 from meshtune.components.device.backends import own_backends
 from meshtune.components.engine.miniature import quietly
@@ -37,6 +37,7 @@ from meshtune.components.parallel.expert import check_experts_divide
 from meshtune.components.parallel.pipeline_split import Pipeline
 from meshtune.components.parallel.tensor_styles import Style
 from meshtune.components.planning.footprint import Footprint, Load, Memory, Setting, stored_bytes
+from meshtune.components.planning.images import TowerActivations, image_tokens
 from meshtune.components.planning.layouts import slowdown
 from meshtune.recipes.choices import (
     as_trained,
@@ -50,6 +51,7 @@ from meshtune.recipes.choices import (
     replies_per_prompt,
     splitter_of,
     with_the_adapters_structure,
+    with_the_datas_images,
     with_the_methods_head,
     with_the_runs_rounding,
 )
@@ -82,6 +84,7 @@ class Estimator:
         check_optimizer(config.optimizer, _CPU, is_sharded=False, groups=config.param_groups)
 
         self.corpus = corpus_of(config, source)
+        config, source = with_the_datas_images(config, source, self.corpus)
         self.config, self._source = config, source = with_the_datas_tokens(
             config, source, self.corpus, has_weights=False
         )
@@ -109,6 +112,7 @@ class Estimator:
         probe = Probe(trained, _CPU, peft=peft)
         self.model = probe.checked_model(probe.choose_path(self.corpus.longest))
         updates = Updates.choose(UpdateSettings.of(config), self.model.model, trained, peft)
+        self._tower = TowerActivations.of(self.model.model, probe.tower_rows, self.dtype.itemsize)
         layers = fused_experts(self.model.model).values()
         self.experts = math.gcd(*map(expert_count, layers)) or 1
         of_experts = sum(weight.numel() for layer in layers for weight in layer.parameters())
@@ -149,6 +153,8 @@ class Estimator:
         work = (tokens / layout.cp_size / layout.tp_size + rounds * _TOKENS_OF_OVERHEAD[self._device]) / layout.pp_size
         time = work * slowdown(layout, world_size, nodes, load.micro_batches, repeats_work, self._idle_experts)
         memory = footprint.memory(layout, dims, load, self._stages(layout))
+        of_images = self._tower.held(load, layout)
+        memory = memory._replace(activations=memory.activations + of_images, peak=memory.peak + of_images)
         memory = self._with_sampling(self._with_reference(memory, dims, load), config, dims)
         return Estimate(config, dims.dp_size, load, memory, time)
 
@@ -246,6 +252,7 @@ class Estimator:
             tiled = max((length for length in longest if length <= tiles.LONGEST), default=0)
             busiest = [batch for by_rank in steps for batch in by_rank[0]]
             load = Load(tokens, labels, max(1, *(len(by_rank[0]) for by_rank in steps)), self.corpus.longest, tiled)
+            load = load._replace(image_tokens=max((image_tokens(batch) for batch in everyones), key=sum, default=()))
             self._loads[splitter] = load, sum(map(len, busiest)), len(busiest)
         return self._loads[splitter]
 

@@ -57,4 +57,4 @@ def _section_for(model: str, trained: TrainedModel | None, configured: ModelConf
     kept = configured.model_dump(include={"tokenizer", "new_tokens", "eos_token", "pad_token", "trust_remote_code"})
     if trained and trained.folder:
         return trained.section(trained.folder, None, configured.trust_remote_code).model_copy(update=kept)
-    return ModelConfig(**weights_at(model), **kept)
+    return ModelConfig(**weights_at(model), **kept, processor=configured.processor)

@@ -59,6 +59,10 @@ def export_model(path: Path, output: Path | None, options: Options) -> None:
         if options.format == "gguf":
             if trained.config.method.name == "reward":
                 raise UserError(f"--format gguf: {path} is a reward model, whose head llama.cpp would leave out.")
+            if trained.config.model.processor is not None:
+                raise UserError(
+                    f"--format gguf: {path} has a vision tower, which the file would lack. Use --format hf."
+                )
             dtype = options.dtype or "float16"
             options, tools = options._replace(dtype=dtype), LlamaCpp(options.llama_cpp, dtype, options.quantize)
         repository = HubRepository(options.push_to_hub, options.public) if options.push_to_hub else None
@@ -170,9 +174,8 @@ def write_model(
     if merge and peft is None:
         raise UserError(f"--merge: {folder} has no LoRA adapter. Leave the option out.")
 
-    saved = ModelSource.open(
-        ModelConfig(pretrained_model_name_or_path=str(folder / "model"), trust_remote_code=trust_remote_code)
-    )
+    keys = {"trust_remote_code": trust_remote_code, "processor": manifest.config["model"].get("processor")}
+    saved = ModelSource.open(ModelConfig(pretrained_model_name_or_path=str(folder / "model"), **keys))
     if (manifest.config.get("method") or {}).get("name") == "reward":
         saved = saved.as_reward_model(saved.dtype)
     dtype = getattr(torch, dtype_name) if dtype_name else saved.dtype
@@ -219,8 +222,8 @@ def write_model(
         return {name: tensor.to(export.stored_dtype(model, name, tensor, dtype)) for name, tensor in found.items()}
 
     if manifest.commits is None and not isinstance(section["config"], dict):
-        assets, keys = _from_the_source(saved, model, ModelConfig.model_validate(section))
-        manifest = replace(manifest, source_keys=keys)
+        assets, renamed = _from_the_source(saved, model, ModelConfig.model_validate(section))
+        manifest = replace(manifest, source_keys=renamed)
     else:
         assets = Assets(saved, model)
     layers, metrics = map(read, by_layer(names).values()), RunFolder(folder).metrics.read_bytes()

@@ -12,7 +12,12 @@ from pathlib import Path
 from typing import Any, Self, TextIO
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerBase
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerBase,
+)
 
 from meshtune.components.checkpoint.manifest import DamagedCheckpointError, Manifest
 from meshtune.components.checkpoint.resume import Checkpoint, open_checkpoint
@@ -21,6 +26,7 @@ from meshtune.components.config.method import RowKind
 from meshtune.components.config.schema import Config, ModelConfig
 from meshtune.components.config.validation import validate
 from meshtune.components.data.prompts import Prompter
+from meshtune.components.data.tokenizing.placeholders import Processor
 from meshtune.components.data.tokenizing.template_sources import find_chat_template
 from meshtune.components.errors import UserError, import_extra
 from meshtune.components.model.balance import for_inference
@@ -132,6 +138,7 @@ class TrainedModel:
     def section(self, folder: Path, base_model: str | None, trust_remote_code: bool) -> ModelConfig:
         """For `folder`, which holds these weights as stock files. `base_model` counts only for an adapter."""
         keys, model = weights_at(str(folder)), self.config.model
+        keys["processor"] = model.processor
         if (folder / ADAPTER_CONFIG).is_file():  # It carries neither the base model's subfolder nor its overrides.
             if model.subfolder and not self.manifest.adapter:
                 base_model = str(open_source(self.base_section(base_model), trust_remote_code).weight_files()[0].parent)
@@ -150,11 +157,15 @@ def open_source(section: ModelConfig, trust_remote_code: bool) -> ModelSource:
 
 
 def prompter_of(
-    config: Config, tokenizer: PreTrainedTokenizerBase, system: str | None = None, options: dict[str, Any] | None = None
+    config: Config,
+    tokenizer: PreTrainedTokenizerBase,
+    system: str | None = None,
+    options: dict[str, Any] | None = None,
+    processor: Processor | None = None,
 ) -> Prompter:
     """For the tokenizer that the run has exported."""
     template = find_chat_template(final_template(config), tokenizer, "dataset.chat_template")
-    return Prompter(config.datasets[0], tokenizer, template, system, RowKind.of(config.method), options)
+    return Prompter(config.datasets[0], tokenizer, template, system, RowKind.of(config.method), options, processor)
 
 
 def final_template(config: Config) -> str | None:
@@ -178,9 +189,11 @@ def load_trained_model(folder: RunFolder, config: Config, options: dict[str, Any
         raise UserError(f"{folder.path} has no final/. Train again to write it.")
     if config.method.name == "reward":
         return AutoModelForSequenceClassification.from_pretrained(folder.final, **options)
+    trained = TrainedModel.open(folder.final)
+    auto_class = AutoModelForCausalLM if trained.config.model.processor is None else AutoModelForImageTextToText
     if not config.peft:
-        return AutoModelForCausalLM.from_pretrained(folder.final, **options)
-    base = ModelSource.open(TrainedModel.open(folder.final).base_section(None)).without_new_rows()
+        return auto_class.from_pretrained(folder.final, **options)
+    base = ModelSource.open(trained.base_section(None)).without_new_rows()
     base.weight_files()
     keys = weights_at(str(folder.final)) | {"base_model": base.weights, "trust_remote_code": base.trust_remote_code}
     adapted = ModelSource.open(ModelConfig.model_validate(keys))
@@ -189,7 +202,7 @@ def load_trained_model(folder: RunFolder, config: Config, options: dict[str, Any
         weights = dict(base_as_trained(replace(base, nf4=adapted.stored_nf4), config.peft))
         model = type(build_empty(base)).from_pretrained(None, state_dict=weights, **options)
     else:
-        model = AutoModelForCausalLM.from_pretrained(base.weights, **options)
+        model = auto_class.from_pretrained(base.weights, **options)
     if adapted.vocab_size > adapted.stored_rows:
         model.resize_token_embeddings(adapted.vocab_size)
     model.generation_config = adapted.generation_config()  # It has the trained stop token.

@@ -21,7 +21,7 @@ from meshtune.components.config.method import RowKind
 from meshtune.components.data.batching.split import BatchSplitter
 from meshtune.components.data.corpus import load_corpus
 from meshtune.components.data.formats.examples import Message
-from meshtune.components.data.prompts import Prompter, read_tools
+from meshtune.components.data.prompts import Prompt, Prompter, read_tools
 from meshtune.components.data.reading.rows import printable
 from meshtune.components.data.sample import Sample
 from meshtune.components.device.backends import has_bf16, own_backends
@@ -83,20 +83,20 @@ class TrainedRun:
         self._tokenizer = self._source.tokenizer
         self._speech = Speech(self._source)
 
-    def answer(self, text: str) -> None:
+    def answer(self, text: str, images: Sequence[str] = ()) -> None:
         prompter = self._prompter()
-        ids = prompter.ids([prompter.user_turn(text)])
-        _print(self._answers(self._sampler(), [ids])[0])
+        prompt = prompter.prompt([prompter.user_turn(text, images)])
+        _print(self._answers(self._sampler(bool(images)), [prompt])[0])
 
     def answer_file(self, path: Path, output: Path | None) -> None:
         prompts = self._prompter().read(path)
         with created(output) as file:
-            answers = self._answers(self._sampler(), [prompt.ids for prompt in prompts])
+            answers = self._answers(self._sampler(any(prompt.images for prompt in prompts)), prompts)
             for prompt, answer in zip(prompts, answers, strict=True):
                 print(json.dumps({"prompt": prompt.text, "answer": answer}, ensure_ascii=False), file=file)
 
-    def chat(self) -> None:
-        prompter, sampler = self._prompter(), self._sampler()
+    def chat(self, images: Sequence[str] = ()) -> None:
+        prompter, sampler = self._prompter(), self._sampler(bool(images))
         how = "/new forgets the earlier turns" if prompter.can_chat else "With no chat template, each stands alone"
         logger.info("Type a message. %s. Ctrl-D ends.", how)
         turns: list[Message] = []
@@ -106,8 +106,8 @@ class TrainedRun:
                 if text.strip() == "/new" or not prompter.can_chat:
                     turns = []
                 if text.strip() not in ("", "/new"):
-                    asked = [*turns, prompter.user_turn(text)]
-                    (answer,) = self._answers(sampler, [prompter.ids(asked)])
+                    asked = [*turns, prompter.user_turn(text, () if turns else images)]
+                    (answer,) = self._answers(sampler, [prompter.prompt(asked)])
                     _print(answer)
                     turns = [*asked, {"role": "assistant", "content": answer}] if answer else turns
 
@@ -116,7 +116,8 @@ class TrainedRun:
         cases = [question for question in map(self._speech.question, self._samples(path, limit)) if len(question.ids)]
         if not cases or any(question.reference is None for question in cases):
             raise UserError("--evaluate needs rows with a prompt and a reply, but these are whole texts or prompts.")
-        prompts, replies = [case.ids.tolist() for case in cases], [case.reference or "" for case in cases]
+        prompts = [Prompt("", case.ids.tolist(), case.images) for case in cases]
+        replies, has_images = [case.reference or "" for case in cases], any(case.images for case in cases)
         limits = [len(self._tokenizer.tokenize(reply)) + _TOKENS_BEYOND_A_REFERENCE for reply in replies]
         columns = {"origin": [case.origin for case in cases], "reference": [reply.strip() for reply in replies]}
         base = self._base() if self._config.model.config is None else None
@@ -124,7 +125,9 @@ class TrainedRun:
             logger.info("This run started from random weights, so there is no base model to compare with.")
         with created(output) as file:
             for name in ("tuned", "base") if base else ("tuned",):
-                columns[name] = self._answers(self._sampler(base if name == "base" else None), prompts, limits)
+                columns[name] = self._answers(
+                    self._sampler(has_images, base if name == "base" else None), prompts, limits
+                )
                 gc.collect()  # One model is in memory at a time.
                 right = sum(a == b for a, b in zip(columns[name], columns["reference"], strict=True))
                 print(f"{name:5}  exact match {right / len(cases):6.1%}  ({right:,} of {len(cases):,})", flush=True)
@@ -139,7 +142,12 @@ class TrainedRun:
         kind = RowKind.of(config.method)
         scored = same | {"train_on": "replies" if kind.pairs else "last_reply", "weight": None, "validation_share": 0}
         load = partial(
-            load_corpus, tokenizer=self._tokenizer, vocab_size=self._source.vocab_size, seed=config.seed, kind=kind
+            load_corpus,
+            tokenizer=self._tokenizer,
+            vocab_size=self._source.vocab_size,
+            seed=config.seed,
+            kind=kind,
+            processor=self._source.processor,
         )
 
         def changed(dataset: DatasetConfig, keys: dict[str, Any]) -> DatasetConfig:
@@ -157,20 +165,26 @@ class TrainedRun:
         return [part.store[index] for part, index in evenly_spread(good_rows(parts, kind), limit)]
 
     @own_backends()
-    def _answers(self, sampler: LocalSampler, prompts: Sequence[list[int]], limits: Sequence[int] = ()) -> list[str]:
+    def _answers(self, sampler: LocalSampler, prompts: Sequence[Prompt], limits: Sequence[int] = ()) -> list[str]:
         if self._options.max_new_tokens or not limits:
             limits = [self._options.max_new_tokens or _NEW_TOKENS] * len(prompts)
         speech, seed = self._speech, secrets.randbits(32)
         pairs = enumerate(zip(prompts, limits, strict=True))
-        requests = [speech.request(np.array(ids, np.int64), limit, (seed, row)) for row, (ids, limit) in pairs]
+        requests = [
+            speech.request(np.array(one.ids, np.int64), limit, (seed, row), one.images) for row, (one, limit) in pairs
+        ]
         replies = sampler.replies(requests, Decoding(speech.stop_ids, self._options.temperature))
         return [speech.text(reply.said, skip_special_tokens=False).strip() for reply in replies]
 
     def _prompter(self) -> Prompter:
-        return prompter_of(self._config, self._tokenizer, self._options.system, self._template_options)
+        return prompter_of(
+            self._config, self._tokenizer, self._options.system, self._template_options, self._source.processor
+        )
 
-    def _sampler(self, other: ModelSource | None = None) -> LocalSampler:
-        return LocalSampler(frozen_on_one_device(other or self._source).replica, shows_progress=True)
+    def _sampler(self, has_images: bool, other: ModelSource | None = None) -> LocalSampler:
+        source = other or self._source
+        engine = frozen_on_one_device(source.for_images() if has_images else source)
+        return LocalSampler(engine.replica, shows_progress=True)
 
     def _base(self) -> ModelSource:
         section = self._trained.base_section(self._options.base_model)

@@ -13,6 +13,7 @@ from meshtune.components.errors import first_line
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.patching.rounding import Rounding
 from meshtune.components.model.source import ModelSource
+from meshtune.components.model.tower import tower_parts
 from meshtune.components.model.weights import base_as_trained, base_packings
 from meshtune.recipes import reference_rounding
 from meshtune.recipes.reference import PlainModel
@@ -47,6 +48,10 @@ def plain_model(source: ModelSource, device: torch.device, peft: PeftConfig | No
     elif peft:
         keys = peft.model_dump(mode="json", exclude={"train_unseen_tokens"})
         model.add_adapters(**keys.pop("others", {}), **keys)
+    if source.images:
+        model.processed = source.images.inputs
+        for part in tower_parts(model.model).values():
+            part.eval()
     if source.rounding:
         layers = Rounding(model.model, source.rounding, device).layers
         if isinstance(qat := source.rounding, QatConfig):

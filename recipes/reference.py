@@ -18,6 +18,12 @@ from transformers import PreTrainedConfig
 from meshtune.recipes.reference_dropout import PlainDropout
 
 
+class Row(NamedTuple):
+    input_ids: Any
+    labels: Any
+    images: Any
+
+
 class Expected(NamedTuple):
     loss: float
     loss_terms: float
@@ -62,6 +68,8 @@ class PlainModel:
         self.temperature = 1.0
         """The labels' log-probabilities are those of the logits divided by it."""
         self.dropout: PlainDropout | None = None
+        self.processed: Callable[[Any, Any], dict[str, Any]] | None = None
+        """From a row's tokens and images to what the model's processor makes of those."""
         self._paths: dict[str, str] = {}
 
     @torch.no_grad()
@@ -141,18 +149,18 @@ class PlainModel:
         return path.replace(".modules_to_save.default", "").replace(".token_adapter.base_layer", "")
 
     @torch.no_grad()
-    def log_probs(self, samples: Sequence[tuple[Any, Any]], dtype: torch.dtype = torch.float32) -> list[Tensor]:
-        """Of the labels of each (input_ids, labels) pair. A classifier gives its one score instead."""
+    def log_probs(self, samples: Sequence[Row], dtype: torch.dtype = torch.float32) -> list[Tensor]:
+        """Of each sample's labels. A classifier gives its one score instead."""
         weights = self._weights(dtype)
         return [self._forward(weights, sample)[0].cpu() for sample in samples]
 
     @torch.no_grad()
-    def logits(self, sample: tuple[Any, Any], dtype: torch.dtype) -> Tensor:
+    def logits(self, sample: Row, dtype: torch.dtype) -> Tensor:
         return self._forward(self._weights(dtype), sample)[1].logits
 
     def loss_and_gradients(
         self,
-        samples: Sequence[tuple[Any, Any]],
+        samples: Sequence[Row],
         names: Iterable[str],
         formula: Callable[[list[Tensor]], Tensor] | None,
         dtype: torch.dtype = torch.float32,
@@ -168,7 +176,7 @@ class PlainModel:
             value = formula(leaves)
             factors: Sequence[Any] = torch.autograd.grad(value + 0 * leaves[0].sum(), leaves, materialize_grads=True)
         else:
-            label_count = sum(int((labels[1:] != -100).sum()) for _, labels in samples)
+            label_count = sum(int((labels[1:] != -100).sum()) for _, labels, _ in samples)
             factors = torch.full([len(samples)], -1 / label_count, dtype=torch.float64).unbind()
 
         balance, slopes = self._balance(self._forward(weights, one, index)[1] for index, one in enumerate(samples))
@@ -190,12 +198,17 @@ class PlainModel:
         # Buffers stay in fp32, as they do when transformers loads a model in bf16.
         return {name: weight.detach().to(dtype) for name, weight in self.model.named_parameters()}
 
-    def _forward(
-        self, weights: dict[str, Tensor], sample: tuple[Any, Any], index: int | None = None
-    ) -> tuple[Tensor, Any]:
+    def _forward(self, weights: dict[str, Tensor], sample: Row, index: int | None = None) -> tuple[Tensor, Any]:
         """Dropout is on for a sample that has an `index` in the step's batch."""
-        input_ids, labels = (torch.tensor(array, device=self._device) for array in sample)
+        input_ids, labels = (torch.tensor(array, device=self._device) for array in sample[:2])
         inputs = {"input_ids": input_ids[None], "use_cache": False}
+        if self.processed and sample.images:
+            dtype = next(iter(weights.values())).dtype
+            for key, value in self.processed(sample.input_ids, sample.images).items():
+                is_tensor = isinstance(value, Tensor)
+                inputs[key] = (
+                    value.to(self._device, dtype if value.is_floating_point() else None) if is_tensor else value
+                )
         with self.dropout.of_sample(index, len(input_ids)) if self.dropout else nullcontext():
             output = torch.func.functional_call(self.model, weights, kwargs=inputs)
         if self._is_classifier:
@@ -219,7 +232,7 @@ class PlainModel:
         return balance.item(), list(torch.autograd.grad(weight * balance, by_sample))
 
     @torch.no_grad()
-    def balanced_biases(self, samples: Sequence[tuple[Any, Any]], rate: float) -> dict[str, Tensor]:
+    def balanced_biases(self, samples: Sequence[Row], rate: float) -> dict[str, Tensor]:
         """The routing biases after a step on these samples."""
         biases = {
             name: bias for name, bias in self.model.named_buffers() if re.search("(correction|expert)_bias$", name)
@@ -258,10 +271,10 @@ class PlainTeacher(NamedTuple):
     temperature: float
     kd_ratio: float
 
-    def terms(self, sample: tuple[Any, Any], log_probs: Tensor, logits: Tensor, dtype: torch.dtype) -> Tensor:
+    def terms(self, sample: Row, log_probs: Tensor, logits: Tensor, dtype: torch.dtype) -> Tensor:
         """They add up to the summed loss of the student, whose `logits` and labels' `log_probs` these are."""
         both = self.model.logits(sample, dtype), logits
-        labelled, tokens = torch.tensor(sample[1][1:] != -100), min(one.shape[-1] for one in both)
+        labelled, tokens = torch.tensor(sample.labels[1:] != -100), min(one.shape[-1] for one in both)
         p, q = ((one[0, :-1, :tokens][labelled].double() / self.temperature).log_softmax(1) for one in both)
         if self.divergence == "jsd":
             mixture = (self.beta * p.exp() + (1 - self.beta) * q.exp()).log()

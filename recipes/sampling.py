@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -71,6 +71,10 @@ class Sampling:
             for judges in (self.rewards, self.metrics)
             for name in judges.reward_models
         ]
+        if corpus.has_images and config.generation.vllm:
+            raise UserError("generation.vllm is not sent images, and the data has some. Set generation.vllm=null.")
+        for judges, name, _ in self.reward_models if corpus.has_images else ():
+            raise UserError(f"{judges.key}: the reward model {name} would not see the images. Use a function.")
 
     def start(self, engine: Engine) -> None:
         self._engine, generation = engine, self._config.generation
@@ -125,7 +129,8 @@ class Sampling:
 
     def _answers(self, keyed: Sequence[tuple[Question, tuple[int, ...]]], decoding: Decoding) -> list[Answer]:
         limit = self._config.generation.max_new_tokens
-        replies = self._sampler.replies([self.speech.request(one.ids, limit, key) for one, key in keyed], decoding)
+        requests = [self.speech.request(one.ids, limit, key, one.images) for one, key in keyed]
+        replies = self._sampler.replies(requests, decoding)
         return [self.speech.answer(question, reply) for (question, _), reply in zip(keyed, replies, strict=True)]
 
     def _line(self, group: int, answer: Answer) -> dict[str, Any]:
@@ -141,6 +146,7 @@ class Sampling:
             "truncated": reply.is_truncated,
             "origin": answer.question.origin,
             "sampler_log_probs": reply.log_probs,
+            **({"images": list(map(asdict, answer.question.images))} if answer.question.images else {}),
         }
 
 

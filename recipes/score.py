@@ -25,6 +25,8 @@ from meshtune.components.data.validation import format_of
 from meshtune.components.device.backends import has_bf16, own_backends
 from meshtune.components.errors import UserError
 from meshtune.components.model.settings import setting
+from meshtune.components.model.source import ModelSource
+from meshtune.components.model.vision import model_inputs
 from meshtune.recipes.export import as_folder
 from meshtune.recipes.finished_run import TrainedModel, created, final_template, reading_as
 
@@ -53,6 +55,7 @@ def _score(trained: TrainedModel, folder: Path, path: str, output: Path | None, 
         vocab_size=source.vocab_size,
         seed=0,
         kind=kind,
+        processor=source.processor,
     ).train
     store, limit = part.store, setting(source.config.get_text_config(), "max_position_embeddings") or _ANY_LENGTH
     too_long = np.isin(store.rows, store.rows[store.lengths > limit])
@@ -66,7 +69,7 @@ def _score(trained: TrainedModel, folder: Path, path: str, output: Path | None, 
         options = {"dtype": "auto" if on_gpu and has_bf16() else torch.float32, "trust_remote_code": trust_remote_code}
         classifier = AutoModelForSequenceClassification.from_pretrained(folder, **options)
         classifier = classifier.to("cuda" if on_gpu else "cpu")
-        with progress(_scores(classifier, samples), "scores", lambda: len(samples)) as found:
+        with progress(_scores(classifier, samples, source), "scores", lambda: len(samples)) as found:
             scores = [score for _, score in sorted(found)]
         names = SIDES if kind.pairs else ("score",)
         by_row = dict(
@@ -112,17 +115,21 @@ def _unused_verdicts(trained: DatasetConfig) -> list[str]:
     return [column for column in VERDICT_COLUMNS if f"{{{column}}}" not in templates]
 
 
-def _scores(classifier: Any, samples: Sequence[Sample]) -> Iterator[tuple[int, float]]:
+def _scores(classifier: Any, samples: Sequence[Sample], source: ModelSource) -> Iterator[tuple[int, float]]:
     """Each sample's index and score, the longest first."""
     pad = classifier.config.get_text_config().pad_token_id
     waiting = sorted(range(len(samples)), key=lambda index: len(samples[index]))
+    has_images = any(sample.images for sample in samples)
     while waiting:
-        size = 1 if pad is None else max(1, _TOKENS_PER_BATCH // len(samples[waiting[-1]]))
+        size = 1 if pad is None or has_images else max(1, _TOKENS_PER_BATCH // len(samples[waiting[-1]]))
         waiting, batch = waiting[:-size], waiting[-size:]
         rows = [torch.tensor(samples[index].input_ids) for index in batch]
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1).to(classifier.device)
-        with own_backends(), torch.no_grad():
-            output = classifier(
-                input_ids=ids.where(ids >= 0, pad or 0), attention_mask=(ids >= 0).long(), use_cache=False
+        inputs = {"input_ids": ids.where(ids >= 0, pad or 0), "attention_mask": (ids >= 0).long(), "use_cache": False}
+        if (first := samples[batch[0]]).images:
+            inputs |= model_inputs(
+                source.processor(), first.input_ids, first.images, classifier.dtype, classifier.device
             )
+        with own_backends(), torch.no_grad():
+            output = classifier(**inputs)
         yield from zip(batch, output.logits[:, 0].tolist(), strict=True)

@@ -43,6 +43,7 @@ from meshtune.recipes.choices import (
     splitter_of,
     warn_of_lost_overrides,
     with_the_adapters_structure,
+    with_the_datas_images,
     with_the_methods_head,
     with_the_runs_rounding,
 )
@@ -79,6 +80,7 @@ class Trainer:
 
         # Data and downloads come before the process group, so that ranks waiting for them cannot time out.
         self.corpus = corpus_of(config, source)
+        config, source = with_the_datas_images(config, source, self.corpus)
         self.config, self.source = config, source = with_the_datas_tokens(config, source, self.corpus, earlier)
         check_positions_fit(source.config, self.corpus.longest)
         self.batches = batches_of(config, self.corpus)

@@ -130,4 +130,5 @@ class Validation:
 
 def _as_sample(answer: Answer) -> Sample:
     prompt, reply = answer.question.ids, answer.reply.ids
-    return Sample(np.append(prompt, reply), np.append(np.full_like(prompt, IGNORE_INDEX), reply))
+    labels = np.append(np.full_like(prompt, IGNORE_INDEX), reply)
+    return Sample(np.append(prompt, reply), labels, images=answer.question.images)

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 import transformers
@@ -31,7 +30,7 @@ from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import blocks
 from meshtune.components.parallel.mesh import local_device
 from meshtune.recipes.plain_models import QUANTIZATION_TOLERANCE, plain_model
-from meshtune.recipes.reference import Expected, PlainModel, PlainTeacher
+from meshtune.recipes.reference import Expected, PlainModel, PlainTeacher, Row
 from meshtune.recipes.reference_dropout import PlainDropout
 from meshtune.recipes.reference_optimizer import PlainOptimizers
 from meshtune.recipes.reference_rounding import nudged, switch_qat
@@ -308,8 +307,8 @@ class _Judge:
         self._failures += [finding for finding in findings if not finding.passes]
 
 
-def _arrays(samples: Sequence[Sample]) -> list[tuple[Any, Any]]:
-    return [(sample.input_ids, sample.labels) for sample in samples]
+def _arrays(samples: Sequence[Sample]) -> list[Row]:
+    return [Row(sample.input_ids, sample.labels, sample.images) for sample in samples]
 
 
 def _plain_scores(model: PlainModel, dtype: torch.dtype, samples: Sequence[Sample]) -> list[Tensor]:

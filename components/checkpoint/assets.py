@@ -16,6 +16,7 @@ from meshtune.components.checkpoint.config_file import updated_settings
 from meshtune.components.errors import UserError
 from meshtune.components.model.balance import for_inference
 from meshtune.components.model.hub import MODEL_FILES, TOKENIZER_FILES, Home
+from meshtune.components.model.processor import LEGACY_TEMPLATE, with_options
 from meshtune.components.model.quantization.files import without_quantization
 from meshtune.components.model.source import ModelSource
 
@@ -53,12 +54,19 @@ class Assets:
         self._model_files = _read(source.home, MODEL_FILES)
         of_adapter = source.adapter.home if source.adapter else None
         self._model_files |= _read(of_adapter, MODEL_FILES)
+        self._model_files = with_options(self._model_files, source.processor_options)
         self._tokenizer_files: dict[str, bytes] = {}
         if tokenizer is not None:
             own_names = getattr(tokenizer, "vocab_files_names", {}).values()
             self._tokenizer_files = _read(source.tokenizer_home, [*TOKENIZER_FILES, *own_names])
             if source.tokenizer_home is source.home:  # An adapter may bring a template without a tokenizer.
                 self._tokenizer_files |= _read(of_adapter, [CHAT_TEMPLATE_FILE])
+            if (
+                source.has_tower
+                and LEGACY_TEMPLATE in self._tokenizer_files
+                and isinstance(own := tokenizer.chat_template, str)
+            ):
+                self._tokenizer_files[CHAT_TEMPLATE_FILE] = own.encode()  # So that the tokenizer has it too.
             if source.tokenizer_edits:
                 self._edit_tokenizer_files(tokenizer, source.tokenizer_edits)
             if _has_a_new_eos(source, tokenizer):
@@ -128,7 +136,7 @@ class Assets:
         _write(folder, self._tokenizer_files)
         settings = json.loads(self._tokenizer_files.get(_TOKENIZER_CONFIG, "{}"))
         if tokenizer.chat_template != getattr(self._source.tokenizer, "chat_template", None):
-            (folder / "chat_template.json").unlink(missing_ok=True)  # A processor would prefer it.
+            (folder / LEGACY_TEMPLATE).unlink(missing_ok=True)  # A processor would prefer it.
             settings, _ = tokenizer.save_chat_templates(folder, settings, None, save_jinja_files=True)
             _write_json(folder / _TOKENIZER_CONFIG, settings)
         if has_config in self._loads_as_it_is or self._loads_alike(folder, tokenizer):

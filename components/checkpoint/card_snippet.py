@@ -10,14 +10,17 @@ from meshtune.components.data.formats.columns import ColumnTemplate, Record
 from meshtune.components.data.tokenizing.encoder import NEW_TOKENS
 
 _QUESTION, _REPLY = "Hello!", "Hi, how can I help?"
+_IMAGE_PART = '{"type": "image", "path": "image.png"}, '
 
 
 def python_snippet(folder: Path, name: str, config: dict[str, Any], is_adapter: bool, is_reward: bool) -> str:
     """For the files in `folder`, which will be found as `name`. All of the user's text goes through `repr`."""
     auto = f"Auto{'Peft' * is_adapter}ModelFor{'SequenceClassification' if is_reward else 'CausalLM'}"
+    if has_tower := config["model"].get("processor") is not None and not is_reward:
+        auto = "AutoModelForImageTextToText"  # It loads an adapter too. peft has no such class of its own.
     trust = ", trust_remote_code=True" * bool(config["model"].get("trust_remote_code"))
     # An adapter's folder has no say in its base model's head, or in where that stops.
-    imports, labels = [] if is_adapter else [auto], ", num_labels=1" * (is_adapter and is_reward)
+    imports, labels = [] if auto.startswith("AutoPeft") else [auto], ", num_labels=1" * (is_adapter and is_reward)
     lines, in_4_bits = [f"name = {name!r}"], ""
     if is_adapter and (nf4 := config.get("quantization")) and nf4["load_in_4bit"]:
         keys = {key: value for key, value in nf4.items() if key.startswith(("load", "bnb"))}
@@ -33,9 +36,10 @@ def python_snippet(folder: Path, name: str, config: dict[str, Any], is_adapter: 
         lines.append("model.generation_config = GenerationConfig.from_pretrained(name)")
 
     if has_tokenizer := (folder / "tokenizer_config.json").exists() or (folder / "tokenizer.json").exists():
-        imports.append("AutoTokenizer")
+        imports.append(loader := "AutoProcessor" if has_tower else "AutoTokenizer")
         dataset = config["dataset"][0] if isinstance(config["dataset"], list) else config["dataset"]
-        lines += [f"tokenizer = AutoTokenizer.from_pretrained(name{trust})", "", *_inputs(folder, dataset, is_reward)]
+        lines += [f"tokenizer = {loader}.from_pretrained(name{trust})", ""]
+        lines += _inputs(folder, dataset, is_reward, has_tower)
     else:
         lines += ["", 'inputs = {"input_ids": torch.tensor([[3, 4, 5]])}  # This model has no tokenizer.']
     if is_reward:
@@ -44,12 +48,12 @@ def python_snippet(folder: Path, name: str, config: dict[str, Any], is_adapter: 
         lines.append('reply = model.generate(**inputs, max_new_tokens=64)[0, inputs["input_ids"].shape[1] :]')
         lines.append(_printing(folder) if has_tokenizer else "print(reply)")
 
-    head = ["import torch"] * (not has_tokenizer) + [f"from peft import {auto}"] * is_adapter
+    head = ["import torch"] * (not has_tokenizer) + [f"from peft import {auto}"] * (auto not in imports)
     head += [f"from transformers import {', '.join(sorted(imports))}"] * bool(imports)
     return "\n".join([*head, "", *lines, ""])
 
 
-def _inputs(folder: Path, dataset: dict[str, Any], is_reward: bool) -> list[str]:
+def _inputs(folder: Path, dataset: dict[str, Any], is_reward: bool, has_tower: bool) -> list[str]:
     system, prompt = (ColumnTemplate(dataset.get(key) or "", f"dataset.{key}") for key in ("system", "prompt"))
     turns = {
         "system": "" if system.columns else system.fill(Record({})),
@@ -60,10 +64,14 @@ def _inputs(folder: Path, dataset: dict[str, Any], is_reward: bool) -> list[str]
     if is_text or dataset.get("chat_template") == "none" or not _has_chat_template(folder):
         text = "\n\n".join(filter(None, (turns["system"], turns["user"]))) + turns["assistant"]
         end = " + tokenizer.eos_token" * is_reward  # A sample's score is that of its last token.
-        return [f'inputs = tokenizer({text!r}{end}, return_tensors="pt")']
-    chat = [f'    {{"role": "{role}", "content": {text!r}}},' for role, text in turns.items() if text]
-    lines = ["chat = [", *chat, "]"]
-    arguments = ["chat", *["add_generation_prompt=True"] * (not is_reward), 'return_dict=True, return_tensors="pt"']
+        return [f'inputs = tokenizer({"text=" * has_tower}{text!r}{end}, return_tensors="pt")']
+    contents = {role: repr(text) for role, text in turns.items() if text}
+    if has_tower:
+        parts = {role: f'{{"type": "text", "text": {text}}}' for role, text in contents.items()}
+        contents = {role: f"[{_IMAGE_PART * (role == 'user')}{part}]" for role, part in parts.items()}
+    lines = ["chat = [", *(f'    {{"role": "{role}", "content": {text}}},' for role, text in contents.items()), "]"]
+    arguments = ["chat", *["add_generation_prompt=True"] * (not is_reward), *["tokenize=True"] * has_tower]
+    arguments.append('return_dict=True, return_tensors="pt"')
     if options := dataset.get("chat_template_kwargs"):
         lines.append(f"options = {options!r}")
         arguments.append("**options")

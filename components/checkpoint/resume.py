@@ -27,6 +27,7 @@ _MAKE_IT_ANOTHER_RUN = (
     "quantization",
     "model.freeze",
     "model.new_tokens",
+    "model.processor",
     "optimizer._target_",
     "method.name",
     "method.num_iterations",

@@ -73,7 +73,9 @@ class ModelConfig(Section):
     """Whether to run Python code that comes with the model."""
     freeze: tuple[NamePattern, ...] | None = None
     """Regular expressions, searched in the names of weights. Those that match are not trained, and neither are those
-    that text never reaches, such as a vision tower's."""
+    that the data never reaches. The default freezes a vision tower, and `[]` trains it."""
+    processor: dict[str, Any] | None = None
+    """Changes to how the model's processor treats images, such as `max_pixels`. The export keeps them."""
     router_bias_rate: NonNegativeFloat = 0
     """Bias balancing: after each step, an expert's routing bias moves this far towards an even load. DeepSeek-V3 was
     trained with 0.001."""

@@ -71,6 +71,8 @@ class Engine:
             model.requires_grad_(False)
         else:
             self.updates = Updates.choose(updates, model.model, source, peft)
+        if model.vision:
+            model.vision.note_what_is_frozen()
         rate = updates.router_bias_rate if updates else 0
         self._biases = BiasBalancing(model.model, rate, mesh.device) if rate else None
         self.balanced_biases = self._biases.names if self._biases else []
@@ -187,7 +189,10 @@ class Engine:
     def _split(self, samples: Sequence[Sample], group_size: int) -> list[list[MicroBatch]]:
         if self.mesh.device.type == "cpu":
             keep_freed_memory()  # Only from the first pass on: what loading has freed should go back to the system.
-        return self.splitter.split(samples, group_size)
+        by_rank = self.splitter.split(samples, group_size)
+        if vision := self.model.vision:
+            vision.processor.prefetch(one.images for batch in by_rank[self.mesh.dp_rank] for one in batch.pictured)
+        return by_rank
 
     def _taught(self, batch: Batch, micro_batches: list[MicroBatch]) -> Teacher | None:
         if batch.divergence is None:

@@ -17,16 +17,18 @@ from meshtune.components.config.schema import PeftConfig
 from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.data.batching.split import BatchSplitter
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
+from meshtune.components.engine import image_trials
 from meshtune.components.engine.narrowing import Level, narrowed
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.balance import coefficient, trial_loss
-from meshtune.components.model.build import allocate
+from meshtune.components.model.build import allocate, attention_by_part
 from meshtune.components.model.dropout import draws_of
 from meshtune.components.model.language_model import ForwardPath, LanguageModel, build_model
 from meshtune.components.model.lora import add_adapters
 from meshtune.components.model.quantization.layers import as_training_sees, packings
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import UnsupportedModelError
+from meshtune.components.model.vision import model_inputs
 
 # Rounding stays far below this through a hundred layers, and a real difference far above.
 TOLERANCE = 1e-3
@@ -42,6 +44,8 @@ class Miniature:
         self.device = device
         self._peft = peft and peft.model_copy(update={"dropout": 0})
         self.samples = _samples(source.vocab_size)
+        if source.images:
+            self.samples = image_trials.samples(source, source.images) + self.samples[2:]
         if source.has_scalar_head:
             self.samples = [sample.scored_at_the_end() for sample in self.samples]
         failure = f"it would have over {_MAX_PARAMETERS:,} parameters"
@@ -85,7 +89,7 @@ class Miniature:
         return self.source.auto_class.from_config(
             copy.deepcopy(self.source.config),
             dtype=torch.float32,
-            attn_implementation="eager",
+            attn_implementation=attention_by_part(self.source.config, "eager") if self.source.has_tower else "eager",
             trust_remote_code=self.source.trust_remote_code,
         )
 
@@ -93,7 +97,9 @@ class Miniature:
         model = self._stock_model()
         add_adapters(model, self._peft)
         perturb_weights(model.to(self.device).train())
-        self._weights = model.state_dict()
+        self._weights, processor = model.state_dict(), self.source.images
+        self.tower_rows = image_trials.examine(model, processor, self.samples[0]) if processor else {}
+        """How many rows each linear layer of the tower gets, for each token that stands for an image."""
         held = packings(model, self.source.nf4, self._peft)
         for name, weight in as_training_sees(((name, self._weights[name]) for name in held), held):
             model.get_parameter(name).requires_grad_(False).copy_(weight)
@@ -102,7 +108,10 @@ class Miniature:
             model.config.get_text_config().pad_token_id = None  # So that it scores the last token, whichever it is.
         for sample in self.samples:
             input_ids, labels = (torch.tensor(array, device=self.device) for array in (sample.input_ids, sample.labels))
-            output = model(input_ids=input_ids[None], use_cache=False)
+            pixels = (
+                model_inputs(processor, sample.input_ids, sample.images, model.dtype, self.device) if processor else {}
+            )
+            output = model(input_ids=input_ids[None], use_cache=False, **pixels)
             if self.source.has_scalar_head:
                 losses.append(-output.logits.sum())
             else:

@@ -17,6 +17,7 @@ _WIDTHS = re.compile(
 _REACHES = re.compile(r"window(_size|_len)?$|chunk_size$|index_topk$|indexer_budget|floor_scale|n_floor$|rel_extent")
 _HEAD_SIZES = re.compile(r"head_(dim|size)$|^(d|dim)_head$|kv_channels|rotary_dim")
 _TIED_TO_HIDDEN_SIZE = re.compile(r"(hidden|embedding)_size|embed.*_dim|width$")
+_TOWERS_OUTPUT = re.compile(r"^(out|text|llm)_hidden_size$|^(projection|output)_(dim|size)$")
 _STATE_SPACE_HEADS = re.compile(r"mamba.*heads$|^num_heads$")
 _STATE_SPACE_HEAD_SIZE = re.compile(r"mamba.*head(_?dim)?$|^head_dim$")
 _STATE_SPACE_GROUPS = re.compile(r"n_?groups$")
@@ -34,12 +35,15 @@ class Level(Enum):
 def narrowed(config: PreTrainedConfig, level: Level, divisor: int) -> PreTrainedConfig:
     """Its widths and head counts are multiples of `divisor`."""
     config = without_dropout(config)
+    text = config.get_text_config()
+    text_width = setting(text, "hidden_size")
     for owner in {id(owner): owner for owner, _, _ in settings(config)}.values():
         if overrides := layer_overrides(owner):
             owner.per_layer_config = None  # Until then, what the layers differ in cannot be read.
         before = dict(vars(owner))
         for name, value in before.items():
-            if (short := _shortened(name, value, divisor)) is not value:
+            is_in_pixels = owner is not text and name == "window_size"
+            if not is_in_pixels and (short := _shortened(name, value, divisor)) is not value:
                 setattr(owner, name, short)
         if level is not Level.NOTHING:
             _narrow(owner, level, divisor)
@@ -48,6 +52,9 @@ def narrowed(config: PreTrainedConfig, level: Level, divisor: int) -> PreTrained
                 index: {name: _in_proportion(value, before[name], vars(owner)[name]) for name, value in values.items()}
                 for index, values in overrides.items()
             }
+    for owner, name, value in settings(config):
+        if owner is not text and _TOWERS_OUTPUT.search(name) and value == text_width:
+            setattr(owner, name, text.hidden_size)
     return config
 
 

@@ -51,8 +51,12 @@ class Probe:
         """The random functions that change the model's result even with all its dropout settings at 0."""
         return self._miniature.draws if self._miniature else []
 
+    @property
+    def tower_rows(self) -> dict[str, float]:
+        return self._miniature.tower_rows if self._miniature else {}
+
     def checked_model(self, path: ForwardPath) -> LanguageModel:
-        """Text never reaches parts such as a vision tower. They are frozen, because they would only decay."""
+        """The data may never reach parts such as a vision tower. They are frozen, because they would only decay."""
         model = build_model(self._source, path, self._peft, self._device)
         self.freeze_unused(model)
         return model
@@ -174,4 +178,6 @@ class Probe:
         for _, parameter in unused:
             parameter.requires_grad_(False)
         if unused:
-            logger.info("Frozen, because text does not use them: %d weights, such as %s.", len(unused), unused[0][0])
+            logger.info(
+                "Frozen, because the data does not reach them: %d weights, such as %s.", len(unused), unused[0][0]
+            )

@@ -19,7 +19,7 @@ _KEY_BYTES = 16
 
 
 class ReferenceScores:
-    """They go by a sample's tokens and labels, and each checkpoint holds them."""
+    """They go by a sample's tokens, labels and images, and each checkpoint holds them."""
 
     def __init__(self) -> None:
         self._scores: dict[bytes, NDArray[np.float32]] = {}
@@ -62,4 +62,7 @@ class ReferenceScores:
 
 
 def _key(sample: Sample) -> bytes:
-    return hashlib.blake2b(sample.input_ids.tobytes() + sample.labels.tobytes(), digest_size=_KEY_BYTES).digest()
+    images = "".join(image.digest for image in sample.images).encode()
+    return hashlib.blake2b(
+        sample.input_ids.tobytes() + sample.labels.tobytes() + images, digest_size=_KEY_BYTES
+    ).digest()

@@ -24,17 +24,20 @@ from meshtune.components.model.language_model import LanguageModel
 
 def with_shared_prompts(model: LanguageModel, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
     """For a model on the fast path. The prompts are one prefix tree, and each later pass is one flat run of tokens."""
-    groups = [list(same) for _, same in groupby(requests, lambda request: request.prompt.tobytes())]
+    groups = [list(same) for _, same in groupby(requests, lambda request: request.prompt_key)]
     prompts = [group[0].prompt for group in groups]
     prompt_of = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
     # With a label after every token, the tree says where each one lies.
-    tree = flatten([(Sample(ids, np.zeros(len(ids) + 1, np.int64)), 0) for ids in prompts], True, whole=True)
+    labelled = [Sample(one.prompt, np.zeros(len(one.prompt) + 1, np.int64), images=one.images) for one, *_ in groups]
+    tree = flatten([(sample, 0) for sample in labelled], True, whole=True)
     ends = np.cumsum([len(ids) for ids in prompts])
     paths, longest = np.split(tree.requests[:, 0], ends[:-1]), max(request.limit for request in requests)
     cache, draws = KeyValueCache(paths, prompt_of, longest - 1, model.device), Draws(requests, decoding)
 
     tree = replace(tree, requests=tree.requests[ends - 1])
-    logits = _logits(model, tree, cache.fill)[on_device(tree.label_rows[prompt_of], model.device)]
+    context = ForwardContext(tree.segments)
+    logits = _logits(model, tree, context, cache.fill)[on_device(tree.label_rows[prompt_of], model.device)]
+    shifts = context.position_shifts[tree.requests[prompt_of, 0]]
     rows = np.arange(len(requests))
     while True:
         tokens, goes_on = draws.extend(rows, logits)
@@ -43,12 +46,12 @@ def with_shared_prompts(model: LanguageModel, requests: Sequence[Request], decod
         order = cache.advance(goes_on)
         rows, each = rows[order], np.arange(len(order))
         requested = np.stack([each, 0 * each, each], 1)
-        batch = MicroBatch(tokens[order], cache.positions, (Segment(len(rows)),), requested, np.ones_like(each))
-        logits = _logits(model, batch, cache.attend)
+        positions = cache.positions + shifts[rows]
+        batch = MicroBatch(tokens[order], positions, (Segment(len(rows)),), requested, np.ones_like(each))
+        logits = _logits(model, batch, ForwardContext(batch.segments), cache.attend)
 
 
-def _logits(model: LanguageModel, batch: MicroBatch, cache: Any) -> Tensor:
-    context = ForwardContext(batch.segments)
+def _logits(model: LanguageModel, batch: MicroBatch, context: ForwardContext, cache: Any) -> Tensor:
     context.cache = cache
     return model(batch, context, _computed)
 
@@ -64,7 +67,10 @@ def _computed(logits: Tensor | LazyLogits, _batch: MicroBatch) -> Tensor:
 
 
 def with_stock_generate(model: LanguageModel, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
-    """For any other model. The prompts are equally long, because not every model is blind to padding."""
+    """For any other model. The prompts are equally long, because not every model is blind to padding.
+
+    One with images comes alone.
+    """
     draws, rows = Draws(requests, decoding), np.arange(len(requests))
 
     def choose(_ids: Tensor, logits: Tensor) -> Tensor:
@@ -78,12 +84,15 @@ def with_stock_generate(model: LanguageModel, requests: Sequence[Request], decod
     # From scratch, so that a repetition penalty or the like does not bend the replies.
     model.model.generation_config = GenerationConfig(eos_token_id=list(decoding.stop_ids) or None, pad_token_id=0)
     ids = on_device(np.stack([request.prompt for request in requests]), model.device)
+    first = requests[0]
+    of_images = model.vision.inputs(first.prompt, first.images) if model.vision and first.images else {}
     try:
         model.model.generate(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=max(request.limit for request in requests),
             logits_processor=LogitsProcessorList([choose]),
+            **of_images,
         )
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"model: transformers cannot generate with it: {first_line(error)}") from error

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from meshtune.components.config.method import RowKind
 from meshtune.components.data.batching.global_batch import Mix, Part
 from meshtune.components.data.formats.prompts import KeptRow, before_last_reply
-from meshtune.components.data.sample import Sample
+from meshtune.components.data.sample import Image, Sample
 from meshtune.components.errors import UserError
 from meshtune.components.generation.requests import Reply, Request
 from meshtune.components.model.new_tokens import tokens_of_the_data
@@ -24,6 +24,7 @@ class Question(NamedTuple):
     row: KeptRow
     reference: str | None
     """The right reply, if the row has one. Like `Answer.verbatim`, it has its special tokens."""
+    images: tuple[Image, ...] = ()
 
 
 class Answer(NamedTuple):
@@ -69,12 +70,14 @@ class Speech:
             ids, reply = np.split(ids, [len(before_last_reply(sample))])
             reference = reply.tolist()
         text = self.text(self.until_stop(reference), False) if isinstance(reference, list) else reference
-        return Question(ids, sample.origin, row, text)
+        return Question(ids, sample.origin, row, text, tuple(one for one in sample.images if one.stop <= len(ids)))
 
-    def request(self, prompt: NDArray[np.int64], limit: int, key: tuple[int, ...] = (0,)) -> Request:
+    def request(
+        self, prompt: NDArray[np.int64], limit: int, key: tuple[int, ...] = (0,), images: tuple[Image, ...] = ()
+    ) -> Request:
         if self._positions and len(prompt) >= self._positions:
             raise UserError(f"A prompt has {len(prompt)} tokens, but the model has {self._positions} positions.")
-        return Request(prompt, min(limit, self._positions - len(prompt)) if self._positions else limit, key)
+        return Request(prompt, min(limit, self._positions - len(prompt)) if self._positions else limit, key, images)
 
     def answer(self, question: Question, reply: Reply) -> Answer:
         return Answer(question, reply, self.text(reply.said), self.text(reply.said, False))

@@ -6,6 +6,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from meshtune.components.data.batching.sharing import sharing_key
+from meshtune.components.data.sample import Image
+
 
 class Request(NamedTuple):
     prompt: NDArray[np.int64]
@@ -13,6 +16,12 @@ class Request(NamedTuple):
     """The most new tokens, at least 1. A stop token counts."""
     key: tuple[int, ...] = (0,)
     """It alone decides the draws. For a rollout it is (seed, step, row, index)."""
+    images: tuple[Image, ...] = ()
+
+    @property
+    def prompt_key(self) -> bytes:
+        """Equal for equal prompts. Those with a common beginning sort side by side."""
+        return sharing_key(self.prompt, self.images)
 
 
 class Decoding(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshtune.components.data.sample import Sample
+from meshtune.components.data.sample import Image, Sample
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +31,7 @@ class Rollouts(NamedTuple):
                 np.array(line["labels"], np.int64),
                 origin=line["origin"],
                 rating=line["advantage"] or 0.0,
+                images=tuple(Image(**image | {"size": tuple(image["size"])}) for image in line.get("images", ())),
                 is_truncated=line["truncated"],
                 old_log_probs=line.get("old_log_probs"),
                 sampler_log_probs=line.get("sampler_log_probs"),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from meshtune.components.data.batching.prefix_tree import common_prefix
+from meshtune.components.data.batching.sharing import shared_length
 from meshtune.components.data.progress import progress
 from meshtune.components.engine.replica import Replica
 from meshtune.components.generation.decoding import generates_in_batches, with_shared_prompts, with_stock_generate
@@ -76,8 +76,7 @@ class LocalSampler:
     @torch.no_grad()
     def replies(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
         def place(index: int) -> tuple[int, bytes]:
-            prompt = requests[index].prompt  # Big-endian bytes sort as the tokens do.
-            return 0 if self._is_fast else len(prompt), prompt.astype(">u4").tobytes()
+            return 0 if self._is_fast else len(requests[index].prompt), requests[index].prompt_key
 
         order, rank, ranks = sorted(range(len(requests)), key=place), self._mesh.rank, self._mesh.world_size
         own = [requests[index] for index in order[len(order) * rank // ranks : len(order) * (rank + 1) // ranks]]
@@ -98,11 +97,12 @@ class LocalSampler:
             first, end = requests[start], start + 1
             prompts, longest, new_tokens = 1, len(first.prompt), first.limit
             for request in requests[end : start + self._most_replies]:
-                prompts += not self._is_fast or request.prompt.tobytes() != requests[end - 1].prompt.tobytes()
+                prompts += not self._is_fast or request.prompt_key != requests[end - 1].prompt_key
                 longest, new_tokens = max(longest, len(request.prompt)), max(new_tokens, request.limit)
-                common = common_prefix(first.prompt, request.prompt) * self._is_fast
+                common = shared_length(first.prompt, request.prompt, first.images, request.images) * self._is_fast
                 fits = self._costs.of_batch(prompts, longest, common, end + 1 - start, new_tokens) <= self._budget
-                if not fits or not (self._is_fast or longest == len(first.prompt)):
+                is_alike = longest == len(first.prompt) and not (first.images or request.images)
+                if not fits or not (self._is_fast or is_alike):
                     break
                 end += 1
             yield requests[start:end]

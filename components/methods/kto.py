@@ -37,7 +37,7 @@ class Kto(Method):
         prompt, reply = slice(first.prompt_length), slice(second.prompt_length, None)
         parts = (first.input_ids[prompt], second.input_ids[reply]), (first.labels[prompt], second.labels[reply])
         input_ids, labels = (np.concatenate(both)[: self.max_length] for both in parts)
-        return Sample(input_ids, labels, first.origin)
+        return Sample(input_ids, labels, first.origin, images=first.images)
 
     def _loss(self, baseline: float, good: float, samples: Sequence[Sample], scores: list[Tensor]) -> dict[str, Tensor]:
         config, log_probs, is_good = self.config, _sums(scores), torch.tensor([bool(s.rating) for s in samples])

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.source import ModelSource
@@ -23,10 +23,11 @@ def build_empty(source: ModelSource, attention: str = "eager") -> PreTrainedMode
     knows them.
     """
     config = copy.deepcopy(source.config)
+    kinds = attention_by_part(config, attention) if source.has_tower else attention
     with register_module_parameter_registration_hook(_to_meta), _HugeOnMeta():  # type: ignore[arg-type]
         try:
             model = source.auto_class.from_config(
-                config, dtype=torch.float32, attn_implementation=attention, trust_remote_code=source.trust_remote_code
+                config, dtype=torch.float32, attn_implementation=kinds, trust_remote_code=source.trust_remote_code
             )
         except Exception as error:  # A constructor fails in any way on a setting that it cannot use.
             raise UserError(
@@ -39,6 +40,14 @@ def build_empty(source: ModelSource, attention: str = "eager") -> PreTrainedMode
             "Choose another model."
         )
     return model.train()
+
+
+def attention_by_part(config: PreTrainedConfig, attention: str) -> dict[str, str | None] | str:
+    """A vision tower keeps the attention that transformers chooses for it."""
+    text = config.get_text_config()
+    if text is config:
+        return attention
+    return {"": attention} | {name: attention if getattr(config, name) is text else None for name in config.sub_configs}
 
 
 class _HugeOnMeta(TorchFunctionMode):

@@ -58,6 +58,10 @@ class ForwardContext:
         """Under dropout: what the masks of each of this rank's tokens are drawn from."""
         self.attention_keys: Callable[[int], Tensor] | None = None
         """Under dropout: from the running attention's number of query heads to its `Options.row_keys`."""
+        self.lookahead: dict[bool, NDArray[np.int64]] = {}
+        """How many later tokens of its image each token sees, in layers with a sliding window and in those without."""
+        self.position_shifts = np.zeros(self.starts[-1], np.int64)
+        """What M-RoPE adds to the position of each token of text."""
         self._memo: dict[Hashable, Any] = {}
 
     def gather(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,6 +97,11 @@ class ForwardContext:
             if parent is not None:
                 ends[parent] = max(ends[parent], ends[index])
         return np.repeat(ends, [segment.length for segment in self.segments])
+
+    def horizons(self, window: int | None) -> NDArray[np.int64]:
+        """The last token that each of this rank's sees. It lies in the same segment."""
+        ahead = self.lookahead.get(window is not None)
+        return self.own_tokens if ahead is None else self.own_tokens + ahead[self.own_tokens]
 
     def once(self, work: Callable[..., T], *arguments: Hashable) -> T:
         """`work(self, *arguments)`, worked out by the first layer that asks and shared with the others."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from meshtune.components.model.quantization.packing import Packing
 from meshtune.components.model.settings import has_rope
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import output_head, scalar_head, tied_names
+from meshtune.components.model.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,17 @@ class LanguageModel(nn.Module):
         self.balance = BalanceLoss.of(model, device)
         self.dropout: KeyedDropout | None = None
         """That of a model that trains."""
+        self.vision: Vision | None = None
+        """That of a model that is given images."""
         if path.shortcuts:
             take_shortcuts(model, path.compiled)
+
+    def train(self, mode: bool = True) -> Self:
+        """Samples share what a tower makes of an image, so it has no dropout and keeps no batch statistics."""
+        super().train(mode)
+        for part in self.vision.parts.values() if self.vision else ():
+            part.eval()
+        return self
 
     def forward(
         self,
@@ -91,6 +101,9 @@ class LanguageModel(nn.Module):
         # Left to count for itself, RoPE would take a lone sample's padding for part of its length.
         if self.path.flat or (len(batch.segments) > 1 and has_rope(self.model.config)):
             forward = partial(forward, position_ids=on_device(batch.positions, self.device)[None])
+        if self.vision:
+            forward = partial(self.vision.run, forward, batch, context, self.path.flat, received is None)
+            received = None if received is None else self.vision.anchored(received)
         if stage is not None:
             forward = partial(stage.run, self.model, forward, received)
         if stage is None or stage.is_last:
@@ -114,4 +127,5 @@ def build_model(source: ModelSource, path: ForwardPath, peft: PeftConfig | None,
     add_adapters(model, peft)
     built = LanguageModel(model, ties, path, device)
     built.packings = packings(model, source.nf4, peft)
-    return built
+    built.vision = Vision(model, source.images, device) if source.images else None
+    return built.train()

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from omegaconf import OmegaConf
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     GenerationConfig,
@@ -26,10 +28,12 @@ from transformers.utils import CHAT_TEMPLATE_FILE
 from meshtune.components.config.quantization import Fp8Config, QatConfig, QuantizationConfig
 from meshtune.components.config.schema import ModelConfig
 from meshtune.components.config.targets import check_model_keys
+from meshtune.components.data.images import ImageProcessor
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.adapter import Adapter
 from meshtune.components.model.hub import ADAPTER_CONFIG, Home
 from meshtune.components.model.new_tokens import edit_tokenizer, token_count, with_vocab_size
+from meshtune.components.model.processor import has_processor_files, legacy_template, load_processor
 from meshtune.components.model.quantization.files import StoredQuantization
 
 logger = logging.getLogger(__name__)
@@ -75,6 +79,11 @@ class ModelSource:
     """Set by a run that holds the model's frozen weights in 4 bits."""
     rounding: Fp8Config | QatConfig | None = None
     """Set by a run whose matmuls round."""
+    has_tower: bool = False
+    """Whether it is built as an image-text-to-text model. Some types also have a class for their text alone."""
+    processor_options: dict[str, Any] = field(default_factory=dict)
+    images: ImageProcessor | None = None
+    """Set by a run that gives the model images."""
 
     @classmethod
     def open(cls, section: ModelConfig, commits: Mapping[str, str] | None = None) -> Self:
@@ -94,14 +103,18 @@ class ModelSource:
             config = _load_config(section, home, written)
         if section.revision and not (named and named.commit):
             logger.warning("model.revision has no effect, because the model is not from the hub.")
-        if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not section.trust_remote_code:
+        is_causal, takes_images = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING, _takes_images(config)
+        if not (is_causal or takes_images or section.trust_remote_code):
             raise UserError(f"{key}: '{config.model_type}' is not a causal language model.")
         stored_as = StoredQuantization.take_from(config, f"{key}: '{home and home.name}'", has_weights)
         tokenizer_home = _tokenizer_home(section, [one for one in (named, home) if one], commits)
         tokenizer = tokenizer_home and _load_tokenizer(tokenizer_home, section.trust_remote_code)
         if adapter and tokenizer and tokenizer_home is home and (adapter.home.folder / CHAT_TEMPLATE_FILE).is_file():
             tokenizer.chat_template = (adapter.home.folder / CHAT_TEMPLATE_FILE).read_text(encoding="utf-8")
+        if tokenizer and tokenizer_home and takes_images and not is_causal:
+            tokenizer.chat_template = legacy_template(tokenizer_home) or tokenizer.chat_template
         adapter = adapter if has_weights else None
+        adapts_whole = takes_images and adapter and any(".language_model." in key for key in adapter.tensors())
         stored, before = config.get_text_config().vocab_size, token_count(tokenizer)
         edits = edit_tokenizer(tokenizer, section)
         after = token_count(tokenizer) if edits else before
@@ -131,8 +144,35 @@ class ModelSource:
             adapter_rows=of_adapter if of_adapter > stored else min(before, stored),
             tokenizer_edits=edits,
             stored_as=stored_as,
+            has_tower=takes_images and bool(not is_causal or section.processor is not None or adapts_whole),
+            processor_options=section.processor or {},
         )
         return source.resized(max(stored, of_adapter, after if after > before or section.tokenizer else 0))
+
+    def processor(self) -> ImageProcessor:
+        """Loaded on the first call, so that text needs neither its files nor Pillow."""
+        return self.images or self._processor
+
+    @cached_property
+    def _processor(self) -> ImageProcessor:
+        if not _takes_images(self.config):
+            raise UserError(f"the model, of type '{self.config.model_type}', takes no images. Choose one that does.")
+        homes = self.adapter.home if self.adapter else None, self.home, self.tokenizer_home
+        if not (home := next((one for one in homes if one and has_processor_files(one)), None)) or not self.tokenizer:
+            raise UserError("the model has no processor files for images. Name a model or model.tokenizer that has.")
+        return ImageProcessor(
+            load_processor(home, self.config, self.tokenizer, self.processor_options, self.trust_remote_code)
+        )
+
+    def for_images(self) -> Self:
+        if (
+            self.adapter
+            and not self.has_tower
+            and self.auto_class is AutoModelForCausalLM
+            and _drops_tower(self.config)
+        ):
+            raise UserError(f"{self.adapter} is for the model without its vision tower, so it takes no images.")
+        return replace(self, has_tower=True, images=self.processor())
 
     def resized(self, size: int) -> Self:
         """With that many rows for tokens, which are at least the stored ones."""
@@ -184,7 +224,9 @@ class ModelSource:
 
     @property
     def auto_class(self) -> Any:
-        return AutoModelForSequenceClassification if self.has_scalar_head else AutoModelForCausalLM
+        if self.has_scalar_head:
+            return AutoModelForSequenceClassification
+        return AutoModelForImageTextToText if self.has_tower else AutoModelForCausalLM
 
     def weight_files(self) -> list[Path]:
         """The first call downloads them."""
@@ -240,6 +282,16 @@ class ModelSource:
             with suppress(OSError):  # The file is optional.
                 return GenerationConfig.from_pretrained(folder)
         return GenerationConfig.from_model_config(self.config)
+
+
+def _takes_images(config: PreTrainedConfig) -> bool:
+    """As tokens of its one decoder."""
+    return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
+
+
+def _drops_tower(config: PreTrainedConfig) -> bool:
+    mappings = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return len({mapping.get(type(config), None) for mapping in mappings}) > 1
 
 
 def _fetch(name: str, revision: str | None, subfolder: str | None = None) -> Home:

@@ -30,6 +30,8 @@ class Load(NamedTuple):
     """Tokens in the longest sample."""
     longest_tiled: int
     """The same among the micro-batches whose samples are all short enough for the CPU's tiled attention."""
+    image_tokens: tuple[int, ...] = ()
+    """Of each set of images in the micro-batch that has the most."""
 
 
 class Memory(NamedTuple):
@@ -178,7 +180,7 @@ class Footprint:
         at_head += block.packed * (compute if self._setting.device != "cpu" else _FP32 + 2)
 
         activations = (
-            self._activations(config, load, own, _in_flight(config, load, pp_rank))
+            self._activations(config, load, own, in_flight(config, load, pp_rank))
             + self._logits(config, load) * has_head
         )
         runtime = self._setting.runtime_bytes
@@ -210,13 +212,13 @@ class Footprint:
         # Tiles cover the half that is not masked, and overhang it. Longer samples take a kernel that keeps none.
         return min(load.longest_tiled, load.longest_tiled / 2 + 40)
 
-    def _activations(self, config: DistributedConfig, load: Load, own: list[int], in_flight: float) -> float:
+    def _activations(self, config: DistributedConfig, load: Load, own: list[int], passes: float) -> float:
         tokens, by_block = load.tokens / config.cp_size, self.kept_by_block(config, load, own)
         hidden = tokens * self._hidden * self._setting.compute_bytes
-        held = in_flight * sum(by_block)
+        held = passes * sum(by_block)
         if config.activation_checkpointing:
             inputs = len(own) * hidden / (self._tp_size if config.splits_sequence else 1)
-            held = in_flight * inputs + max(by_block, default=0)
+            held = passes * inputs + max(by_block, default=0)
         # The embedding's and the last norm's outputs, and the gradients that the running layer has in hand.
         return held + 4 * hidden + 2 * tokens * max((self._kept[index]["widest"] for index in own), default=0)
 
@@ -234,7 +236,7 @@ def stored_bytes(model: LanguageModel, compute: int) -> float:
     return _Size(model.model.num_parameters(), 0, packed).frozen_bytes(compute)
 
 
-def _in_flight(config: DistributedConfig, load: Load, pp_rank: int) -> float:
+def in_flight(config: DistributedConfig, load: Load, pp_rank: int) -> float:
     """How many micro-batches a rank has run forward, and not yet backward."""
     if config.pp_size == 1:
         return 1

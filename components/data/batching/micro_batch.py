@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from meshtune.components.data.sample import IGNORE_INDEX, Sample
+from meshtune.components.data.sample import IGNORE_INDEX, Image, Sample
 
 
 class Segment(NamedTuple):
@@ -15,6 +15,15 @@ class Segment(NamedTuple):
 
     length: int
     parent: int | None = None
+
+
+class Pictured(NamedTuple):
+    """A sample that has images."""
+
+    input_ids: NDArray[np.int64]
+    images: tuple[Image, ...]
+    path: NDArray[np.int64]
+    """Where its tokens lie in the whole micro-batch, as far as they are computed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +41,7 @@ class MicroBatch:
     """How many samples each token stands for: several in a shared prefix, and none in padding."""
     owners: NDArray[np.int64] | None = None
     """The index in the global batch of each token's sample. None where prefixes may be shared."""
+    pictured: tuple[Pictured, ...] = ()
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -56,7 +66,9 @@ class MicroBatch:
     @classmethod
     def of_sample(cls, sample: Sample, first_label: int = 0) -> Self:
         count, requests = len(sample), label_requests(sample, first_label)
-        return cls(sample.input_ids, np.arange(count), (Segment(count),), requests, np.ones(count, int))
+        tokens = np.arange(count)
+        pictured = (Pictured(sample.input_ids, sample.images, tokens),) if sample.images else ()
+        return cls(sample.input_ids, tokens, (Segment(count),), requests, np.ones(count, int), pictured=pictured)
 
     @classmethod
     def label_free(cls) -> Self:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from meshtune.components.data.batching.micro_batch import MicroBatch, Segment, label_requests
-from meshtune.components.data.sample import IGNORE_INDEX, Sample
+from meshtune.components.data.batching.micro_batch import MicroBatch, Pictured, Segment, label_requests
+from meshtune.components.data.batching.sharing import shared_length
+from meshtune.components.data.sample import IGNORE_INDEX, Image, Sample
 
 
 def needed_tokens(sample: Sample, whole: bool) -> NDArray[np.int64]:
@@ -17,25 +18,20 @@ def needed_tokens(sample: Sample, whole: bool) -> NDArray[np.int64]:
     return sample.input_ids[: labelled[-1] if len(labelled) else 0]
 
 
-def common_prefix(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
-    shorter = min(len(first), len(second))
-    (differences,) = np.nonzero(first[:shorter] != second[:shorter])
-    return int(differences[0]) if len(differences) else shorter
-
-
 def flatten(samples: Sequence[tuple[Sample, int]], share_prefixes: bool, whole: bool) -> MicroBatch:
     """Takes each sample with the number of its first label.
 
     A sample shares only with the one before it. In lexicographic order, that finds all there is to share.
     """
     tokens: list[NDArray[np.int64]] = []
-    positions, requests, paths = [], [], []
+    positions, requests, paths, pictured = [], [], [], []
+    images: tuple[Image, ...] = ()
     forks: dict[int, int | None] = {}  # Where a sample's own tokens start, and the token that they follow.
     path = previous = np.empty(0, np.int64)
     total = 0
     for sample, first_label in samples:
         needed = needed_tokens(sample, whole)
-        shared = common_prefix(previous, needed) if share_prefixes else 0
+        shared = shared_length(previous, needed, images, sample.images) if share_prefixes else 0
         own = len(needed) - shared
         if own:
             forks[total] = int(path[shared - 1]) if shared else None
@@ -46,11 +42,11 @@ def flatten(samples: Sequence[tuple[Sample, int]], share_prefixes: bool, whole: 
         rows[:, 0] = path[rows[:, 0]]
         requests.append(rows)
         paths.append(path)
-        previous, total = needed, total + own
+        pictured += [Pictured(sample.input_ids, sample.images, path)] if sample.images else []
+        previous, images, total = needed, sample.images, total + own
     segments, occurrences = _segments(forks, total), np.bincount(np.concatenate(paths))
-    return MicroBatch(
-        np.concatenate(tokens), np.concatenate(positions), segments, np.concatenate(requests), occurrences
-    )
+    arrays = np.concatenate(tokens), np.concatenate(positions)
+    return MicroBatch(*arrays, segments, np.concatenate(requests), occurrences, pictured=tuple(pictured))
 
 
 def _segments(forks: dict[int, int | None], total: int) -> tuple[Segment, ...]:

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from meshtune.components.config.distributed import ParallelDims
 from meshtune.components.config.schema import StepSchedulerConfig
 from meshtune.components.data.batching.micro_batch import MicroBatch
-from meshtune.components.data.batching.prefix_tree import common_prefix, flatten, needed_tokens
+from meshtune.components.data.batching.prefix_tree import flatten, needed_tokens
+from meshtune.components.data.batching.sharing import shared_length, sharing_key
 from meshtune.components.data.sample import Sample
 
 # Tokens per micro-batch, and how many more it may have of a shared prefix.
@@ -60,7 +61,7 @@ class BatchSplitter:
         needed = [index for index, count in enumerate(counts) if count or self.whole_samples]
         if self.flat:
             tokens = {index: needed_tokens(samples[index], self.whole_samples) for index in needed}
-            members = self._distribute(tokens, group_size)
+            members = self._distribute(samples, tokens, group_size)
             batches = [flatten([numbered[i] for i in own], self.share_prefixes, self.whole_samples) for own in members]
         else:
             members = [[index] for index in needed]
@@ -75,15 +76,17 @@ class BatchSplitter:
         batches += [MicroBatch.label_free()] * (-len(batches) % (self.dp_size * self.pp_size))
         return [batches[rank :: self.dp_size] for rank in range(self.dp_size)]
 
-    def _distribute(self, tokens: dict[int, NDArray[np.int64]], group_size: int) -> list[list[int]]:
+    def _distribute(
+        self, samples: Sequence[Sample], tokens: dict[int, NDArray[np.int64]], group_size: int
+    ) -> list[list[int]]:
         """As few rounds of micro-batches as the limits allow, and the largest micro-batch as small as it can be."""
         if not tokens:
             return []
-        # Big-endian bytes sort as the token sequences do, which puts samples with a common prefix side by side.
-        key = {index: ids.astype(">u4").tobytes() for index, ids in tokens.items()}.__getitem__
+        key = {index: sharing_key(ids, samples[index].images) for index, ids in tokens.items()}.__getitem__
 
         def common(first: int, second: int) -> int:
-            return common_prefix(tokens[first], tokens[second]) if self.share_prefixes else 0
+            images = samples[first].images, samples[second].images
+            return shared_length(tokens[first], tokens[second], *images) if self.share_prefixes else 0
 
         def size(unit: list[int]) -> int:
             return sum(len(tokens[index]) for index in unit) - sum(starmap(common, pairwise(unit)))

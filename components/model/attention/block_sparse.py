@@ -84,10 +84,12 @@ def block_mask(tables: Tables) -> BlockMask:
 
 def mask_tables(context: ForwardContext, window: int | None, device: torch.device) -> Tables:
     """What the rule reads, and the lists of tiles. They are built on the host, from each tile's extremes."""
-    tokens, positions = context.own_tokens, context.positions
+    positions = context.positions
     # Padding queries repeat the last one, and padding keys are seen by none.
-    tokens = np.pad(tokens, (0, _padding(len(tokens))), "edge")
-    nearest = positions[tokens] + 1 - (window or context.longest)
+    own, tokens = (
+        np.pad(one, (0, _padding(len(one))), "edge") for one in (context.own_tokens, context.horizons(window))
+    )
+    nearest = positions[own] + 1 - (window or context.longest)
     ends = np.pad(context.subtree_ends, (0, _padding(len(positions))))
     positions = np.pad(positions, (0, _padding(len(positions))), "edge")
 

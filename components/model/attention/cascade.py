@@ -29,7 +29,7 @@ class _Block(NamedTuple):
 def supports(query: Tensor, value: Tensor, context: ForwardContext, options: Options) -> bool:
     reaches_all = options.window is None or options.window >= context.longest
     is_plain = options.is_plain_softmax and not options.dropout
-    return query.is_cpu and is_plain and reaches_all and query.shape[-1] == value.shape[-1]
+    return query.is_cpu and is_plain and not context.lookahead and reaches_all and query.shape[-1] == value.shape[-1]
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, context: ForwardContext, options: Options) -> Tensor:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
@@ -10,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from meshtune.components.model.attention.options import Options
 from meshtune.components.model.draws import dropped
-from meshtune.components.model.forward_context import ForwardContext
+from meshtune.components.model.forward_context import ForwardContext, on_device
 
 # Where a mask is needed, it spans this many queries at a time.
 QUERY_TILE = 256
@@ -41,9 +42,35 @@ def _attend_to_pieces(
 
     `first` is the index of the first query among this rank's.
     """
-    joined = (torch.cat(states, dim=2) if len(states) > 1 else states[0] for states in (pieces[::2], pieces[1::2]))
-    key, value = (states[:, :, :-future] if future else states for states in joined)
+    key, value = (torch.cat(states, dim=2) if len(states) > 1 else states[0] for states in (pieces[::2], pieces[1::2]))
+    if context.lookahead:
+        return _attend_looking_ahead(query, key, value, options, context, first)
+    key, value = (states[:, :, :-future] if future else states for states in (key, value))
     return _attend_to_last(query, key, value, options, context, first)
+
+
+def _attend_looking_ahead(
+    query: Tensor, key: Tensor, value: Tensor, options: Options, context: ForwardContext, first: int
+) -> list[Tensor]:
+    """For a model whose image tokens all see each other. The keys are those of the queries' sample, by position."""
+    horizons, outputs = context.horizons(options.window), []
+
+    def of_tile(tile: Tensor, key: Tensor, value: Tensor, first: int) -> Tensor:
+        rows = slice(first, first + tile.shape[2])
+        last = context.positions[horizons[rows], None]
+        nearest = context.positions[context.own_tokens[rows], None] + 1 - (options.window or context.longest)
+        start, stop = max(0, int(nearest.min())), int(last.max()) + 1
+        is_seen = on_device((nearest <= np.arange(start, stop)) & (np.arange(start, stop) <= last), tile.device)
+        mask = torch.zeros_like(is_seen, dtype=tile.dtype).masked_fill_(~is_seen, -torch.inf)
+        key, value = key[:, :, start:stop], value[:, :, start:stop]
+        if options.is_plain_softmax and not options.dropout:
+            return _fused(tile, key, value, mask, options)
+        return _spelt_out(tile, key, value, mask, options, first, start)
+
+    for index, tile in enumerate(query.split(QUERY_TILE, dim=2)):
+        # Each tile has a mask of its own, and those would add up to a dense matrix if they were kept.
+        outputs.append(checkpoint(of_tile, tile, key, value, first + index * QUERY_TILE, use_reentrant=False))
+    return outputs
 
 
 def _attend_to_last(

@@ -54,17 +54,18 @@ def _runs(context: ForwardContext, group: int, window: int | None) -> list[_Run]
         done, previous = done + stop - start, segment
 
     runs, keys, ends, positions = [], np.arange(context.starts[-1]), context.subtree_ends, context.positions
+    horizons = context.horizons(window)
     for first, last in zip(bounds, [*bounds[1:], done], strict=True):
-        tokens = context.own_tokens[first:last, None]
-        reached = np.flatnonzero((keys <= tokens.max()) & (tokens.min() < ends))
-        visible = (reached <= tokens) & (tokens < ends[reached])
+        tokens, horizon = context.own_tokens[first:last, None], horizons[first:last, None]
+        reached = np.flatnonzero((keys <= horizon.max()) & (tokens.min() < ends))
+        visible = (reached <= horizon) & (tokens < ends[reached])
         if window is not None:
             visible &= positions[tokens] - positions[reached] < window
         is_seen = visible.any(0)
         mask = torch.from_numpy(np.where(visible[:, is_seen], np.float32(0), np.float32(-np.inf)))
         tiles = []
         for rows in np.array_split(np.arange(last - first), -(-(last - first) // _TILE)):
-            reach = np.searchsorted(reached[is_seen], tokens[rows].max(), "right")
+            reach = np.searchsorted(reached[is_seen], horizon[rows].max(), "right")
             span = slice(group * (first + rows[0]), group * (first + rows[-1] + 1))
             tiles.append(_Tile(span, mask[rows.repeat(group), :reach]))
         runs.append(_Run(torch.from_numpy(reached[is_seen]), tiles, torch.from_numpy(positions[reached[is_seen]])))

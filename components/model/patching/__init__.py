@@ -10,11 +10,13 @@ from torch import nn
 from meshtune.components.model.patching import experts, lora, rms_norm, rope, swiglu
 from meshtune.components.model.patching.last_block import last_mlp, run_on_predicting_tokens
 from meshtune.components.model.structure import fused_experts
+from meshtune.components.model.tower import tower_parts
 
 
 def take_shortcuts(model: nn.Module, compiled: bool) -> None:
     mlp = last_mlp(model)
-    for module in model.modules():
+    of_tower = {module for part in tower_parts(model).values() for module in part.modules()}
+    for module in (module for module in model.modules() if module not in of_tower):
         lora.fuse(module)
         for shortcut in (rms_norm, rope, swiglu):
             shortcut.fuse(module, compiled)

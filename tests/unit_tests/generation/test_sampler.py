@@ -53,7 +53,7 @@ def test_log_probabilities_are_at_the_temperature_and_every_stop_token_stops(lla
     """trl#4159 and trl#7039."""
     replica, stock = llama
     replies = LocalSampler(replica).replies(rollouts(), Decoding(tuple(STOPS), 0.6))
-    for (prompt, limit, _), reply in zip(rollouts(), replies, strict=True):
+    for (prompt, limit, *_), reply in zip(rollouts(), replies, strict=True):
         logits = stock(torch.tensor([[*prompt, *reply.ids]])).logits[0, len(prompt) - 1 : -1] / 0.6
         expected = torch.distributions.Categorical(logits=logits)
         assert reply.log_probs == pytest.approx(expected.log_prob(torch.tensor(reply.ids)).tolist(), abs=1e-5)

@@ -1,0 +1,110 @@
+"""A run with images, from its start to the commands that use its model."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import meshtune
+from meshtune.cli import main
+from meshtune.components.model.source import ModelSource
+from meshtune.recipes.estimator import Estimator
+from tests.harness import Job, results
+from tests.tiny_models import write_rows
+from tests.tiny_vision import image_rows, stock_inputs, stock_processor
+from tests.tokenizers import chat_tokenizer
+from tests.unit_tests.vision.helpers import TRAINED, ImageJob, is_of_encoder, log_probs
+
+
+def output_of(capsys, *arguments):
+    capsys.readouterr()
+    assert main(list(map(str, arguments))) == 0
+    return capsys.readouterr().out
+
+
+def stock_reply(model, processor, row):
+    chat = json.loads(json.dumps(row["messages"][:1]))
+    chat[0]["content"][0]["path"] = row["images"][0]
+    inputs = processor.apply_chat_template(
+        chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    reply = model.generate(**inputs, max_new_tokens=4, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    return processor.decode(reply, clean_up_tokenization_spaces=False).strip()
+
+
+@pytest.mark.parametrize("lora", ["", "peft.dim=4"])
+def test_stock_code_loads_the_result_with_the_runs_processor_and_the_commands_agree(
+    tmp_path, capsys, monkeypatch, lora
+):
+    job = ImageJob.create(tmp_path, "idefics3")
+    held_out = f"validation_dataset.path={tmp_path / 'rows.jsonl'}"
+    run = meshtune.train(job.yaml, f"model.processor.do_image_splitting=false {held_out} {lora}".split())
+    final, model = job.output / "final", run.load_model()
+    processor = stock_processor(final)
+    assert stock_processor(job.model).image_processor.do_image_splitting
+    assert not processor.image_processor.do_image_splitting
+    with torch.no_grad():
+        loss = -torch.cat([log_probs(model, stock_inputs(processor, row)) for row in job.rows]).mean().item()
+    assert run.metrics[-1]["val_loss"] == pytest.approx(loss, rel=1e-5)
+
+    evaluated = output_of(capsys, "evaluate", final, "--config", job.yaml, held_out)
+    assert json.loads(evaluated)["val_loss"] == pytest.approx(loss, rel=1e-5)
+
+    question = "--prompt", "What is that?", "--image", job.rows[0]["images"][0], "--max-new-tokens", 4
+    answer = output_of(capsys, "generate", job.output, *question)
+    assert re.sub(r"[^ -~]|\\x..", "", answer) == re.sub("[^ -~]", "", stock_reply(model, processor, job.rows[0]))
+
+    output_of(capsys, "export", job.output, "-o", tmp_path / "export", *["--merge"] * bool(lora))
+    merged = job.stock_model(tmp_path / "export")
+    inputs = stock_inputs(stock_processor(tmp_path / "export"), job.rows[5])
+    torch.testing.assert_close(log_probs(merged, inputs), log_probs(model, inputs), atol=1e-4, rtol=0)
+    before, after = (load_file(folder / "model.safetensors") for folder in (job.model, tmp_path / "export"))
+    assert all(torch.equal(before[name], after[name]) for name in before if is_of_encoder(name))
+    assert not any(torch.equal(before[name], after[name]) for name in before if "connector" in name)
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "image.png").symlink_to(job.rows[0]["images"][0])
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (final / "README.md").read_text(), re.S)[1], names)
+    assert "pixel_values" in names["inputs"] and len(names["reply"])
+
+
+def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
+    job = ImageJob.create(tmp_path, "qwen3_vl", batch_size=4)
+    job.run("step_scheduler.ckpt_every_steps=1")
+    other = tmp_path / "resumed"
+    job.run(f"output_dir={other} checkpoint.restore_from={job.output / 'checkpoints/step_2'}")
+    assert results(job, other) == results(job)
+
+
+def test_text_alone_trains_an_image_model_and_leaves_its_tower_as_it_is(tmp_path):
+    rows = [row | {"images": []} for row in image_rows(tmp_path / "images", 5)[3:]]
+    job = ImageJob.create(tmp_path, "llava", rows)
+    trace = job.trace(TRAINED)
+    assert all("language_model" in name or "lm_head" in name for name in trace.final)
+    assert trace.losses == pytest.approx(job.expected().losses, rel=1e-5)
+
+
+def test_plan_counts_the_towers_activations(tmp_path):
+    job = ImageJob.create(tmp_path, "llava")
+    configs = [meshtune.load_config(job.yaml, case.split()) for case in ("", TRAINED)]
+    frozen, trained = (Estimator(config, "cpu").estimate(config, 1, 1).memory for config in configs)
+    assert trained.activations > frozen.activations and trained.optimizer > frozen.optimizer
+
+
+def test_refusals_name_the_cause(tmp_path):
+    job = ImageJob.create(tmp_path / "images", "llava")
+    (message,) = job.refusals(["model.processor.do_resiez=false"])
+    assert "model.processor.do_resiez" in message and "do_resize" in message
+
+    of_text = Job.create(tmp_path, rows=[], vocab_size=384)
+    chat_tokenizer().save_pretrained(of_text.model)
+    write_rows(tmp_path / "rows.jsonl", job.rows)
+    (message,) = of_text.refusals([""])
+    assert "rows.jsonl:1" in message and "takes no images" in message
+
+    (job.model / "processor_config.json").unlink()
+    with pytest.raises(meshtune.UserError, match="no processor files"):
+        ModelSource.open(meshtune.load_config(job.yaml).model).for_images()

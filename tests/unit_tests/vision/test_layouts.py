@@ -1,0 +1,103 @@
+"""With images, every layout trains as the stock model does on each chat alone."""
+
+import pytest
+import torch
+
+from meshtune.components.model.attention import tiles
+from meshtune.components.model.tower import encoders
+from tests import reference
+from tests.harness import record
+from tests.ranks import run_on_ranks
+from tests.tiny_vision import FAMILIES, image_rows
+from tests.unit_tests.vision.helpers import TRAINED, ImageJob
+
+TP, CP, PP = (f"distributed.{axis}_size=2" for axis in ("tp", "cp", "pp"))
+# With one sample in a micro-batch, some passes of a rank have no image while the other rank's have.
+FSDP2 = "step_scheduler.local_batch_size=1"
+
+
+def traces(cases):
+    return [job.trace(overrides) for job, overrides in cases]
+
+
+def check(folder, world_size, cases):
+    """Each case is a family and overrides."""
+    jobs = {family: ImageJob.create(folder / family, family) for family in dict(cases)}
+    found = run_on_ranks(world_size, traces, [(jobs[family], case) for family, case in cases], timeout=590)[0]
+    kinds = {(family, TRAINED in case) for family, case in cases}
+    expected = {(family, trains): jobs[family].expected(trains) for family, trains in kinds}
+    for (family, case), trace in zip(cases, found, strict=True):
+        reference.assert_same_training(trace, expected[family, TRAINED in case], f"{family} {case}")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_one_process_on_the_fast_path(tmp_path, family):
+    job = ImageJob.create(tmp_path, family)
+    for trains in (False, True):
+        trainer = job.trainer(TRAINED * trains)
+        assert trainer.engine.model.path.flat and trainer.engine.model.path.shortcuts
+        reference.assert_same_training(record(trainer), job.expected(trains), family)
+
+
+def test_each_axis_with_the_hazard_that_it_has_to_carry(tmp_path):
+    cases = [("llava", f"{FSDP2} {TRAINED}"), ("idefics3", f"{TP} {TRAINED}"), ("gemma3", f"{CP} {TRAINED}")]
+    cases += [("qwen3_vl", f"{CP} {TRAINED}"), ("qwen3_vl", f"{PP} {TRAINED}"), ("idefics3", PP)]
+    check(tmp_path, 2, cases)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_on_each_axis(tmp_path, family):
+    check(tmp_path, 2, [(family, f"{axis} {tower}") for axis in (FSDP2, TP, CP, PP) for tower in ("", TRAINED)])
+
+
+@pytest.mark.exhaustive
+def test_axes_together_and_the_other_sharders(tmp_path):
+    cases = [("gemma3", f"{TP} {CP}"), ("qwen3_vl", f"{PP} {CP}"), ("qwen3_vl", f"{PP} {FSDP2}")]
+    cases += [("llava", f"{TP} distributed.sequence_parallel=true"), ("llava", f"{TP} distributed.use_hf_tp_plan=true")]
+    cases += [("idefics3", f"distributed.strategy={name} {FSDP2}") for name in ("ddp", "megatron_fsdp")]
+    cases += [("qwen2_5_vl", "distributed.dp_replicate_size=2 distributed.activation_checkpointing=true")]
+    check(tmp_path, 4, [(family, f"{case} {TRAINED}") for family, case in cases])
+
+
+def test_a_rank_that_never_gets_an_image_trains_only_the_projector_in_step_with_the_other(tmp_path):
+    rows = [image_rows(tmp_path / "images", 10)[index] for index in (0, 3, 5, 4)]
+    job = ImageJob.create(tmp_path, "llava", rows, batch_size=2)
+    case = "model.freeze=[vision_tower,language_model,lm_head]"
+    found, alone = run_on_ranks(2, job.trace, case)[0], job.trace(case)
+    assert all("projector" in name for name in found.final)
+    reference.assert_same_training(found, alone)
+
+
+def test_an_image_block_is_bidirectional_in_the_kernel_for_long_samples_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(tiles, "LONGEST", 0)
+    job = ImageJob.create(tmp_path, "gemma3")
+    trainer = job.trainer(TRAINED)
+    assert trainer.engine.model.path.flat
+    reference.assert_same_training(record(trainer), job.expected(trains_tower=True))
+
+
+def test_the_plain_path_takes_images_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("meshtune.components.engine.probe.rope_depends_on_length", lambda *_: True)
+    job = ImageJob.create(tmp_path, "qwen3_vl")
+    trainer = job.trainer(TRAINED)
+    assert not trainer.engine.model.path.flat
+    reference.assert_same_training(record(trainer), job.expected(trains_tower=True))
+
+
+@pytest.mark.parametrize(("micro_batch", "tower"), [(1, ""), (6, TRAINED)])
+def test_an_image_is_encoded_once_and_is_part_of_the_shared_prefix(tmp_path, micro_batch, tower):
+    # One image under four texts, two of which differ before it. The other stands behind the same tokens as the first.
+    rows = [image_rows(tmp_path / "images", 10)[index] for index in (0, 1, 2, 6, 8)]
+    job = ImageJob.create(tmp_path, "llava", rows)
+    trainer, encoded = job.trainer(f"step_scheduler.local_batch_size={micro_batch} {tower}"), []
+    (encoder,) = encoders(trainer.engine.model.model).values()
+    first_layer = next(module for module in encoder.modules() if isinstance(module, torch.nn.Conv2d))
+    first_layer.register_forward_hook(lambda _, given, __: encoded.extend(given[0]))
+
+    result = trainer.compute_gradients(1)
+
+    assert len(encoded) == 2
+    first = trainer.batches[1][0].images[0]
+    saved = result.num_tokens - result.num_computed_tokens
+    assert (saved > first.stop + len(rows)) == (micro_batch > 1)
