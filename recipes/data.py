@@ -43,6 +43,8 @@ def show_data(config: Config, dump: Path | None) -> None:
     model = ModelSource.open(config.model)
     corpus = corpus_of(config, model)
     if dump is not None:
+        if any(part.store.summary.has_images for part in corpus.train):
+            raise UserError("--dump writes `tokenized` rows, which cannot hold the data's images. Leave it out.")
         _write_dump(corpus, dump)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -57,6 +59,8 @@ def show_data(config: Config, dump: Path | None) -> None:
             for side, sample in zip(_roles(row[0], corpus.kind), row, strict=True):
                 heading = f"{role}{sample.origin}{side}: {len(sample)} tokens, {sample.num_label_tokens} labelled"
                 console.print(f"\n{heading}", style="bold")
+                for line in overview.images(sample):
+                    console.print(line, soft_wrap=True)
                 console.print(_sample_text(sample, model.tokenizer, coloured), soft_wrap=True)
                 if corpus.kind.prompts and (reference := Speech(model).question(sample).reference) is not None:
                     console.print(f"The right reply, for rewards and metrics: {excerpt(reference)}")

@@ -11,7 +11,7 @@ from meshtune.components.config.section import Section
 
 Format = Literal[
     "auto", "messages", "sharegpt", "alpaca", "prompt_completion", "text", "squad", "hellaswag", "tokenized",
-    "megatron", "explicit", "implicit", "openai", "orca", "prompt",
+    "megatron", "explicit", "implicit", "openai", "orca", "prompt", "donut",
 ]  # fmt: skip
 FORMAT_KEYS = ("format", "prompt", "completion", "text", "messages", "chosen", "rejected")
 """Together, these say what a row holds."""
@@ -25,7 +25,7 @@ INHERITED_KEYS = (
 _FILE_KEYS = ("revision", "encoding", "quoting", "shuffle_seed")
 ROW_SLICE = re.compile(r"(\w+)\[(\d*):(\d*)\]")
 _FORMATS_THAT_USE = {
-    "prompt": ("auto", "prompt_completion", "squad", "explicit", "prompt"),
+    "prompt": ("auto", "prompt_completion", "squad", "explicit", "prompt", "donut"),
     "completion": ("auto", "prompt_completion", "squad"),
     "text": ("auto", "text"),
     "messages": ("auto", "messages", "sharegpt"),

@@ -36,7 +36,7 @@ MEDIA_KEYS = tuple(
 )
 IMAGE_COLUMNS = tuple(key for key in MEDIA_KEYS if key.startswith("image"))
 # Where a part or a cell has its image, at any depth. `datasets` keeps a file's old path beside its bytes.
-IMAGE_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "image_path", "source")
+IMAGE_SOURCE_KEYS = ("bytes", "image", "image_url", "url", "path", "image_path", "source", "value")
 BASE64_KEYS = ("base64", "data")
 
 # A row's columns beside its turns.

@@ -161,7 +161,7 @@ class ImageProcessor:
         known = getattr(getattr(self.processor.image_processor, "valid_kwargs", None), "__annotations__", ())
         hasty = {key: value for key, value in _HASTY.items() if key in known}
         try:
-            output = self._call(pictures, return_text_replacement_offsets=True, **hasty)
+            output = self._call(pictures, _AFTER, return_text_replacement_offsets=True, **hasty)
         except pixels.BadImage:  # Only the call with its own settings says whether it takes these images.
             output = self._call(pictures, return_text_replacement_offsets=True)
         (found,) = output.get("text_replacement_offsets") or [[]]

@@ -110,6 +110,25 @@ def from_hellaswag(record: Record, templates: Templates) -> Example:
     return exchange(record.filled("ctx"), endings[label], separator=" ")
 
 
+def from_donut(record: Record, templates: Templates) -> Example:
+    """A document's fields as tags, which is how Donut and its datasets, such as CORD, spell a parse."""
+    match record.nested("ground_truth"):
+        case {"gt_parses": [parse, *_]} | {"gt_parse": dict(parse)}:
+            return exchange(_cell("prompt", record, templates), _as_tags(parse), separator="")
+        case other:
+            raise BrokenRow(f"the column 'ground_truth' must be an object with 'gt_parse', but is {excerpt(other)}")
+
+
+def _as_tags(value: Any) -> str:
+    if isinstance(value, list):
+        return "<sep/>".join(map(_as_tags, value))
+    if not isinstance(value, dict):
+        return str(value)
+    if value.keys() == {"text_sequence"}:
+        return str(value["text_sequence"])
+    return "".join(f"<s_{key}>{_as_tags(value[key])}</s_{key}>" for key in sorted(value, reverse=True))
+
+
 def from_tokenized(record: Record, templates: Templates) -> Example:
     input_ids = _integers(record, "input_ids")
     optional = ("labels", "attention_mask", *_LABEL_MASKS)
@@ -165,7 +184,10 @@ FORMATS = {
     "alpaca": Format(from_alpaca, ("instruction", "output"), ("input", "history"), has_tools=True),
     "prompt_completion": Format(from_prompt_completion, ("prompt", "completion"), has_tools=True),
     "text": Format(from_text, ("text",), has_turns=False),
+    "donut": Format(from_donut, ("prompt", "ground_truth")),
 }
+ONLY_BY_NAME = ("donut",)
+"""Its columns are also those of a prompt with a right answer."""
 
 
 def flatten_squad(rows: Iterable[Row]) -> Iterator[Row]:

@@ -10,7 +10,7 @@ from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.config.method import RowKind
 from meshtune.components.data import dialects
 from meshtune.components.data.formats import misfit
-from meshtune.components.data.formats.builtin import FORMATS, Format, flatten_squad, with_aligned_labels
+from meshtune.components.data.formats.builtin import FORMATS, ONLY_BY_NAME, Format, flatten_squad, with_aligned_labels
 from meshtune.components.data.formats.columns import ColumnTemplate, Record, is_empty
 from meshtune.components.data.formats.examples import Chat, Example, Pair
 from meshtune.components.data.formats.images import ImageColumn
@@ -152,7 +152,7 @@ class Converter:
         if "prompt" in self._templates or "completion" in self._templates:
             may_lack_reply = self._kind.prompts and "completion" not in self._templates
             return ["squad", "prompt_completion", *["prompt"] * may_lack_reply]
-        return ["text"] if "text" in self._templates else list(self._formats)
+        return ["text"] if "text" in self._templates else [name for name in self._formats if name not in ONLY_BY_NAME]
 
     def _set_chat_column(self, column: str) -> None:
         self._templates["messages"] = template = ColumnTemplate("", f"{self._section}.messages")

@@ -52,7 +52,7 @@ class Labeller:
     ) -> None:
         """With `prompts`, chats have no last reply, and their samples end where it would start.
 
-        With `has_images`, chats without one also start as the processor starts them.
+        With `has_images`, chats without an image are written and labelled like those with one.
         """
         self._placeholders, self._has_images = placeholders, has_images
         self._config, self._section, self._prompts = config, section, prompts
@@ -149,6 +149,8 @@ class Labeller:
         trained = trained[-1:] if self._config.train_on in ("last_reply", "each_reply") else trained
         history = len(chat.messages) - 1 if self._config.train_on == "each_reply" else 0
         rendering = finder.render_prompt(chat) if self._prompts else finder.render(chat, set(trained), history)
+        if self._has_images or chat.images:  # Text keeps the labels that runs under way were started with.
+            finder.label_opening_spaces(rendering)
         for option in options:
             if option not in source:
                 rendering.notes.add(f"get the option {excerpt(option)}, which the chat template does not read")

@@ -41,7 +41,8 @@ class Placeholders:
 
     def require(self, column: str = "") -> ImageProcessor:
         if isinstance(self._outcome, str):
-            raise BrokenRow(f"there is an image. {self._outcome}{or_ignore(column, self._section)}".rstrip("."))
+            cause = self._outcome[:1].upper() + self._outcome[1:]
+            raise BrokenRow(f"there is an image. {cause}{or_ignore(column, self._section)}".rstrip("."))
         return self._outcome
 
     def expand(self, chat: Chat, rendering: Rendering, is_plain: bool) -> tuple[Rendering, tuple[Image, ...]]:

@@ -9,13 +9,13 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 from meshtune.components.data.formats.examples import IMAGE, Chat, Message
 from meshtune.components.data.reading.rows import BrokenRow
-from meshtune.components.data.tokenizing.chat_template import ChatTemplate
+from meshtune.components.data.tokenizing.chat_template import USER, ChatTemplate
 from meshtune.components.data.tokenizing.turn_grammar import TurnGrammar
 
 # ASCII, and without letters, so that it passes through `tojson` and `upper` unchanged.
@@ -71,6 +71,17 @@ class ReplyFinder:
         if chat.tools and not all(tool["function"]["name"] in rendering.text for tool in chat.tools):
             rendering.notes.add("list tools that the chat template does not show")
         return rendering
+
+    def label_opening_spaces(self, rendering: Rendering) -> None:
+        """A generation prompt such as `Assistant:` leaves the space to the model. Before a digit, that is a token."""
+        if ending := self._end_of_prompt:
+            rendering.spans = [
+                (start - rendering.text.endswith(f"{ending} ", 0, start), end) for start, end in rendering.spans
+            ]
+
+    @cached_property
+    def _end_of_prompt(self) -> str:
+        return re.split(r"\s", self._template.probe([USER], generation_prompt=True))[-1]
 
     def render_prompt(self, chat: Chat) -> Rendering:
         """With the template's generation prompt, and the markers that may end the reply."""

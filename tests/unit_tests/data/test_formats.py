@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from meshtune.components.data.formats.builtin import FORMATS
+from meshtune.components.data.formats.builtin import FORMATS, ONLY_BY_NAME
 from meshtune.components.errors import UserError
 from tests.tokenizers import CHAT_TEMPLATE, plain_tokenizer
 from tests.unit_tests.data.helpers import (
@@ -64,7 +64,7 @@ def test_one_dialogue_in_every_format(rows, caplog, name, row):
     assert corpus.stop_token_ids == (TOKENIZER.convert_tokens_to_ids("<|im_end|>"),)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in ONLY_BY_NAME])
 def test_the_manual_has_a_working_example_of_each_format(rows, name):
     manual = (Path(__file__).parents[3] / "docs" / "data.md").read_text(encoding="utf-8")
     example = re.search(rf"\*\*`{name}`\*\*.*?```json(.*?)```", manual, re.DOTALL)[1]
