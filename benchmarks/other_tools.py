@@ -31,9 +31,7 @@ RANKS = 8
 QUANTIZED = "Weights in 8 bits, or in another format than NF4"
 # A file is left out for the first of these that it has. They go by the file alone, and never by meshtune's answer.
 LEFT_OUT = {
-    "Images, video or audio": (
-        r"^processor_type: \w|^(model_name_or_path|model): .*(-VL|/Qwen2.*VL|MOSS)|^train_dataset: .*multimodal"
-    ),
+    "Video or audio": r"^ *(dataset|- path): [^#\n]*(audio|video)",
     "Another objective": (
         r"^rl: (ebft|gdpo)|^(use_(eaft|\w+ft_loss)|process_reward_model): true|^(diffusion|llmcompressor):|^# rloo"
     ),

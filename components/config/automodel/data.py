@@ -11,6 +11,7 @@ from meshtune.components.config.automodel.keys import Keys
 from meshtune.components.config.dataset import INHERITED_KEYS, DatasetConfig
 
 _NO_LIMIT = 2**17
+_DESCRIBE = "Describe this image."
 _MOCK = "meshtune.components.data.mock.random_rows"
 _DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|txt|parquet|xlsx)(\.gz)?|.*\*.*", re.IGNORECASE)
 _LOADERS = ("torchdata.stateful_dataloader.StatefulDataLoader", "torch.utils.data.DataLoader")
@@ -192,6 +193,24 @@ def _chat(data: Keys, root: Keys) -> None:
     data.skip("unshifted")
 
 
+def _about_an_image(path: str, image: str, **wording: str) -> Callable[[Keys, Keys], None]:
+    def translate(data: Keys, root: Keys) -> None:
+        _word(data, **{"format": "prompt_completion", **wording}, image=image)
+        _from_the_hub(path)(data, root)
+
+    return translate
+
+
+def _from_the_hub(path: str) -> Callable[[Keys, Keys], None]:
+    def translate(data: Keys, root: Keys) -> None:
+        if "path_or_dataset" not in data:
+            data.default("path", path)
+        data.default("split", "train")
+        data.skip("pretokenize", "inject_fake_images", "truncate")
+
+    return translate
+
+
 def _mock(data: Keys, root: Keys) -> None:
     """Stands in for all three of Automodel's: sentences, packed blocks, and an iterable of equal rows."""
     length = data.take("seq_len", data.take("block_size"))
@@ -239,4 +258,16 @@ _DATASETS: dict[str, Callable[[Keys, Keys], None]] = {
     "build_unpacked_dataset": _mock,
     "build_packed_dataset": _mock_blocks,
     "MockIterableDataset": _mock_iterable,
+    "make_medpix_dataset": _about_an_image(
+        "medpix-dataset/medpix-dataset", "{image_id}", prompt="{question}", completion="{answer}"
+    ),
+    "make_rdr_dataset": _about_an_image("quintend/rdr-items", "{image}", prompt=_DESCRIBE, completion="{text}"),
+    "make_cord_v2_dataset": _about_an_image("naver-clova-ix/cord-v2", "{image}", format="donut", prompt=_DESCRIBE),
+    "make_shopify_product_catalogue_dataset": _about_an_image(
+        "Shopify/product-catalogue",
+        "{product_image}",
+        prompt="What product category does this item belong to?",
+        completion="{ground_truth_category}",
+    ),
+    "make_tulu3_dataset": _from_the_hub("allenai/tulu-3-sft-mixture"),
 }

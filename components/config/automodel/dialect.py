@@ -28,7 +28,7 @@ def is_automodel(keys: dict[Any, Any]) -> bool:
     return (
         any(targets.get(name) for name in _SECTIONS_WITH_TARGETS)
         or any(str(target).startswith(PACKAGE) for target in targets.values())
-        or str(keys.get("recipe")).endswith("RecipeForNextTokenPrediction")
+        or str(keys.get("recipe")).endswith(("RecipeForNextTokenPrediction", "RecipeForVLM"))
     )
 
 

@@ -28,8 +28,10 @@ def translate_model(root: Keys) -> None:
         return
     model = root.section("model")
     target = model.take_target()
-    if target and not re.search(r"ForCausalLM\.from_(pretrained|config)$", target):
-        model.refuse("_target_", f"meshtune trains causal language models from transformers, and has no {target}")
+    if target and not re.search(r"For(CausalLM|ImageTextToText)\.from_(pretrained|config)$", target):
+        model.refuse(
+            "_target_", f"meshtune trains transformers' causal and image-text-to-text models, and has no {target}"
+        )
 
     load_weights = model.take("load_base_model", root.section("checkpoint").take("load_base_model"))
     # A model that is built from its config gets the weights of that name only if it starts on the meta device.

@@ -4,12 +4,16 @@ from collections.abc import Collection
 from typing import Any
 
 from meshtune.components.config.account import Account
-from meshtune.components.config.automodel import data, experts, layout, model, peft, quantization, training
+from meshtune.components.config.automodel import data, experts, layout, model, peft, quantization, training, vision
 from meshtune.components.config.automodel.dialect import is_unread, read_literal
 from meshtune.components.config.automodel.keys import Keys
 from meshtune.components.config.tree import mapped
 
-_RECIPES = ("TrainFinetuneRecipeForNextTokenPrediction", "KnowledgeDistillationRecipeForNextTokenPrediction")
+_RECIPES = (
+    "TrainFinetuneRecipeForNextTokenPrediction",
+    "KnowledgeDistillationRecipeForNextTokenPrediction",
+    vision.RECIPE,
+)
 
 
 def translate(
@@ -18,8 +22,11 @@ def translate(
     """`keys` are those `written` in the file, with the `overridden` ones set already, in either spelling."""
     account = Account(written, overridden)
     root = Keys(mapped(keys, read_literal), "", account)
+    has_vision = _translate_recipe(root)
     _whole_sections(root)
     found = experts.identify(root)
+    if has_vision:
+        vision.translate_vision(root)
     quantized = [_quantization_config(root, name) for name in ("model", "teacher_model")]
     quantization.translate_fp8(root)
     quantization.translate_qat(root)
@@ -40,13 +47,19 @@ def _quantization_config(root: Keys, name: str) -> Keys:
     return Keys(root.get(name, {}), name, root.account).take_section("quantization_config")
 
 
-def _whole_sections(root: Keys) -> None:
-    recipe = root.take("recipe", _RECIPES["teacher_model" in root])
+def _translate_recipe(root: Keys) -> bool:
+    """Whether it is the one for images. Older files do not name theirs."""
+    has_vision = "freeze_config" in root or "processor" in root
+    recipe = root.take("recipe", _RECIPES[1 if "teacher_model" in root else 2 if has_vision else 0])
     recipe = str(recipe.get("_target_") if isinstance(recipe, dict) else recipe)
     if not recipe.endswith(_RECIPES):
-        root.refuse("recipe", f"meshtune has only {' and '.join(_RECIPES)}, and no {recipe}")
+        root.refuse("recipe", f"meshtune has only {', '.join(_RECIPES)}, and no {recipe}")
     elif recipe.endswith(_RECIPES[1]) != ("teacher_model" in root):
         root.refuse("recipe", f"{_RECIPES[1]} and teacher_model each need the other")
+    return recipe.endswith(vision.RECIPE)
+
+
+def _whole_sections(root: Keys) -> None:
     root.lack("neftune", "NEFTune noise", harmless=())
     root.lack("embedding_row_repair", "repair of embedding rows", harmless=())
     root.skip("nvtx", "prewarm", *filter(is_unread, root.values))

@@ -42,7 +42,10 @@ TABLE = Table(
         "base_model_config cls_model_config": Lacks("config from another source, but model.overrides"),
         "added_tokens_overrides fix_untrained_tokens shrink_embeddings": Lacks("such change to the vocabulary"),
         "reinit_weights": Into("model.config"),
-        "processor_type": Lacks(trainer.IMAGES),
+        "processor_type": Differs(
+            "the processor is the model's own, and its tower is frozen unless model.freeze is []"
+        ),
+        "image_size image_resize_algorithm": Differs("the processor alone resizes images, as model.processor says"),
         "load_in_4bit": Into("quantization.load_in_4bit"),
         "quantize_moe_experts": Into("quantization.experts"),
         "bnb_config_kwargs.bnb_4bit_quant_type": Into("quantization.bnb_4bit_quant_type", "nf4"),

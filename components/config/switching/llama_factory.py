@@ -56,11 +56,13 @@ TABLE = Table(
         "rope_scaling shift_attn mixture_of_depths use_llama_pro": Lacks("such change to a model"),
         "train_from_scratch": Into("model.config"),
         "new_special_tokens_config": Lacks("tokens that start from a description"),
-        "freeze_language_model": Lacks(trainer.IMAGES, (False,)),
+        "freeze_language_model": Lacks("such key, but model.freeze", (False,)),
         "export_dir infer_backend": Lacks("such key in a run, but `meshtune export` and `meshtune generate`"),
         "resize_vocab use_fast_tokenizer cache_dir *_hub_token flash_attn use_unsloth* enable_liger_kernel": Unused(),
         "use_v1_kernels use_kt kt_* use_reentrant_gc upcast_* quantization_* print_*": Unused(),
-        "image_* video_* audio_* media_dir freeze_vision_tower freeze_multi_modal_projector": Unused(),
+        "freeze_vision_tower freeze_multi_modal_projector": Into("model.freeze", True, how="It names what is frozen."),
+        "media_dir": Into("dataset.image_folder"),
+        "image_* video_* audio_*": Unused(),
         # The adapter.
         "finetuning_type": Into("peft", "lora", how="With that section, an adapter is trained."),
         "adapter_name_or_path": Into("model.pretrained_model_name_or_path"),
@@ -117,7 +119,8 @@ _ENTRY = Table(
         "columns.messages columns.system columns.chosen columns.rejected columns.kto_tag": Into("dataset"),
         "columns.tools": Lacks("other column for the tools", ("tools",)),
         "columns.history": Into("dataset"),
-        "columns.images columns.videos columns.audios": Lacks(trainer.IMAGES),
+        "columns.images": Into("dataset.image"),
+        "columns.videos columns.audios": Lacks(trainer.VIDEO_OR_AUDIO),
         "num_samples": Lacks("random draw of rows, but dataset.limit"),
         "script_url cloud_file_name folder": Lacks("such source"),
         # Each usual spelling of a turn is read anyway, and any other stops the run.
@@ -225,6 +228,8 @@ def _translate_data(run: Translation) -> None:
     if validation := _datasets(run, "eval_dataset", is_text):
         limit = {"limit": run.count("max_samples")} if "max_samples" in run else {}
         run.ours["validation_dataset"] = [keys | limit for keys in validation]
+    if any("image_folder" in keys for keys in run.datasets):
+        _translate_images(run)
     trainer.hold_out(run, "val_size")
     is_packed = run.switch("packing") if "packing" in run else is_text
     if is_packed or run.switch("neat_packing"):
@@ -253,6 +258,14 @@ def _translate_data(run: Translation) -> None:
         run.set("dataset.chat_template_kwargs", {"enable_thinking": run.switch("enable_thinking")}, "enable_thinking")
         if not run.switch("enable_thinking"):
             run.differs("enable_thinking", "the chat template gets it, but reasoning is not taken out of the replies")
+
+
+def _translate_images(run: Translation) -> None:
+    if not run.switch("freeze_vision_tower"):
+        run.set("model.freeze", [], "freeze_vision_tower")
+    if run.switch("freeze_multi_modal_projector"):
+        run.differs("freeze_multi_modal_projector", "the projector is frozen only if model.freeze names it")
+    run.differs("image_max_pixels", "the processor alone resizes images, as model.processor says")
 
 
 def found(run: Translation, path: str) -> Path:
@@ -311,6 +324,10 @@ def _translate_entry(run: Translation, index: Path, is_text: bool, entry: Transl
     entry.get("columns.tools")  # The table has checked its name. It is read, so it is not listed as unused.
     column("kto_tag", "label", usual=("label",))
     column("messages", "messages")
+    if "columns.images" in entry:
+        column("images", "image", usual=("images", "image"))
+        folder = found(run, str(run.get("media_dir"))) if "media_dir" in run else index.parent
+        entry.set("dataset.image_folder", str(folder), "columns.images")
     if entry.get("formatting") == "sharegpt" and "columns.messages" not in entry:
         entry.set("dataset.messages", "conversations", "formatting")
     prompt, query, reply = (entry.get(f"columns.{key}") for key in ("prompt", "query", "response"))

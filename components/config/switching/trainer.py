@@ -8,7 +8,7 @@ from meshtune.components.config.switching.translation import Translation
 
 BATCH, NO_LIMIT = "step_scheduler.global_batch_size", 2**17
 PER_DEVICE = "It is the batch of one device, times the accumulation steps, times the ranks."
-IMAGES = "training on images, video or audio"
+VIDEO_OR_AUDIO = "training on video or audio"
 ALPACA_DIFFERS = (
     "Alpaca's opening sentence is left out, and an input follows its instruction after a blank line, with no heading"
 )

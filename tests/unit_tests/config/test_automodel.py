@@ -352,3 +352,57 @@ def test_groups_and_a_tokenizers_tokens_become_ours(load):
     config = load(text=text)
     groups = {group.match: group.arguments for group in config.param_groups}
     assert groups == {"router": {"lr": 0.05}, "norm": {"weight_decay": 0.02}} and config.model.eos_token == "<e>"
+
+
+VLM = f"""
+recipe: FinetuneRecipeForVLM
+model:
+  _target_: nemo_automodel.NeMoAutoModelForImageTextToText.from_pretrained
+  pretrained_model_name_or_path: a/b
+  text_config: {{use_cache: false}}
+processor: {{_target_: transformers.AutoProcessor.from_pretrained, padding_side: right, max_pixels: 1024}}
+dataset: {{_target_: {AT}.datasets.vlm.datasets.make_medpix_dataset, path_or_dataset: c/d, split: "train[:10]"}}
+validation_dataset: {{_target_: {AT}.datasets.vlm.datasets.make_cord_v2_dataset, split: validation}}
+dataloader: {{collate_fn: {{_target_: {AT}.datasets.vlm.collate_fns.default_collate_fn, max_length: 512}}}}
+freeze_config: {{freeze_embeddings: true, freeze_vision_tower: true, freeze_language_model: false}}
+"""
+
+
+def test_a_file_for_images_names_its_columns_and_its_processors_settings(load):
+    config = load("packed_sequence.pack_size=4096 packed_sequence.pretokenize=true", VLM)
+    data, (validation,) = config.dataset, config.validation_datasets
+    assert (data.path, data.image, data.prompt, data.completion) == ("c/d", "{image_id}", "{question}", "{answer}")
+    assert (data.limit, data.max_length, config.packed_sequence.packed_sequence_size) == (10, 512, 4096)
+    assert (validation.format, validation.image, validation.completion) == ("donut", "{image}", None)
+    assert config.model.processor == {"max_pixels": 1024}
+
+
+@pytest.mark.parametrize(
+    "overrides, frozen",
+    [
+        ("", ("vision|visual|image_encoder",)),
+        ("freeze_config.freeze_vision_tower=false", ()),
+        ("freeze_config=null", ()),
+        ("freeze_config.freeze_vision_tower=false freeze_config.freeze_language_model=true", ("language|text|llm",)),
+        ('peft.exclude_modules=["*vision*","*mlp1*","*lm_head*"]', ("vision|visual|image_encoder|mlp1",)),
+        (f"dataset._target_={AT}.datasets.vlm.datasets.make_tulu3_dataset", None),
+        ("model.freeze=[mine]", ("mine",)),
+    ],
+)
+def test_freeze_config_freezes_what_automodel_does(load, overrides, frozen):
+    assert load(overrides, VLM).model.freeze == frozen
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "freeze_config.oddity=1",
+        "dataloader.collate_fn.oddity=1",
+        "model.text_config.mtp_num_hidden_layers=1",
+        "packed_sequence.post_tokenize_hook_fn=my.hook",
+        f"dataset._target_={AT}.datasets.audio.datasets.make_cv17_dataset",
+    ],
+)
+def test_what_a_file_for_images_asks_beyond_them_is_refused(load, override):
+    with pytest.raises(UserError, match=override.partition("=")[0]):
+        load(override, VLM)

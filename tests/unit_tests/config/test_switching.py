@@ -207,7 +207,6 @@ def test_a_refusal_names_every_key_with_the_override_that_runs_without_it(write,
         (TRL + "datasets: [{path: json, data_files: a.json, split: 'train[:9%]'}]", "job.yaml", "0.split: .* no slice"),
         (TRL + "optim: adafactor", "job.yaml", "optim: meshtune has no adafactor"),
         (TRL + "reward_funcs: [a.b]\nnum_generations: 3", "job.yaml", "no multiple of num_generations"),
-        (AXOLOTL + "processor_type: AutoProcessor", "job.yaml", "processor_type: meshtune has no training on images"),
         (AXOLOTL + "gradient_accumulation_steps: many", "job.yaml", "gradient_accumulation_steps: should be a number"),
         (AXOLOTL.replace("path", "roles: {user: [human, gpt]}, path"), "job.yaml", "from gpt as one from user"),
         (FACTORY + "stage: ppo", "job.yaml", "stage: meshtune has no ppo"),
@@ -255,7 +254,8 @@ def test_llama_factorys_names_are_looked_up_above_the_file(write, tmp_path, monk
     entries = {
         "own": {"file_name": "own.json", "columns": {"prompt": "q", "query": "extra", "response": "a"}},
         "hub": {"hf_hub_url": "c/d", "formatting": "sharegpt", "columns": {"messages": "dialogue"}},
-        "photos": {"file_name": "photos.json", "columns": {"images": "images"}},
+        "photos": {"file_name": "sets/photos.json", "columns": {"images": "pictures"}},
+        "films": {"file_name": "films.json", "columns": {"videos": "videos"}},
     }
     for folder in ("data", "examples"):
         (tmp_path / folder).mkdir()
@@ -266,7 +266,10 @@ def test_llama_factorys_names_are_looked_up_above_the_file(write, tmp_path, monk
     assert (own.path, own.prompt, own.completion) == (str(tmp_path / "data/own.json"), "{q}\n{extra}", "{a}")
     assert (hub.path, hub.messages, hub.limit, own.limit) == ("c/d", "dialogue", 9, 9)
     assert load_config(file, ["dataset.path=mine.csv"]).dataset.prompt is None
-    for name, message in (("photos", "columns.images: meshtune has no"), ("owm", "Did you mean 'own'")):
+    photos = load_config(file, ["dataset=photos", "freeze_vision_tower=false"])
+    assert (photos.datasets[0].image, photos.datasets[0].image_folder) == ("{pictures}", str(tmp_path / "data"))
+    assert photos.model.freeze == () and load_config(file, ["dataset=photos"]).model.freeze is None
+    for name, message in (("films", "columns.videos: meshtune has no"), ("owm", "Did you mean 'own'")):
         with pytest.raises(UserError, match=message):
             load_config(file, [f"dataset={name}"])
 
