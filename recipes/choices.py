@@ -44,6 +44,8 @@ logger = logging.getLogger(__name__)
 def corpus_of(config: Config, source: ModelSource) -> Corpus:
     sections = config.datasets, config.validation_datasets, config.packed_sequence
     kind, positions = config.row_kind, position_table_size(source.config)
+    if config.model.processor:
+        source.processor()  # So that a wrong setting is not blamed on a row.
     corpus = load_corpus(
         *sections,
         tokenizer=source.tokenizer,

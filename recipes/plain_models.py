@@ -48,8 +48,8 @@ def plain_model(source: ModelSource, device: torch.device, peft: PeftConfig | No
     elif peft:
         keys = peft.model_dump(mode="json", exclude={"train_unseen_tokens"})
         model.add_adapters(**keys.pop("others", {}), **keys)
-    if source.images:
-        model.processed = source.images.inputs
+    if processor := source.images:
+        model.processed = lambda ids, images: processor.inputs(ids, images)  # A copy of the model then shares it.
         for part in tower_parts(model.model).values():
             part.eval()
     if source.rounding:

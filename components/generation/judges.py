@@ -44,7 +44,7 @@ class Judges:
         """Before the first step, so that no late row ends the run."""
         columns: set[str] = set()
         comparing = [name for name in self._built_in if name != "valid_json"]
-        for _, origin, row, reference in questions if comparing or self._functions else ():
+        for _, origin, row, reference, _ in questions if comparing or self._functions else ():
             columns.update(row.cells)
             if comparing and reference is None:
                 raise UserError(

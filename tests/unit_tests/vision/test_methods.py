@@ -2,11 +2,12 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 
 from meshtune import load_config
+from meshtune.components.data.batching import prefix_tree
+from meshtune.components.data.batching.sharing import common_prefix
 from meshtune.components.generation.requests import Decoding, Request
 from meshtune.components.generation.sampler import LocalSampler
 from meshtune.recipes.verify import verify
@@ -74,7 +75,7 @@ def test_verify_passes(tmp_path, family, form, overrides):
 def test_verify_fails_if_two_images_are_taken_for_one(tmp_path, monkeypatch):
     job = ImageJob.create(tmp_path, "llava", image_rows(tmp_path / "images", 2))
     monkeypatch.setattr("meshtune.components.engine.miniature.Miniature.difference", lambda *_: None)
-    monkeypatch.setattr("meshtune.components.data.batching.prefix_tree.shared_length", lambda one, *_: len(one) - 1)
+    monkeypatch.setattr(prefix_tree, "shared_length", lambda first, second, *_: common_prefix(first, second))
     assert not verifies(job, "")
 
 
@@ -101,20 +102,18 @@ def test_grpo_trains_on_rollouts_with_their_images_and_refuses_what_would_not_se
 
 
 @pytest.mark.parametrize(("family", "is_flat"), [("gemma3", True), ("qwen3_vl", True), ("qwen2_5_vl", False)])
-def test_the_sampler_replies_as_stock_generate_does(tmp_path, monkeypatch, family, is_flat):
+def test_the_sampler_draws_from_the_stock_models_probabilities(tmp_path, monkeypatch, family, is_flat):
     monkeypatch.setattr("meshtune.components.engine.probe.rope_depends_on_length", lambda *_: not is_flat)
     job = ImageJob.create(tmp_path, family)
     trainer, model = job.trainer(), job.stock_model()
     samples = trainer.batches[1]
     requests = [Request(one.input_ids[: one.prompt_length], 5, images=one.images) for one in samples]
 
-    replies = LocalSampler(trainer.engine.replica).replies(requests, Decoding(()))
+    replies = LocalSampler(trainer.engine.replica).replies(requests, Decoding((), temperature=1))
 
     for row, request, reply in zip(job.rows, requests, replies, strict=False):
         inputs, length = job.inputs(row), len(request.prompt)
-        shape = inputs.pop("labels").shape
-        inputs = {key: value[:, :length] if value.shape == shape else value for key, value in inputs.items()}
-        options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
-        stock = model.generate(**inputs, max_new_tokens=5, **options)
-        assert reply.ids == stock.sequences[0, length:].tolist()
-        np.testing.assert_allclose(reply.log_probs, torch.cat(stock.logits).log_softmax(1).amax(1), atol=1e-4)
+        after_prompt = {"input_ids": reply.ids, "labels": reply.ids, "attention_mask": [1] * 5}
+        for key in [key for key, value in inputs.items() if value.shape == inputs["labels"].shape]:
+            inputs[key] = torch.tensor([inputs[key][0, :length].tolist() + after_prompt.get(key, [0] * 5)])
+        assert reply.log_probs == pytest.approx(log_probs(model, inputs).tolist(), abs=1e-4)
