@@ -18,6 +18,7 @@ def python_snippet(folder: Path, name: str, config: dict[str, Any], is_adapter: 
     auto = f"Auto{'Peft' * is_adapter}ModelFor{'SequenceClassification' if is_reward else 'CausalLM'}"
     if has_tower := config["model"].get("processor") is not None and not is_reward:
         auto = "AutoModelForImageTextToText"  # It loads an adapter too. peft has no such class of its own.
+    reader = "processor" if has_tower else "tokenizer"
     trust = ", trust_remote_code=True" * bool(config["model"].get("trust_remote_code"))
     # An adapter's folder has no say in its base model's head, or in where that stops.
     imports, labels = [] if auto.startswith("AutoPeft") else [auto], ", num_labels=1" * (is_adapter and is_reward)
@@ -36,24 +37,25 @@ def python_snippet(folder: Path, name: str, config: dict[str, Any], is_adapter: 
         lines.append("model.generation_config = GenerationConfig.from_pretrained(name)")
 
     if has_tokenizer := (folder / "tokenizer_config.json").exists() or (folder / "tokenizer.json").exists():
-        imports.append(loader := "AutoProcessor" if has_tower else "AutoTokenizer")
+        imports.append(f"Auto{reader.capitalize()}")
         dataset = config["dataset"][0] if isinstance(config["dataset"], list) else config["dataset"]
-        lines += [f"tokenizer = {loader}.from_pretrained(name{trust})", ""]
-        lines += _inputs(folder, dataset, is_reward, has_tower)
+        lines += [f"{reader} = {imports[-1]}.from_pretrained(name{trust})", ""]
+        lines += _inputs(folder, dataset, is_reward, reader)
     else:
         lines += ["", 'inputs = {"input_ids": torch.tensor([[3, 4, 5]])}  # This model has no tokenizer.']
     if is_reward:
         lines.append("print(model(**inputs).logits.item())")
     else:
         lines.append('reply = model.generate(**inputs, max_new_tokens=64)[0, inputs["input_ids"].shape[1] :]')
-        lines.append(_printing(folder) if has_tokenizer else "print(reply)")
+        lines.append(_printing(folder, reader) if has_tokenizer else "print(reply)")
 
     head = ["import torch"] * (not has_tokenizer) + [f"from peft import {auto}"] * (auto not in imports)
     head += [f"from transformers import {', '.join(sorted(imports))}"] * bool(imports)
     return "\n".join([*head, "", *lines, ""])
 
 
-def _inputs(folder: Path, dataset: dict[str, Any], is_reward: bool, has_tower: bool) -> list[str]:
+def _inputs(folder: Path, dataset: dict[str, Any], is_reward: bool, reader: str) -> list[str]:
+    has_tower = reader == "processor"
     system, prompt = (ColumnTemplate(dataset.get(key) or "", f"dataset.{key}") for key in ("system", "prompt"))
     turns = {
         "system": "" if system.columns else system.fill(Record({})),
@@ -64,7 +66,7 @@ def _inputs(folder: Path, dataset: dict[str, Any], is_reward: bool, has_tower: b
     if is_text or dataset.get("chat_template") == "none" or not _has_chat_template(folder):
         text = "\n\n".join(filter(None, (turns["system"], turns["user"]))) + turns["assistant"]
         end = " + tokenizer.eos_token" * is_reward  # A sample's score is that of its last token.
-        return [f'inputs = tokenizer({"text=" * has_tower}{text!r}{end}, return_tensors="pt")']
+        return [f'inputs = {reader}({"text=" * has_tower}{text!r}{end}, return_tensors="pt")']
     contents = {role: repr(text) for role, text in turns.items() if text}
     if has_tower:
         parts = {role: f'{{"type": "text", "text": {text}}}' for role, text in contents.items()}
@@ -75,13 +77,13 @@ def _inputs(folder: Path, dataset: dict[str, Any], is_reward: bool, has_tower: b
     if options := dataset.get("chat_template_kwargs"):
         lines.append(f"options = {options!r}")
         arguments.append("**options")
-    return [*lines, f"inputs = tokenizer.apply_chat_template({', '.join(arguments)})"]
+    return [*lines, f"inputs = {reader}.apply_chat_template({', '.join(arguments)})"]
 
 
-def _printing(folder: Path) -> str:
+def _printing(folder: Path, reader: str) -> str:
     if _tokenizer_setting(folder, NEW_TOKENS):
-        return "print(tokenizer.decode(reply))  # skip_special_tokens would drop this model's new tokens."
-    return "print(tokenizer.decode(reply, skip_special_tokens=True))"
+        return f"print({reader}.decode(reply))  # skip_special_tokens would drop this model's new tokens."
+    return f"print({reader}.decode(reply, skip_special_tokens=True))"
 
 
 def _has_chat_template(folder: Path) -> bool:

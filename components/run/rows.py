@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.config.schema import Config
+from meshtune.components.data.pixels import as_data_url, is_picture
 from meshtune.components.data.reading.rows import excerpt
 from meshtune.components.data.reading.tables import arrow_rows
 from meshtune.components.errors import UserError, first_line
@@ -120,6 +121,8 @@ def _as_json(row: Any, origin: str) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if is_picture(value):
+        return as_data_url(value)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta | decimal.Decimal | Path):

@@ -1,4 +1,4 @@
-"""Teach SmolVLM-256M-Instruct to count and name shapes, and show its accuracy on unseen pictures before and after."""
+"""Teach SmolVLM-256M-Instruct to count and sort shapes, and show its accuracy on unseen pictures before and after."""
 
 from pathlib import Path
 
@@ -29,6 +29,7 @@ def main() -> None:
     shapes.write_questions(data / "train.jsonl", TRAINING_PICTURES, QUESTIONS, seed=0)
     unseen = shapes.write_questions(data / "unseen.jsonl", UNSEEN_PICTURES, QUESTIONS, seed=1)
     overrides = [f"dataset.path={data / 'train.jsonl'}", f"validation_dataset.path={data / 'unseen.jsonl'}"]
+    overrides += ["dataset.prompt='{question}'", "dataset.completion='{answer}'"]
     # Unshuffled, a picture's questions are in one step, which encodes it once.
     overrides += ["dataset.shuffle=false", f"step_scheduler.global_batch_size={4 * QUESTIONS}"]
     overrides += [f"evaluation.metrics=[{shapes.__file__}:accuracy]", "generation.max_new_tokens=12"]

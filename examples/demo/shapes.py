@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw
 
 COLOURS = ["red", "green", "blue", "yellow", "purple", "orange"]
 SIDES = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 40}
+BINS = dict(zip(SIDES, ["north", "south", "east", "west"], strict=True))  # A rule that no model can know beforehand.
 COUNTS = ["one", "two", "three", "four", "five", "six"]
 _CELL = 64
 
@@ -26,7 +27,7 @@ def write_questions(file: Path, pictures: int, questions: int, seed: int) -> lis
         picture.save(file.parent / name)
         answers = {
             "How many shapes are there? Answer with one word.": count,
-            "What kind of shape is shown? Answer with one word.": shape,
+            "Which bin do these go in: north, south, east or west?": BINS[shape],
             "What colour are the shapes? Answer with one word.": colour,
             "Is there a shape in the top row?": "yes" if min(cells) < 4 else "no",
             "Is there a shape in the bottom row?": "yes" if max(cells) >= 12 else "no",

@@ -5,6 +5,8 @@ import re
 
 import pytest
 import torch
+import yaml
+from PIL import Image
 from safetensors.torch import load_file
 
 import meshtune
@@ -71,6 +73,13 @@ def test_stock_code_loads_the_result_with_the_runs_processor_and_the_commands_ag
     assert "pixel_values" in names["inputs"] and len(names["reply"])
 
 
+def test_rows_given_in_python_may_hold_the_images_themselves(tmp_path):
+    job = ImageJob.create(tmp_path, "llava", image_rows(tmp_path / "images", 2))
+    rows = [row | {"images": list(map(Image.open, row["images"]))} for row in job.rows]
+    run = meshtune.train(yaml.safe_load(job.yaml.read_text()) | {"dataset": rows})
+    assert run.metrics[0]["loss"] == pytest.approx(job.expected().losses[0], rel=1e-5)
+
+
 def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
     job = ImageJob.create(tmp_path, "qwen3_vl", batch_size=4)
     job.run("step_scheduler.ckpt_every_steps=1")
@@ -81,7 +90,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
 
 def test_text_alone_trains_an_image_model_and_leaves_its_tower_as_it_is(tmp_path):
     rows = [row | {"images": []} for row in image_rows(tmp_path / "images", 5)[3:]]
-    job = ImageJob.create(tmp_path, "llava", rows)
+    job = ImageJob.create(tmp_path, "qwen2_5_vl", rows)
     trace = job.trace(TRAINED)
     assert all("language_model" in name or "lm_head" in name for name in trace.final)
     assert trace.losses == pytest.approx(job.expected().losses, rel=1e-5)
