@@ -20,7 +20,8 @@ def decoder_name(model: nn.Module) -> str:
 
 def tower_parts(model: nn.Module) -> dict[str, nn.Module]:
     """All the modules beside the decoder and the head: encoders and projectors."""
-    path, found, head = decoder_name(model), {}, output_head(model)
+    path, head = decoder_name(model), output_head(model)
+    found: dict[str, nn.Module] = {}
     while path:
         path, _, inner = path.rpartition(".")
         children = model.get_submodule(path).named_children()
