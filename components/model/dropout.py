@@ -21,6 +21,7 @@ from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.model import draws
 from meshtune.components.model.forward_context import ForwardContext, current_context, on_device
 from meshtune.components.model.patching.last_block import last_mlp
+from meshtune.components.model.patching.wrappers import called_by, run_inside
 from meshtune.components.model.settings import dropout_settings
 from meshtune.components.model.structure import blocks, output_head
 
@@ -30,6 +31,13 @@ _RANDOM = re.compile(
     r"^rand|dropout|^(bernoulli|binomial|cauchy|exponential|geometric|multinomial|normal|log_normal|poisson|rrelu"
     r"|uniform)_?$|gumbel|^_sample_|_standard_gamma|^scaled_dot_product_attention$"
 )
+_RANDOM_FUNCTIONS = {
+    getattr(owner, name)
+    for owner in (torch, Tensor, nn.functional)
+    for name in dir(owner)
+    if _RANDOM.search(name) and callable(getattr(owner, name))
+}
+_SOFTMAXES = {torch.softmax, Tensor.softmax, nn.functional.softmax}
 
 
 class KeyedDropout:
@@ -43,7 +51,7 @@ class KeyedDropout:
         """The sources of randomness that this rank has met and left to torch's generator."""
         self._scope, self._calls = "", Counter[str]()
         self._tp_rank, self._token_shards = 0, 1
-        self._is_cut = self._in_last_mlp = self._is_watching = False
+        self._is_cut = self._in_last_mlp = self._is_watching = self.follows_softmax = False
 
     def apply(self, cuts: dict[str, str], tp_rank: int, token_shards: int) -> None:
         """`cuts` names the layers whose "input" or "output" is a rank's share of the features, or whose adapter's
@@ -57,7 +65,7 @@ class KeyedDropout:
             if type(module) is nn.Dropout and module.p and module in own:
                 layer, is_lora, _ = name.partition(".lora_dropout.")
                 is_cut = cuts.get(layer) in ("input", "adapter") if is_lora else None
-                vars(module)["forward"] = torch.compiler.disable(partial(self._run_module, module, name, is_cut))
+                called_by(module, partial(self._run_module, module, name, is_cut))
         if self._settings:
             for name, side in cuts.items():
                 model.get_submodule(name).register_forward_hook(partial(self._note_cut, side == "output"))
@@ -65,7 +73,7 @@ class KeyedDropout:
             mlp.register_forward_pre_hook(lambda *_: setattr(self, "_in_last_mlp", True))
             mlp.register_forward_hook(lambda *_: setattr(self, "_in_last_mlp", False))
         for name, module in (all_blocks | {decoder: model.get_submodule(decoder)}).items():
-            module.forward = partial(self._run_scope, module, name, module.forward)
+            run_inside(module, partial(self._run_scope, module, name))
         for setting in self._settings:
             if "layerdrop" in setting:  # Some models draw for it in Python, where no mode would see it.
                 self._name_unkeyed(setting)
@@ -101,16 +109,18 @@ class KeyedDropout:
             self._is_watching = False
 
     def _note_cut(self, is_cut: bool, *_: Any) -> None:
-        self._is_cut = is_cut
+        self._is_cut, self.follows_softmax = is_cut, False
 
-    def _run_module(self, module: nn.Dropout, name: str, is_cut: bool | None, values: Tensor) -> Tensor:
+    def _run_module(self, module: nn.Dropout, name: str, is_cut: bool | None, _forward: Any, values: Tensor) -> Tensor:
         return self._dropout(values, module.p, name, is_cut) if module.training else values
 
     def _dropout(self, values: Tensor, rate: float, name: str | None, is_cut: bool | None = None) -> Tensor:
         tokens = current_context().token_keys
         assert tokens is not None
         is_square = values.shape[-2:] == (len(tokens), len(tokens)) and is_cut is None
-        if is_square and (values.ndim == 4 or (values.ndim == 3 and len(values) > 1)):
+        # A rank's only head can have the shape of hidden states, and is then told by the softmax before it.
+        has_heads = values.ndim == 4 or values.shape[:-2].numel() > 1 or (self._is_cut and self.follows_softmax)
+        if is_square and has_heads:
             return draws.dropped(values, self._attention_keys(values.shape[:-2].numel()), 0, rate)
         if (found := self._keys(values, name, is_cut)) is None:
             self._name_unkeyed(name or f"dropout in {self._scope}")
@@ -183,6 +193,8 @@ class _Watch(TorchFunctionMode):
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _RANDOM_FUNCTIONS:
             return self._owner.draw(function, args, kwargs or {})
+        if function in _SOFTMAXES:
+            self._owner.follows_softmax = True
         return function(*args, **kwargs or {})
 
 
@@ -215,11 +227,3 @@ def _has_rate(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if "dropout" in name:
         return bool(given(1, "p", 0.5) and given(2, "training", kwargs.get("train", True)))
     return "attention" not in name or bool(given(4, "dropout_p", 0))
-
-
-_RANDOM_FUNCTIONS = {
-    getattr(owner, name)
-    for owner in (torch, Tensor, nn.functional)
-    for name in dir(owner)
-    if _RANDOM.search(name) and callable(getattr(owner, name))
-}

@@ -77,6 +77,11 @@ def called_by(module: nn.Module, caller: Callable[..., Any]) -> None:
     module.forward = torch.compiler.disable(partial(caller, module.forward))
 
 
+def run_inside(module: nn.Module, caller: Callable[..., Any]) -> None:
+    """Like `called_by`, for a forward that is to stay compiled."""
+    module.forward = partial(caller, module.forward)
+
+
 def compile_forward(module: nn.Module) -> None:
     module.forward = torch.compile(module.forward, dynamic=True)
 

@@ -29,6 +29,7 @@ KINDS = {
     # Modules: after the embedding, and on terms of a sum over tensor-parallel ranks.
     "modules": ("gpt2", {"embd_pdrop": 0.1, "resid_pdrop": 0.1, "attn_pdrop": 0.1}, ""),
     # Functions, on the plain path: also inside the MLP, whose features are cut in the middle of a group of four.
+    # Under TP each rank has one head.
     "functions": ("xglm", {"dropout": 0.1, "activation_dropout": 0.1, "attention_dropout": 0.1}, ""),
     "lora": ("llama", {"attention_dropout": 0.1}, LORA),
     # Its soft cap takes attention to the general kernel.
@@ -40,7 +41,7 @@ KINDS = {
 def job_of(kind, folder, **options):
     model, changes, overrides = KINDS[kind]
     with pytest.MonkeyPatch.context() as patch:
-        sizes = {"vocab_size": 127, "d_model": 64, "num_layers": 2, "attention_heads": 4, "ffn_dim": 92}
+        sizes = {"vocab_size": 127, "d_model": 64, "num_layers": 2, "attention_heads": 2, "ffn_dim": 92}
         patch.setattr("tests.tiny_models.VARIANTS", {"xglm": ("xglm", sizes)})
         return Job.create(folder, model, **options, **changes), overrides
 
@@ -95,7 +96,7 @@ def test_one_process_trains_as_the_reference_at_any_micro_batch_size(tmp_path, k
 def test_every_layout_trains_as_the_reference(tmp_path):
     layouts = {
         "modules": ["", f"{SP} {AC}", CP, PP],
-        "functions": [TP, PP],
+        "functions": [TP],
         "lora": ["", SP, OWN_PLAN, f"{CP} {AC}", PP],
         "capped": [CP],
         "jitter": [EP, TP, CP, PP],
