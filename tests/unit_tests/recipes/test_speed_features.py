@@ -19,6 +19,7 @@ from meshtune.components.model.language_model import ForwardPath
 from meshtune.recipes.data import show_data
 from tests import reference
 from tests.harness import Job, record
+from tests.ranks import run_on_ranks
 from tests.tiny_models import random_rows
 
 
@@ -76,11 +77,34 @@ def test_a_micro_batch_is_freed_before_the_next_one_starts(tmp_path):
     assert not any(alive)
 
 
-def test_bf16_on_the_cpu_limits_the_kernel_caches_that_the_user_has_not(monkeypatch, tmp_path):
-    monkeypatch.setenv("LRU_CACHE_CAPACITY", "7")
-    monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
-    Job.create(tmp_path).trainer("precision=bf16")
-    assert (os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPACITY"]) == ("64", "7")
+def kernels_built_again(job, precision, own_settings):
+    """Of 100 that run twice after a step. It needs a process of its own, since oneDNN reads its limits once."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.pop(name, None)
+    os.environ.update(own_settings)
+    job.trainer(f"precision={precision}").compute_gradients(1)
+    inputs = [torch.ones(size).to_mkldnn() for size in range(1, 101)]
+    for values in inputs:
+        values.relu()
+    with (job.folder / "kernels.log").open("w+") as log:
+        os.dup2(log.fileno(), 1)
+        with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON_CREATION):
+            for values in inputs:
+                values.relu()
+    return (job.folder / "kernels.log").read_text().count("create:cache_miss"), os.environ.get("LRU_CACHE_CAPACITY")
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize(
+    ("precision", "own_settings", "expected"),
+    [
+        ("bf16", {}, (100, "64")),
+        ("bf16", {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "500", "LRU_CACHE_CAPACITY": "7"}, (0, "7")),
+        ("fp32", {}, (0, None)),
+    ],
+)
+def test_bf16_on_the_cpu_limits_the_kernel_caches_that_the_user_has_not(job, precision, own_settings, expected):
+    assert run_on_ranks(1, kernels_built_again, job, precision, own_settings) == [expected]
 
 
 class Operations(TorchDispatchMode):
