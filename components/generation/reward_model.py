@@ -30,7 +30,7 @@ class RewardModel:
         return [float(score) for score in self._engine.score([Sample(ids, ids).scored_at_the_end() for ids in tokens])]
 
     def _tokens(self, answer: Answer) -> list[int]:
-        tokenizer, (ids, origin, row, _) = self._source.tokenizer, answer.question
+        tokenizer, (ids, origin, row, *_) = self._source.tokenizer, answer.question
         if tokenizer is None or self._speech.tokenizer is None:
             tokens = [*ids.tolist(), *answer.reply.ids]
             if max(tokens) >= self._source.vocab_size:
