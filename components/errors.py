@@ -3,6 +3,7 @@
 import difflib
 import errno
 import importlib.util
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -76,6 +77,11 @@ def root_cause(error: BaseException) -> str:
     while cause is not None and not isinstance(cause, OSError):
         cause = cause.__cause__ or cause.__context__
     return (cause.strerror or first_line(cause)) if cause else first_line(error)
+
+
+def is_missing_path(name: str) -> bool:
+    """A name that starts in another way may be a hub id."""
+    return name.startswith((".", "/", "~")) and not os.path.lexists(os.path.expanduser(name))  # noqa: PTH111
 
 
 def import_extra(module: str, extra: str, needed_for: str) -> Any:

@@ -80,6 +80,9 @@ def command_parser() -> argparse.ArgumentParser:
     score.add_argument("--output", "-o", type=_path, metavar="FILE", help="a new JSONL file for the scores")
     _add_base_model_options(score)
 
+    cache = add("cache", "Show how much the cache of prepared data holds.", takes_config=False)
+    cache.add_argument("--clear", action="store_true", help="remove all that no run is using")
+
     report = add("report", "Overlay runs in one page, and list the config keys that differ.", takes_config=False)
     report.add_argument("runs", type=_path, nargs="+", metavar="RUN", help="a run's output_dir")
     report.add_argument("--output", "-o", type=_path, metavar="FILE", help="the HTML file to write")

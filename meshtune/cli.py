@@ -34,10 +34,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 @contextmanager
-def command_line() -> Iterator[Config]:
+def command_line(checks_paths: bool = False) -> Iterator[Config]:
     """For a training script: the config that its arguments name. Errors inside the block end it as `meshtune` does.
 
     With `--multirun`, the script is started again for each run, and this process exits without entering the block.
+    `checks_paths` reports a missing model or data file at once. It is for a script that does not make those itself.
     """
     arguments, overrides = script_parser().parse_known_args()
     arguments.overrides = overrides
@@ -46,20 +47,29 @@ def command_line() -> Iterator[Config]:
             interpreter_and_script = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
             _sweep(arguments, [sys.executable, *interpreter_and_script])
             sys.exit(0)
-        config = _load(arguments, arguments.overrides)
+        config = _load(arguments, arguments.overrides, checks_paths)
         config.distributed.resolve_dp_size(process.world_size())
         with blaming_model_settings(config.model), explaining_out_of_memory(config):
             yield config
 
 
-def _load(arguments: Namespace, overrides: list[str]) -> Config:
+def _load(arguments: Namespace, overrides: list[str], checks_paths: bool = False) -> Config:
     ranks = getattr(arguments, "nproc_per_node", 0) * getattr(arguments, "nnodes", 1)
     ranks = ranks if ranks > 1 else getattr(arguments, "world_size", None)
-    return load_for_ranks(arguments.config, [*overrides, "overwrite=true"] if arguments.overwrite else overrides, ranks)
+    overrides = [*overrides, "overwrite=true"] if arguments.overwrite else overrides
+    return load_for_ranks(
+        arguments.config, overrides, ranks, partial(_check_paths, arguments) if checks_paths else None
+    )
+
+
+def _check_paths(arguments: Namespace, config: Config) -> None:
+    from meshtune.recipes.paths import check_paths
+
+    check_paths(config, needs_model="model" not in arguments)  # `evaluate` is given another.
 
 
 def _with_config(work: Callable[[Config, Namespace], None], arguments: Namespace) -> None:
-    config = _load(arguments, arguments.overrides)
+    config = _load(arguments, arguments.overrides, checks_paths=True)
     with blaming_model_settings(config.model):
         work(config, arguments)
 
@@ -72,7 +82,7 @@ def _on_ranks(work: Callable[[Config, Namespace], None], arguments: Namespace) -
         return None
     should_launch = ranks * nodes > 1 and not process.under_launcher()
     with process.silenced() if should_launch else nullcontext():  # Rank 0 will say the same.
-        config = _load(arguments, arguments.overrides)
+        config = _load(arguments, arguments.overrides, checks_paths=True)
     if nodes > 1 and (arguments.node_rank not in range(nodes) or not arguments.master_addr):
         raise UserError(f"--nnodes {nodes} needs --master-addr, and a --node-rank from 0 to {nodes - 1}.")
     if nodes == 1 and arguments.node_rank:
@@ -164,6 +174,12 @@ def _report(arguments: Namespace) -> None:
     compare_runs(arguments.runs, arguments.output)
 
 
+def _cache(arguments: Namespace) -> None:
+    from meshtune.recipes.cache import show_cache
+
+    show_cache(arguments.clear)
+
+
 def _generate(arguments: Namespace) -> None:
     evaluates = arguments.evaluate is not None
     if arguments.limit and not evaluates:
@@ -203,4 +219,5 @@ _COMMANDS: dict[str, Command] = {
     "plan": partial(_with_config, _plan),
     "export": _export,
     "report": _report,
+    "cache": _cache,
 }

@@ -45,9 +45,15 @@ def load_config(name: str | Path | Mapping[str, Any] | Config, overrides: Sequen
 
 @explaining_os_errors()
 def load_for_ranks(
-    name: str | Path | Mapping[str, Any] | Config, overrides: Sequence[str], ranks: int | None
+    name: str | Path | Mapping[str, Any] | Config,
+    overrides: Sequence[str],
+    ranks: int | None,
+    check: Callable[[Config], None] | None = None,
 ) -> Config:
-    """Other tools' files give the batch of one device, so it matters how many `ranks` are about to start."""
+    """Other tools' files give the batch of one device, so it matters how many `ranks` are about to start.
+
+    `check` sees the config before the checks that need slow imports.
+    """
     if isinstance(name, str | os.PathLike):
         path = _find(Path(os.path.expanduser(name)))  # noqa: PTH111 (pathlib's raises for an unknown user)
         written = _read(path)
@@ -68,6 +74,8 @@ def load_for_ranks(
         keys = _expand(path, written, pairs, defaults, keeps_spelling)
     check_values(keys)
     config = validate(keys)
+    if check:
+        check(config)
     check_library_keys(config)
     return config
 

@@ -29,7 +29,7 @@ from meshtune.components.config.quantization import Fp8Config, QatConfig, Quanti
 from meshtune.components.config.schema import ModelConfig
 from meshtune.components.config.targets import check_model_keys
 from meshtune.components.data.images import ImageProcessor
-from meshtune.components.errors import UserError, first_line
+from meshtune.components.errors import UserError, first_line, is_missing_path
 from meshtune.components.model.adapter import Adapter
 from meshtune.components.model.hub import ADAPTER_CONFIG, Home
 from meshtune.components.model.new_tokens import edit_tokenizer, token_count, with_vocab_size
@@ -345,8 +345,7 @@ def _blaming(key: str, name: str | None) -> Iterator[None]:
             raise UserError(f"{key}: {' '.join(str(error).split())}") from None
         if "trust_remote_code" in str(error):
             raise UserError(f"{key}: '{name}' brings its own code. Set model.trust_remote_code to run it.") from None
-        is_missing_path = name.startswith((".", "/", "~")) and not os.path.lexists(name)
-        reason = "no such folder." if is_missing_path else first_line(error)
+        reason = "no such folder." if is_missing_path(name) else first_line(error)
         raise UserError(f"{key}: cannot load '{name}': {reason}") from None
 
 

@@ -3,7 +3,7 @@
 import meshtune
 
 if __name__ == "__main__":
-    with meshtune.command_line() as config:
+    with meshtune.command_line(checks_paths=True) as config:
         recipe = meshtune.FinetuneRecipe(config)
         recipe.setup()
         recipe.run_train_validation_loop()

@@ -100,6 +100,16 @@ def find_source(config: DatasetConfig, section: str) -> Source:
         raise UserError(f"{section}.path: {_shown(config.path)} cannot be read: {first_line(error)}") from None
 
 
+def check_exists(config: DatasetConfig, section: str) -> None:
+    """Fails as `find_source` does for a path that names nothing. It opens no dataset, and asks no hub."""
+    if not (_may_be_on_the_hub(config.path) or os.path.lexists(os.path.expanduser(config.path))):  # noqa: PTH111
+        find_source(config, section)
+
+
+def _may_be_on_the_hub(path: str) -> bool:
+    return bool(_HUB_ID.fullmatch(path)) and ending(path) not in (*READERS, *_MEGATRON_ENDINGS)
+
+
 def _shown(path: object) -> str:
     text = printable(str(path))
     return text if len(text) <= 200 else f"{text[:100]}...{text[-50:]}"
@@ -118,7 +128,7 @@ def _find_source(path: Path, config: DatasetConfig, section: str) -> Source:
         # To `datasets` a lone file is the split `train`, and configs that were written for it say so.
         if config.split is not None and not (config.split == "train" and path.is_file()):
             raise UserError(f"{section}.split applies to hub datasets and folders, not to {config.path}. Remove it.")
-    elif _HUB_ID.fullmatch(config.path) and ending(config.path) not in (*READERS, *_MEGATRON_ENDINGS):
+    elif _may_be_on_the_hub(config.path):
         return _hub_dataset(config.path, config, section)
     else:
         siblings = [str(sibling) for sibling in path.parent.glob("*")]

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
+from meshtune.components.data.tokenizing.eviction import evict, limit_gib, mark_in_use
 from meshtune.components.errors import UserError, first_line
 
 logger = logging.getLogger(__name__)
@@ -41,8 +42,14 @@ def cached(key: Any, build: Callable[[Path], None], load: Callable[[Path], T]) -
     """Loads the folder that `key` stands for, after having `build` fill it if it is missing or damaged."""
     digest = hashlib.sha256(json.dumps([key, _code_version()], sort_keys=True).encode())
     folder = cache_root() / "data" / digest.hexdigest()[:32]
+    mark_in_use(folder, loaded := _loaded(folder, build, load))
+    return loaded
+
+
+def _loaded(folder: Path, build: Callable[[Path], None], load: Callable[[Path], T]) -> T:
     with suppress(OSError, ValueError):
         return load(folder)
+    limit_gib()  # A wrong value is reported before the long work.
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         # The system releases the lock when its holder dies, so waiting needs no timeout.
@@ -61,6 +68,7 @@ def cached(key: Any, build: Callable[[Path], None], load: Callable[[Path], T]) -
                 if folder.exists():
                     logger.warning("The cached tokens in %s are damaged, and are built again.", folder)
             _build_atomically(folder, build)
+            evict(cache_root(), folder)
     except OSError as error:
         raise UserError(
             f"The data cache in {folder.parent} cannot be written: {first_line(error)}. "
