@@ -45,15 +45,16 @@ class DatasetConfig(Section):
     name: str | None = None
     """The configuration of a hub dataset, or the sheet of a workbook."""
     split: str | None = None
-    """The split of a hub dataset or folder. By default `train`, or `validation` for validation data."""
+    """The split of a hub dataset or folder. By default the only one, or else `train`, or `validation` for validation
+    data. A single file is the split `train`."""
     shuffle_seed: NonNegativeInt | None = None
     """Shuffle a hub dataset's split with this seed before a slice such as `train[:1000]` is taken of it."""
     revision: str | None = None
-    """A branch, tag or commit of a hub dataset."""
+    """A branch, tag or commit of a hub dataset. By default its default branch."""
     streaming: bool = False
     """Fetch and tokenise only as many rows as `step_scheduler.max_steps` needs."""
     encoding: str | None = None
-    """Of text files, such as `cp1250`. By default UTF-8, and a guess for a file that is not."""
+    """The encoding of text files, such as `cp1250`. By default UTF-8, and a guess for a file that is not."""
     quoting: bool | None = None
     """Whether quotes enclose the cells of a table. By default they do, except in a TSV whose quotes do not pair up."""
     format: Format = "auto"
@@ -85,8 +86,8 @@ class DatasetConfig(Section):
     ignore_columns: tuple[str, ...] = ()
     """Columns to read as if they were not there, such as `images` or a `label` that is no verdict on the reply."""
     chat_template: str | None = None
-    """`chatml`, `alpaca`, another model's id or folder, a Jinja string or file, or `none` to join prompt and completion
-    as they are. By default the tokenizer's."""
+    """`chatml`, `alpaca`, another model's id or folder, a Jinja string or file, the name of one of the tokenizer's
+    templates, or `none` to join prompt and completion as they are. By default the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Options for the chat template, such as `reasoning_effort: high`. A column of that name overrides them per row."""
     join: Literal["text", "tokens"] = "text"
@@ -95,22 +96,22 @@ class DatasetConfig(Section):
     """Whether each label of a `tokenized` row is the token after its position, as in Automodel's datasets."""
     train_on: Literal["replies", "last_reply", "each_reply", "completion", "all"] = "replies"
     """Which tokens of a chat are labelled. `each_reply` makes a sample of the chat up to each reply, which trains
-    reasoning that the template drops from earlier turns. `completion` is that of a row that has one, and all of any
-    other chat."""
+    reasoning that the template drops from earlier turns. `completion` labels the completion of a `prompt_completion`
+    row, and every token of any other chat."""
     parse_special_tokens: bool | None = None
     """Whether a special token spelled in the data becomes that token. By default only in `text` documents."""
     max_length: int = Field(2048, ge=2)
-    """Tokens per sample. Longer chats are cut, and longer documents are split."""
+    """Tokens per sample. A longer document is split. Any other row is cut, and dropped if no label is left."""
     limit: PositiveInt | None = None
     """Read only this many rows, from the start."""
     skip_broken_rows: bool = False
     """Count rows that cannot be used, instead of stopping at the first."""
     shuffle: bool = True
-    """A new order in every epoch. False keeps the file's order."""
+    """A new order in every epoch. `false` keeps the file's order."""
     weight: PositiveFloat | None = None
     """This dataset's share of a mix, relative to the other weights. By default its size."""
     validation_share: float = Field(0, ge=0, lt=1)
-    """The share of rows to hold out for validation."""
+    """The share of rows to hold out for validation. They are drawn with `seed`."""
 
     @property
     def origin(self) -> str:

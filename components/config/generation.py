@@ -46,20 +46,20 @@ def check_names(names: tuple[str, ...], built_in: tuple[str, ...]) -> tuple[str,
 
 class GenerationConfig(Section):
     max_new_tokens: PositiveInt = 256
-    """Of a rollout, and of a reply in evaluation."""
+    """The most tokens in a rollout, and in a reply during evaluation."""
     temperature: PositiveFloat = 1
-    """For rollouts. Evaluation has its own."""
+    """The temperature that rollouts are sampled at. Evaluation has its own."""
     top_p: float = Field(default=1, gt=0, le=1)
     """Rollouts draw from the fewest tokens that together have this probability."""
     memory_gib: PositiveFloat | None = None
     """What each rank's batches of replies may take, beside the weights. Default: an eighth of its device's memory."""
     vllm: VllmConfig | None = None
-    """Absent: the ranks sample for themselves."""
+    """Without this section, the ranks sample for themselves."""
 
 
 class EvaluationConfig(Section):
     metrics: Names = ()
-    """Of replies to the validation data: `exact_match`, `final_number`, `token_f1`, `valid_json`, `macro_f1`,
+    """How to judge replies to validation rows: `exact_match`, `final_number`, `token_f1`, `valid_json`, `macro_f1`,
     or `file.py:function`. `token_accuracy` needs no replies. Each is logged as `val_<name>`."""
     limit: PositiveInt | None = None
     """Reply to this many rows, evenly spread. Default: all."""
@@ -68,7 +68,8 @@ class EvaluationConfig(Section):
     num_generations: PositiveInt = 1
     """Sampled replies to each row, over which the metrics are averaged."""
     best_metric: str = "val_loss"
-    """For `patience` and `checkpoint.keep_best`. A loss is best when lowest, and the others when highest."""
+    """The metric that `patience` and `checkpoint.keep_best` go by. A loss is best when lowest, and any other metric
+    when highest."""
     patience: PositiveInt | None = None
     """Stop after this many validations without a new best."""
 

@@ -71,9 +71,9 @@ class KtoConfig(Section):
     beta: PositiveFloat = 0.1
     """The higher it is, the closer the model stays to the reference."""
     desirable_weight: PositiveFloat = 1
-    """Of a good reply's loss."""
+    """The weight of a good reply's loss."""
     undesirable_weight: PositiveFloat = 1
-    """Of a bad reply's loss."""
+    """The weight of a bad reply's loss."""
     reference: str | None = None
     """A hub id or a folder. Default: the model as the run starts."""
 
@@ -95,7 +95,7 @@ class DistillConfig(Section):
     teacher: str = Field(min_length=1)
     """A hub id or a folder. It needs the model's tokenizer."""
     divergence: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl"
-    """Between the teacher's and the student's distribution of each label."""
+    """How the teacher's and the student's distributions are compared at each label."""
     beta: float = Field(default=0.5, gt=0, lt=1)
     """For `jsd`: the teacher's share of the mixture."""
     temperature: PositiveFloat = 1
@@ -130,7 +130,8 @@ class GrpoConfig(Section):
     num_generations: int = Field(default=8, ge=2)
     """Rollouts for each prompt."""
     loss: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
-    """A mean over all tokens, a mean of the rollouts' means, or a sum over the most tokens that there could be."""
+    """`dapo` is a mean over all tokens, and `grpo` a mean of the rollouts' means. `dr_grpo` divides the sum by the
+    most tokens that there could be."""
     baseline: Literal["mean", "leave_one_out"] = "mean"
     """What a reward is compared with: its group's mean, or that of the others in it (RLOO)."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
@@ -144,7 +145,7 @@ class GrpoConfig(Section):
     epsilon: PositiveFloat = 0.2
     """The probability ratio is clipped this far below 1."""
     epsilon_high: PositiveFloat | None = None
-    """And this far above. Default: `epsilon`."""
+    """The probability ratio is clipped this far above 1. Default: `epsilon`."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """`sequence` gives a whole rollout one ratio, as GSPO does."""
     mask_truncated_completions: bool = False

@@ -13,6 +13,7 @@ class QuantizationConfig(Section):
     load_in_4bit: bool = True
     """Hold the frozen linear layers in 4 bits (QLoRA). Needs a `peft` section."""
     bnb_4bit_quant_type: Literal["nf4"] = "nf4"
+    """NF4 is the only 4-bit format that meshtune trains with."""
     bnb_4bit_use_double_quant: bool = True
     """Round the scales to 8 bits too, as bitsandbytes does."""
     llm_int8_skip_modules: tuple[str, ...] = ()

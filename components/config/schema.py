@@ -58,9 +58,10 @@ class ModelConfig(Section):
     subfolder: str | None = None
     """Where the model lies inside that repository or folder."""
     config: dict[str, Any] | str | None = None
-    """For random weights instead: `model_type` and its settings, or a hub id or path that has a config.json."""
+    """Start from random weights instead. Give the settings, as in `{model_type: llama, hidden_size: 64}`, or a hub id
+    or path that has a config.json."""
     overrides: dict[str, Any] = Field(default_factory=dict)
-    """Changes to the model's own config, such as `attention_dropout: 0`."""
+    """Changes to the model's own config, such as `attention_dropout: 0`. Nested settings are merged."""
     tokenizer: str | None = None
     """A hub id or a folder. Default: the model's own."""
     new_tokens: tuple[Annotated[str, Field(pattern=r"\S")], ...] = ()
@@ -111,23 +112,24 @@ def _seconds(duration: Any) -> Any:
 
 class StepSchedulerConfig(Section):
     global_batch_size: PositiveInt = 32
-    """Samples per optimizer step; pairs, for a preference method; prompts, for one that samples; packs, when packing
-    is on."""
+    """Samples per optimizer step. It counts pairs for a preference method, prompts for a method that samples, and
+    packs when packing is on. An epoch's short last batch is trained as it is."""
     local_batch_size: PositiveInt | Literal["auto"] = "auto"
-    """Samples or pairs per micro-batch. `auto` fills `token_budget`."""
+    """Samples or pairs per micro-batch. `auto` fills `token_budget`. Both keys change speed and memory, and never
+    the result."""
     token_budget: PositiveInt | None = None
-    """Tokens that one rank computes per micro-batch under `auto`. Default: 4096 on CUDA; 1024 on CPU, and up to 128
-    more of a shared prefix."""
+    """Tokens that one rank computes per micro-batch under `auto`. The default is 4096 on CUDA. On the CPU it is
+    1024, and up to 128 more of a shared prefix."""
     num_epochs: Annotated[int | float, Field(gt=0)] | None = None
     """A fraction is rounded up to a whole step. Default: 1, or as many as `max_steps` takes."""
     max_steps: PositiveInt | None = None
     """The run ends at this step or after `num_epochs`, whichever comes first."""
     max_time: Annotated[PositiveFloat | None, BeforeValidator(_seconds)] = None
-    """Stop after this long: seconds, `90m`, `4h` or `04:00:00`."""
+    """Stop after this long, counted from the start of set-up: seconds, `90m`, `4h` or `04:00:00`."""
     val_every_steps: PositiveInt | Literal["epoch"] | None = None
-    """Validation also runs after the last step."""
+    """How often to validate. Validation also runs after the last step."""
     ckpt_every_steps: PositiveInt | Literal["epoch"] | None = None
-    """A checkpoint is also saved at the end, and when the run is told to stop."""
+    """How often to save a checkpoint. One is also saved at the end, at `max_time`, and on a signal to stop."""
 
     @model_validator(mode="before")
     @classmethod
@@ -231,7 +233,7 @@ class LrSchedulerConfig(Section):
 
 class ClipGradNormConfig(Section):
     max_norm: PositiveFloat | None = 1.0
-    """`null` turns clipping off."""
+    """Gradients are scaled down to at most this norm. `null` turns clipping off."""
 
 
 class CheckpointConfig(Section):
@@ -240,7 +242,7 @@ class CheckpointConfig(Section):
     restore_from: str | None = None
     """A `checkpoints/step_N` folder, or a run's folder. Default: the newest checkpoint in `output_dir`."""
     keep_last: PositiveInt | None = 2
-    """`null` keeps all."""
+    """How many checkpoints to keep, or `null` for all. An older one is deleted only once the new one is complete."""
     keep_best: bool = False
     """Also save and keep the checkpoint with the best `evaluation.best_metric`, and write its model to `best/`."""
 
@@ -251,9 +253,10 @@ class PeftConfig(Section):
     alpha: PositiveInt | PositiveFloat = 32
     """An adapter's output is scaled by `alpha` / `dim`."""
     dropout: float = Field(default=0, ge=0, lt=1)
-    """On an adapter's input."""
+    """The rate of [dropout](dropout.md) on an adapter's input. Above 0, shared prefixes are computed per sample."""
     target_modules: str | tuple[str, ...] | None = "all-linear"
-    """The ends of module names, or one regular expression for whole names. `null`: peft's list for the family."""
+    """The modules to adapt: a list of the ends of their names, or one regular expression for whole names, such as
+    `.*_proj`. `null` takes peft's list for the model's family."""
     target_parameters: tuple[str, ...] = ()
     """The ends of the names of weights that are no layer, such as `experts.down_proj` or `router.weight`."""
     moe_rank_scaling: bool = False
@@ -261,11 +264,11 @@ class PeftConfig(Section):
     exclude_modules: tuple[str, ...] = ()
     """The ends of the names of modules that get no adapter."""
     modules_to_save: tuple[str, ...] = ()
-    """Modules to train in full beside the adapters."""
+    """The ends of the names of modules to train in full beside the adapters."""
     use_rslora: bool = False
     """Scale by `alpha` over the square root of `dim` instead."""
     use_dora: bool = False
-    """Also train the length of each output's weights (DoRA)."""
+    """Also train the length of each output's weights (DoRA). It is refused with tensor parallelism."""
     train_unseen_tokens: bool = True
     """Also train the rows of special tokens that the data has and the model was not trained on, such as a base
     model's chat markers."""
@@ -297,9 +300,10 @@ class Config(Section):
     output_dir: str
     """Default: `runs/` and the config file's name."""
     overwrite: bool = Field(False, exclude=True)
-    """Replace an earlier run in `output_dir`. Left out of the saved config, so that running that is safe."""
+    """Replace an earlier run in `output_dir`. Only the run's own files are deleted, and only once the new run has
+    loaded. The key is left out of the saved config, so running that config deletes nothing."""
     seed: int = Field(42, ge=0, lt=2**32)
-    """For the data's order, random weights and dropout."""
+    """It decides the data's order, random weights and dropout."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """`bf16` computes in bf16 and keeps weights, optimizer state and reductions in fp32. `auto`: bf16 on a GPU
     that has it."""
@@ -308,10 +312,10 @@ class Config(Section):
     dataset: DatasetConfig | Annotated[tuple[DatasetConfig, ...], Field(min_length=1)]
     """A list of datasets is a mix."""
     validation_dataset: DatasetConfig | tuple[DatasetConfig, ...] | None = None
-    """It is read as `dataset` is, except for the keys that it sets. Never shuffled or packed, and without `weight`
-    and `validation_share`."""
+    """It is read as `dataset` is, except for the keys that it sets. It is never shuffled or packed, and it takes no
+    `weight` or `validation_share`."""
     evaluation: EvaluationConfig | None = None
-    """Absent: validation gives the loss alone, and does not run before the first step."""
+    """Without this section, validation gives the loss alone, and does not run before the first step."""
     generation: GenerationConfig = GenerationConfig()
     step_scheduler: StepSchedulerConfig = StepSchedulerConfig()
     distributed: DistributedConfig = DistributedConfig()
@@ -322,16 +326,17 @@ class Config(Section):
     lr_scheduler: LrSchedulerConfig = LrSchedulerConfig()
     clip_grad_norm: ClipGradNormConfig = ClipGradNormConfig()
     peft: PeftConfig | None = None
-    """Absent: every weight is trained."""
+    """This section turns [LoRA](lora.md) on. Without it, the model's own weights are trained."""
     quantization: QuantizationConfig | None = None
-    """Absent: off, unless the model's own files are in NF4."""
+    """Without this section, nothing is held in 4 bits, unless the model's own files are in NF4."""
     fp8: Fp8Config = Fp8Config()
     qat: QatConfig = QatConfig()
     packed_sequence: PackedSequenceConfig = PackedSequenceConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     compile: CompileConfig = CompileConfig()
     wandb: WandbConfig | None = None
-    """Absent: off. Likewise `tensorboard` and `mlflow`."""
+    """A tracker is on when its section is present, even if it is empty. That holds for `tensorboard` and `mlflow`
+    too."""
     tensorboard: TensorBoardConfig | None = None
     mlflow: MlflowConfig | None = None
     slurm: SlurmConfig | None = None

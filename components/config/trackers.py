@@ -23,7 +23,7 @@ class WandbConfig(Section):
     notes: str | None = None
     """Shown on the run's page."""
     mode: Literal["online", "offline", "disabled"] | None = None
-    """Default: the client's own, which reads WANDB_MODE."""
+    """Default: WANDB_MODE, or else `online`. Online without a login, the run is refused before it changes anything."""
     dir: str | None = None
     """Where the client keeps its `wandb/` folder. Default: `output_dir`. `save_dir` means the same."""
 
