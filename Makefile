@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo demo-rl test test-all lint format install gpu-check gpu-kit gpu-compile
+.PHONY: demo demo-rl test test-quick test-all lint format install gpu-check gpu-kit gpu-compile
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo/demo.py
@@ -16,6 +16,9 @@ PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 
 
 test: lint
 	$(PYTEST) -m 'not exhaustive'
+
+test-quick: $(INSTALLED)
+	$(PYTEST) -m 'not exhaustive' @tests/quick.txt
 
 test-all: lint
 	$(PYTEST)
