@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import Any
 
@@ -36,8 +37,11 @@ def narrowed(config: PreTrainedConfig, level: Level, divisor: int) -> PreTrained
     """Its widths and head counts are multiples of `divisor`."""
     config = without_dropout(config)
     text = config.get_text_config()
-    text_width = setting(text, "hidden_size")
-    for owner in {id(owner): owner for owner, _, _ in settings(config)}.values():
+    owners = {id(owner): owner for owner, _, _ in settings(config)}.values()
+    # Noted first, because narrowing a tower changes them too.
+    outputs = [(owner, name, text, 1) for owner in owners if owner is not text for name in _outputs(owner, text)]
+    inputs = [] if config is text else list(_projectors_widths(config, text))
+    for owner in owners:
         if overrides := layer_overrides(owner):
             owner.per_layer_config = None  # Until then, what the layers differ in cannot be read.
         before = dict(vars(owner))
@@ -47,15 +51,47 @@ def narrowed(config: PreTrainedConfig, level: Level, divisor: int) -> PreTrained
                 setattr(owner, name, short)
         if level is not Level.NOTHING:
             _narrow(owner, level, divisor)
+            if owner is not text:
+                _keep_merged_widths(owner, before)
         if overrides:
             owner.per_layer_config = {
                 index: {name: _in_proportion(value, before[name], vars(owner)[name]) for name, value in values.items()}
                 for index, values in overrides.items()
             }
-    for owner, name, value in settings(config):
-        if owner is not text and _TOWERS_OUTPUT.search(name) and value == text_width:
-            setattr(owner, name, text.hidden_size)
+    for owner, name, followed, factor in (*inputs, *outputs):
+        setattr(owner, name, factor * followed.hidden_size)
     return config
+
+
+def _projectors_widths(
+    config: PreTrainedConfig, text: PreTrainedConfig
+) -> Iterator[tuple[PreTrainedConfig, str, PreTrainedConfig, int]]:
+    """Those that hold a few of the tower's or the decoder's vectors side by side, with whose and how many."""
+    parts = [(part, setting(part, "hidden_size")) for part in (setting(config, "vision_config"), text) if part]
+    for name, value in vars(config).items():
+        if name.endswith("_hidden_size") and _is_count(value):
+            fitting = [(value // width, part) for part, width in parts if _is_count(width) and value % width == 0]
+            if fitting:
+                factor, part = min(fitting, key=lambda pair: pair[0])
+                yield config, name, part, factor
+
+
+def _outputs(tower: PreTrainedConfig, text: PreTrainedConfig) -> list[str]:
+    """The settings of a tower or a projector that have to equal the decoder's width."""
+    width, own = setting(text, "hidden_size"), vars(tower)
+    names = [name for name, value in own.items() if _TOWERS_OUTPUT.search(name) and width and value == width]
+    # A tower that calls its own width `embed_dim` means its output by `hidden_size`.
+    return names + ["hidden_size"] * (_has_embed_dim(tower) and own["hidden_size"] == width)
+
+
+def _has_embed_dim(tower: PreTrainedConfig) -> bool:
+    return {"embed_dim", "hidden_size", "patch_size"} <= vars(tower).keys()
+
+
+def _keep_merged_widths(tower: PreTrainedConfig, before: dict[str, Any]) -> None:
+    """A projector may take the patches that it merges side by side, and say so only by one of the tower's widths."""
+    if ratio := before.get("pixel_shuffle_ratio"):
+        tower.intermediate_size = round(tower.hidden_size / ratio**2)
 
 
 def _is_count(value: Any) -> bool:
@@ -89,10 +125,13 @@ def _narrow(config: PreTrainedConfig, level: Level, divisor: int) -> None:
     hidden_size, before = setting(config, "hidden_size"), dict(vars(config))
     if not _is_count(hidden_size):
         return
+    has_embed_dim = _has_embed_dim(config)
     if level is Level.HIDDEN_SIZE or not _is_count(setting(config, "num_attention_heads")):
         config.hidden_size = min(hidden_size, math.lcm(64, divisor))
     else:
         _narrow_attention(config, level, divisor)
+    if has_embed_dim:
+        config.embed_dim = config.hidden_size
     for name, value in before.items():
         is_unchanged = vars(config)[name] is value and not _WIDTHS.search(name)
         if is_unchanged and _TIED_TO_HIDDEN_SIZE.search(name) and value in (hidden_size, 2 * hidden_size):
@@ -116,12 +155,24 @@ def _narrow_attention(config: PreTrainedConfig, level: Level, divisor: int) -> N
             setattr(config, name, min(value, 2 * fewest))
         elif _is_count(value) and name == "linear_num_value_heads":
             setattr(config, name, fewest * min(2, value // before["linear_num_key_heads"]))
+    ropes = before.get("rope_parameters") or {}
+    for rope in (ropes, *(value for value in ropes.values() if isinstance(value, dict))):
+        if sections := rope.get("mrope_section"):
+            rope["mrope_section"] = _sections(sections, sum(sections) * new_head_size // head_size)
     config.num_attention_heads = fewest * min(2, heads // key_heads)
     config.hidden_size = config.num_attention_heads * new_head_size
     if before.get("num_key_value_heads") and key_heads > 1:
         config.num_key_value_heads = fewest
     if before.get("num_kv_heads") == heads:
         config.num_kv_heads = config.num_attention_heads
+
+
+def _sections(sections: list[int], total: int) -> list[int]:
+    """M-RoPE's shares of a head's rotary pairs. Equal ones stay equal, as far as the total allows."""
+    shares = [max(1, round(size * total / sum(sections))) for size in sections]
+    odd_one = min(range(len(sections)), key=lambda axis: sections.count(sections[axis]))
+    shares[odd_one] += total - sum(shares)
+    return shares
 
 
 def _narrow_state_space(config: PreTrainedConfig, inner_size: int, divisor: int) -> None:

@@ -41,7 +41,7 @@ def load_processor(
         if "video_processor" in (stock := _processor_class(home, config)).get_attributes():
             # That part needs torchvision, and is never called.
             loader = type(stock.__name__, (stock,), {"check_argument_for_proper_class": lambda *_: None})
-            parts["video_processor"] = {}
+            parts["video_processor"] = _NoVideos()
         processor = loader.from_pretrained(str(home.folder), trust_remote_code=trust_remote_code, **parts, **options)
         known = {*processor.image_processor.valid_kwargs.__annotations__, *vars(processor.image_processor)}
     except Exception as error:  # Each processor raises its own kinds.
@@ -51,6 +51,16 @@ def load_processor(
     for name in options.keys() - known - vars(processor).keys():
         raise UserError(f"model.processor.{name}: this model's processor has no such setting. {suggest(name, known)}")
     return processor
+
+
+class _NoVideos(dict[str, Any]):
+    """Some processors read a setting of their part for videos even when they are given none."""
+
+    model_input_names = ()
+
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("_"):
+            raise AttributeError(name)
 
 
 def _processor_class(home: Home, config: PreTrainedConfig) -> Any:
