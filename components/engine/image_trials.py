@@ -17,7 +17,7 @@ from meshtune.components.model.tower import tower_parts
 from meshtune.components.model.vision import model_inputs
 
 # Far from square, which is the fewest tiles for a processor that scales every image up.
-_SIZES = (120, 40), (40, 100)
+_SIZES = (160, 40), (30, 120)
 
 
 def samples(source: ModelSource, processor: ImageProcessor) -> list[Sample]:
