@@ -17,8 +17,10 @@ from unittest import mock
 import transformers
 import yaml
 
+from benchmarks.census.pictures import difference_from_processor
 from benchmarks.census.replies import difference_from_stock, stock_reply
 from benchmarks.census.tiny import save_tiny_model
+from benchmarks.census.tiny_images import ROWS_OF_A_STEP, census_rows, save_tiny_image_model
 from meshtune import UserError, load_config
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import blocks
@@ -38,6 +40,7 @@ LAYOUTS = {
     "ep2": (2, ["distributed.ep_size=2"]),
     "sampler": (1, []),
 }
+IMAGE_LAYOUTS = ("alone", "fsdp2")
 TIMEOUT_SECONDS = 60
 _ROWS = 4
 _WHY_NOT = "not_buildable.txt"
@@ -71,7 +74,7 @@ def stored_cell(folder: Path, model_type: str, layout: str) -> Cell | None:
     return Cell(**fields | {"outcome": Outcome(fields["outcome"])})
 
 
-def run_cells(folder: Path, model_types: list[str], layout: str) -> list[Cell]:
+def run_cells(folder: Path, model_types: list[str], layout: str, images: bool = False) -> list[Cell]:
     """Also stores each cell, beside its model and what its run printed.
 
     The types share their processes, since warming those up costs as much as a cell. After a crash or a hang, each
@@ -79,10 +82,10 @@ def run_cells(folder: Path, model_types: list[str], layout: str) -> list[Cell]:
     """
     homes = [folder / model_type for model_type in model_types]
     try:
-        cells = _run_together(homes, layout)
+        cells = _run_together(homes, layout, images)
     except AssertionError as failure:  # A rank has raised, died or hung.
         if len(homes) > 1:
-            return [cell for model_type in model_types for cell in run_cells(folder, [model_type], layout)]
+            return [cell for model_type in model_types for cell in run_cells(folder, [model_type], layout, images)]
         with (homes[0] / f"{layout}.log").open("a") as log:
             print(failure, file=log)
         cells = [Cell(Outcome.FAULT, (str(failure).strip().splitlines() or ["a rank died"])[-1])]
@@ -91,11 +94,11 @@ def run_cells(folder: Path, model_types: list[str], layout: str) -> list[Cell]:
     return cells
 
 
-def _run_together(homes: list[Path], layout: str) -> list[Cell]:
+def _run_together(homes: list[Path], layout: str, images: bool) -> list[Cell]:
     for home in homes:
         home.mkdir(parents=True, exist_ok=True)
     if new := [home for home in homes if not any((home / name).exists() for name in ("job.yaml", _WHY_NOT))]:
-        run_on_ranks(1, _each, _build, new, timeout=TIMEOUT_SECONDS)
+        run_on_ranks(1, _each, _build, new, images, timeout=TIMEOUT_SECONDS)
     cells = {}
     if built := [home for home in homes if (home / "job.yaml").exists()]:
         work = _sample if layout == "sampler" else _verify
@@ -118,26 +121,29 @@ def _each(work: Callable[..., Any], homes: list[Path], *arguments: Any) -> list[
     return [work(home, *arguments) for home in homes]
 
 
-def _build(home: Path) -> None:
+def _build(home: Path, images: bool) -> None:
     try:
-        save_tiny_model(home.name, home / "model")
+        (save_tiny_image_model if images else save_tiny_model)(home.name, home / "model")
     except Exception as error:  # Only stock transformers has run a model so far.
         shutil.rmtree(home / "model", ignore_errors=True)
         (home / _WHY_NOT).write_text(" ".join([f"{type(error).__name__}:", *str(error).split()]))
         return
-    job = {
+    rows, size = (census_rows(home / "images"), ROWS_OF_A_STEP) if images else (random_rows(_ROWS), _ROWS)
+    job: dict[str, Any] = {
         "precision": "fp32",
         "model": {"pretrained_model_name_or_path": str(home / "model")},
-        "dataset": {"path": str(write_rows(home / "rows.jsonl", random_rows(_ROWS)))},
-        "step_scheduler": {"global_batch_size": _ROWS, "local_batch_size": _ROWS // 2},
+        "dataset": {"path": str(write_rows(home / "rows.jsonl", rows))},
+        "step_scheduler": {"global_batch_size": size, "local_batch_size": size // 2},
         "optimizer": {"lr": 1e-3},
     }
+    if images:
+        job["model"]["freeze"], job["dataset"]["shuffle"] = [], False
     (home / "job.yaml").write_text(yaml.safe_dump(job))
 
 
 def _verify(home: Path, layout: str) -> Cell:
     os.environ["MESHTUNE_CACHE"] = str(home / "tokens")
-    output, trainers = io.StringIO(), []
+    output, trainers, images = io.StringIO(), [], (home / "images").exists()
     logger = logging.getLogger("meshtune")
     logger.handlers = [logging.StreamHandler(output)]
     logger.setLevel(logging.INFO)
@@ -148,7 +154,7 @@ def _verify(home: Path, layout: str) -> Cell:
 
     try:
         with mock.patch.object(verify, "Trainer", watched_trainer), contextlib.redirect_stdout(output):
-            passes = verify.verify(load_config(home / "job.yaml", LAYOUTS[layout][1]), steps=1)
+            passes = verify.verify(load_config(home / "job.yaml", LAYOUTS[layout][1]), steps=2 if images else 1)
     except UserError as refusal:
         # A refusal comes before training. A model that stock transformers has saved has to load, too.
         return Cell(Outcome.FAULT if trainers else Outcome.REFUSED, str(refusal).replace(str(home), "."))
@@ -158,6 +164,8 @@ def _verify(home: Path, layout: str) -> Cell:
     lines = output.getvalue().splitlines()
     if not passes:
         return Cell(Outcome.FAULT, next((line.strip() for line in lines if "DIFFERS" in line), "it differs"))
+    if images and (difference := difference_from_processor(trainers[0], home)):
+        return Cell(Outcome.FAULT, difference)
     reasons = [line.partition(", because ")[2] for line in lines if line.startswith("Plain path")]
     outcome = Outcome.PLAIN if reasons else Outcome.FAST
     return Cell(outcome, reasons[-1] if reasons else "", _sharded_share(trainers[0]))

@@ -24,7 +24,7 @@ _CEILINGS = {
     r"vocab_size|_vocab$": VOCAB_SIZE,
 }
 _EXPERTS = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2, "first_k_dense_replace": 1}
-_INDEXER = {
+INDEXER = {
     "indexer_n_heads": 4,
     "indexer_kv_heads": 1,
     "indexer_head_dim": 256,
@@ -50,8 +50,8 @@ _MISSING_DEFAULTS: dict[str, dict[str, Any]] = {
     "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
-    "qwen4_exp": {"text_config": _INDEXER},
-    "qwen4_exp_text": _INDEXER,
+    "qwen4_exp": {"text_config": INDEXER},
+    "qwen4_exp_text": INDEXER,
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "xmod": {"default_language": "en_XX"},
     "zamba": _SHARED_BLOCKS,
@@ -65,8 +65,8 @@ def save_tiny_model(model_type: str, folder: Path) -> None:
     config = AutoConfig.for_model(model_type, **given)
     for owner in {id(owner): owner for owner, _, _ in settings(config)}.values():
         if "num_hidden_layers" not in given:
-            _keep_few_layers(owner)
-        _lower_counts(owner)
+            keep_few_layers(owner)
+        lower_counts(owner)
     failures = []
     for level in Level:
         try:
@@ -77,7 +77,7 @@ def save_tiny_model(model_type: str, folder: Path) -> None:
     raise failures[0]
 
 
-def _keep_few_layers(config: PreTrainedConfig) -> None:
+def keep_few_layers(config: PreTrainedConfig) -> None:
     """The first layer of each kind, and at least two."""
     depth = setting(config, "num_hidden_layers") or 0
     lists = {
@@ -103,7 +103,7 @@ def _keep_few_layers(config: PreTrainedConfig) -> None:
         config.num_kv_shared_layers = 0
 
 
-def _lower_counts(config: PreTrainedConfig) -> None:
+def lower_counts(config: PreTrainedConfig) -> None:
     for name, value in list(vars(config).items()):
         if name == "is_decoder":
             config.is_decoder = True  # An encoder would see the tokens that it is to predict.
