@@ -12,6 +12,7 @@ from meshtune.components.config.validation import validate
 from meshtune.components.errors import UserError
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.weights import fingerprint
+from meshtune.recipes.choices import with_the_methods_head
 from meshtune.recipes.finished_run import TrainedModel, weights_at
 from meshtune.recipes.trainer import Trainer
 
@@ -32,6 +33,8 @@ def evaluate(model: str, config: Config) -> dict[str, float]:
         changes["model"] = _section_for(model, trained, config.model)
     source = ModelSource.open(changes["model"], manifest.commits if manifest else None)
     trainer = Trainer(config.model_copy(update=changes), source, start=config.model, earlier=manifest)
+    if manifest and trainer.source.has_tower and with_the_methods_head(config, source, trainer.dtype).drops_tower:
+        raise UserError(f"{checkpoint} is of the model without its vision tower, so it takes no images.")
     if manifest and fingerprint(trainer.source) != manifest.model_fingerprint:
         raise UserError(f"{checkpoint} is not of '{source.name}' as that is now, or is of another kind of method.")
     trainer.engine.load_initial_weights(manifest.config["seed"] if manifest else config.seed)

@@ -146,7 +146,17 @@ def _qwen3_vl():
     return _qwen(transformers.Qwen3VLProcessor, text, tower)
 
 
+def _qwen3_5():
+    """It also has a class for its text alone, and its linear attention takes the plain path."""
+    text = {"head_dim": 16, "rope": {"mrope_interleaved": True, "partial_rotary_factor": 1.0}}
+    text |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    text |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    return _qwen(transformers.Qwen3VLProcessor, text, {"depth": 2, "num_position_embeddings": 36})
+
+
 _BUILDERS = dict(zip(FAMILIES, (_idefics3, _llava, _gemma3, _qwen2_5_vl, _qwen3_vl), strict=True))
+_BUILDERS["qwen3_5"] = _qwen3_5
 
 
 def _without_video(stock):

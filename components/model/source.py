@@ -164,13 +164,13 @@ class ModelSource:
             load_processor(home, self.config, self.tokenizer, self.processor_options, self.trust_remote_code)
         )
 
+    @property
+    def drops_tower(self) -> bool:
+        """Whether it is built from its type's class for text alone, in which the weights have other names."""
+        return _takes_images(self.config) and self.auto_class is AutoModelForCausalLM and _has_text_class(self.config)
+
     def for_images(self) -> Self:
-        if (
-            self.adapter
-            and not self.has_tower
-            and self.auto_class is AutoModelForCausalLM
-            and _drops_tower(self.config)
-        ):
+        if self.adapter and self.drops_tower:
             raise UserError(f"{self.adapter} is for the model without its vision tower, so it takes no images.")
         return replace(self, has_tower=True, images=self.processor())
 
@@ -289,7 +289,7 @@ def _takes_images(config: PreTrainedConfig) -> bool:
     return type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder
 
 
-def _drops_tower(config: PreTrainedConfig) -> bool:
+def _has_text_class(config: PreTrainedConfig) -> bool:
     mappings = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return len({mapping.get(type(config), None) for mapping in mappings}) > 1
 

@@ -13,6 +13,7 @@ import meshtune
 from meshtune.cli import main
 from meshtune.components.model.source import ModelSource
 from meshtune.recipes.estimator import Estimator
+from meshtune.recipes.evaluate import evaluate
 from tests.harness import Job, results
 from tests.tiny_models import write_rows
 from tests.tiny_vision import image_rows, stock_inputs, stock_processor
@@ -117,3 +118,17 @@ def test_refusals_name_the_cause(tmp_path):
     (job.model / "processor_config.json").unlink()
     with pytest.raises(meshtune.UserError, match="no processor files"):
         ModelSource.open(meshtune.load_config(job.yaml).model).for_images()
+
+
+def of_text_alone(job):
+    """The override for rows that have no image."""
+    rows = [{"messages": row["messages"]} for row in image_rows(job.folder / "images", 5)[3:]]
+    return f"dataset.path={write_rows(job.folder / 'text.jsonl', rows)}"
+
+
+def test_a_run_without_its_tower_is_not_evaluated_on_images(tmp_path):
+    job = ImageJob.create(tmp_path, "qwen3_5", image_rows(tmp_path / "images", 1))
+    job.run(of_text_alone(job))
+    config = meshtune.load_config(job.yaml, [f"validation_dataset.path={tmp_path / 'rows.jsonl'}"])
+    with pytest.raises(meshtune.UserError, match="without its vision tower"):
+        evaluate(str(job.output), config)
