@@ -209,7 +209,7 @@ def named_reference(
         "pretrained_model_name_or_path": config.method.reference,
         "trust_remote_code": source.trust_remote_code,
     }
-    keys["processor"] = config.model.processor
+    keys["processor"] = config.model.processor if source.images else None
     if not (section := ModelConfig.model_validate(keys) if config.method.reference else default):
         return None
     with blaming_the_reference(config):

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -44,6 +45,7 @@ _RENAMED = {
     "partial_rotary_factor": "rope_parameters.partial_rotary_factor",
     "torch_dtype": "dtype",
 }
+_OF_THE_WHOLE = re.compile(r"\.(language_model|visual|vision_\w+|multi_modal_projector)\.")
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,9 @@ class ModelSource:
         if tokenizer and tokenizer_home and takes_images and not is_causal:
             tokenizer.chat_template = legacy_template(tokenizer_home) or tokenizer.chat_template
         adapter = adapter if has_weights else None
-        adapts_whole = takes_images and adapter and any(".language_model." in key for key in adapter.tensors())
+        keeps_tower = takes_images and (not is_causal or section.processor is not None)
+        if adapter and takes_images and is_causal and _has_text_class(config):
+            keeps_tower = _is_for_the_whole(adapter, keeps_tower)
         stored, before = config.get_text_config().vocab_size, token_count(tokenizer)
         edits = edit_tokenizer(tokenizer, section)
         after = token_count(tokenizer) if edits else before
@@ -144,7 +148,7 @@ class ModelSource:
             adapter_rows=of_adapter if of_adapter > stored else min(before, stored),
             tokenizer_edits=edits,
             stored_as=stored_as,
-            has_tower=takes_images and bool(not is_causal or section.processor is not None or adapts_whole),
+            has_tower=keeps_tower,
             processor_options=section.processor or {},
         )
         return source.resized(max(stored, of_adapter, after if after > before or section.tokenizer else 0))
@@ -292,6 +296,16 @@ def _takes_images(config: PreTrainedConfig) -> bool:
 def _has_text_class(config: PreTrainedConfig) -> bool:
     mappings = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return len({mapping.get(type(config), None) for mapping in mappings}) > 1
+
+
+def _is_for_the_whole(adapter: Adapter, is_asked_for: bool) -> bool:
+    """The names of its weights tell which class it is for, unless it adapts only the head."""
+    keys = adapter.tensors()
+    if any(map(_OF_THE_WHOLE.search, keys)):
+        return True
+    if is_asked_for and any(".layers." in key for key in keys):
+        raise UserError(f"model.processor: {adapter} is for the model without its vision tower, so it takes no images.")
+    return is_asked_for
 
 
 def _fetch(name: str, revision: str | None, subfolder: str | None = None) -> Home:

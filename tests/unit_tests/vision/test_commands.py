@@ -132,3 +132,24 @@ def test_a_run_without_its_tower_is_not_evaluated_on_images(tmp_path):
     config = meshtune.load_config(job.yaml, [f"validation_dataset.path={tmp_path / 'rows.jsonl'}"])
     with pytest.raises(meshtune.UserError, match="without its vision tower"):
         evaluate(str(job.output), config)
+
+
+def test_an_adapter_says_whether_the_model_has_its_tower(tmp_path):
+    def opened(job, overrides=""):
+        named = f"model.pretrained_model_name_or_path={job.output} {overrides}"
+        return ModelSource.open(meshtune.load_config(job.yaml, named.split()).model)
+
+    of_tower, of_text, of_one_class = (
+        ImageJob.create(tmp_path / name, family, image_rows(tmp_path / "images", 1), num_hidden_layers=2)
+        for name, family in {"tower": "qwen3_5", "text": "qwen3_5", "same": "gemma3"}.items()
+    )
+    of_tower.run(f"peft.target_modules=[qkv] {TRAINED}")
+    assert opened(of_tower).for_images().has_tower
+
+    of_text.run(f"peft.dim=4 {of_text_alone(of_text)}")
+    with pytest.raises(meshtune.UserError, match="without its vision tower"):
+        opened(of_text, "model.processor={}")
+
+    # Otherwise the next run on text would save a `model.processor`, and could not be exported as GGUF.
+    of_one_class.run(f"peft.dim=4 {of_text_alone(of_one_class)}")
+    assert not opened(of_one_class).has_tower
