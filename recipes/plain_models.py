@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers.pytorch_utils import Conv1D
@@ -49,7 +49,12 @@ def plain_model(source: ModelSource, device: torch.device, peft: PeftConfig | No
         keys = peft.model_dump(mode="json", exclude={"train_unseen_tokens"})
         model.add_adapters(**keys.pop("others", {}), **keys)
     if processor := source.images:
-        model.processed = lambda ids, images: processor.inputs(ids, images)  # A copy of the model then shares it.
+
+        def processed(ids: Any, images: Any) -> dict[str, Any]:  # A copy of the model shares a function.
+            shown = processor.without_strays(ids, images)
+            return processor.inputs(shown, images) | {"input_ids": torch.tensor(shown)[None]}
+
+        model.processed = processed
         for part in tower_parts(model.model).values():
             part.eval()
     if source.rounding:

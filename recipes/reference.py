@@ -8,7 +8,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -201,7 +201,7 @@ class PlainModel:
     def _forward(self, weights: dict[str, Tensor], sample: Row, index: int | None = None) -> tuple[Tensor, Any]:
         """Dropout is on for a sample that has an `index` in the step's batch."""
         input_ids, labels = (torch.tensor(array, device=self._device) for array in sample[:2])
-        inputs = {"input_ids": input_ids[None], "use_cache": False}
+        inputs: dict[str, Any] = {"input_ids": input_ids[None], "use_cache": False}
         if self.processed and sample.images:
             dtype = next(iter(weights.values())).dtype
             for key, value in self.processed(sample.input_ids, sample.images).items():
@@ -209,7 +209,12 @@ class PlainModel:
                 inputs[key] = (
                     value.to(self._device, dtype if value.is_floating_point() else None) if is_tensor else value
                 )
-        with self.dropout.of_sample(index, len(input_ids)) if self.dropout else nullcontext():
+        with ExitStack() as stack:
+            if self.dropout:
+                stack.enter_context(self.dropout.of_sample(index, len(input_ids)))
+            if (is_hidden := inputs["input_ids"] != input_ids).any():  # An image's token in a reply is only embedded.
+                look_up = lambda _, given: (given[0].where(~is_hidden, input_ids),)  # noqa: E731
+                stack.enter_context(self.model.get_input_embeddings().register_forward_pre_hook(look_up))
             output = torch.func.functional_call(self.model, weights, kwargs=inputs)
         if self._is_classifier:
             return output.logits[0].double(), output

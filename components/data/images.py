@@ -121,6 +121,11 @@ class ImageProcessor:
             inputs[key] = torch.from_numpy(values).to(of_text.dtype)[None]
         return inputs
 
+    def without_strays(self, input_ids: NDArray[np.int64], images: tuple[Image, ...]) -> NDArray[np.int64]:
+        """A sampled reply may have the token that features replace. A stock model has to be shown text in its place."""
+        is_stray = (input_ids == self._loaded[images].commonest[0]) & (np.arange(len(input_ids)) >= images[-1].stop)
+        return np.where(is_stray, self._ids(_AFTER)[0], input_ids) if is_stray.any() else input_ids
+
     def prefetch(self, images_of_samples: Iterable[tuple[Image, ...]]) -> None:
         """Starts to load what `inputs` will be asked for, in that order. Call it once a step, at most a step ahead."""
         self._loaded.announce(filter(None, images_of_samples))

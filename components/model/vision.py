@@ -87,7 +87,14 @@ class Vision:
             if batch.pictured and not is_flat:
                 (sample,) = batch.pictured
                 hooks.enter_context(self._encoding_once(sample.images))
-                forward = partial(forward, **self.inputs(batch.input_ids, sample.images))
+                shown = self.processor.without_strays(batch.input_ids, sample.images)
+                forward = partial(forward, **self.inputs(shown, sample.images))
+                if shown is not batch.input_ids:
+                    real, shown_ids = (on_device(ids, self._device)[None] for ids in (batch.input_ids, shown))
+                    look_up = lambda _, given: (given[0].where(real == shown_ids, real),)  # noqa: E731
+                    embedding = self._model.get_input_embeddings()
+                    hooks.enter_context(embedding.register_forward_pre_hook(look_up, prepend=True))
+                    forward = partial(forward, input_ids=shown_ids)
             elif batch.pictured and (embeds or not self._is_features_only):
                 change = self._laid_out(batch, context)
                 hooks.enter_context(self._decoder.register_forward_pre_hook(change, with_kwargs=True))

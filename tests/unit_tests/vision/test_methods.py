@@ -8,6 +8,7 @@ import torch
 from meshtune import load_config
 from meshtune.components.data.batching import prefix_tree
 from meshtune.components.data.batching.sharing import common_prefix
+from meshtune.components.generation import draws
 from meshtune.components.generation.requests import Decoding, Request
 from meshtune.components.generation.sampler import LocalSampler
 from meshtune.recipes.verify import verify
@@ -117,3 +118,22 @@ def test_the_sampler_draws_from_the_stock_models_probabilities(tmp_path, monkeyp
         for key in [key for key, value in inputs.items() if value.shape == inputs["labels"].shape]:
             inputs[key] = torch.tensor([inputs[key][0, :length].tolist() + after_prompt.get(key, [0] * 5)])
         assert reply.log_probs == pytest.approx(log_probs(model, inputs).tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("is_flat", [True, False])
+def test_a_rollout_may_have_the_token_of_an_image(tmp_path, monkeypatch, is_flat):
+    monkeypatch.setattr("meshtune.components.engine.probe.rope_depends_on_length", lambda *_: not is_flat)
+    job = ImageJob.create(tmp_path, "qwen2_5_vl", as_prompts(image_rows(tmp_path / "images", 1)), num_hidden_layers=2)
+    token, draw = job.stock_model().config.image_token_id, draws.draw
+
+    def often_that_token(logits, *given):
+        tokens, _, entropies = draw(logits, *given)
+        tokens = tokens.where(tokens % 2 == 0, token)
+        return tokens, logits.log_softmax(1).gather(1, tokens[:, None])[:, 0], entropies
+
+    monkeypatch.setattr(draws, "draw", often_that_token)
+    (tmp_path / "reward.py").write_text(
+        "def odd(completion_ids, **_):\n    return [sum(i) % 7 for i in completion_ids]"
+    )
+    case = f"method.name=grpo method.rewards=[{tmp_path}/reward.py:odd] method.num_generations=3"
+    assert verifies(job, f"{case} generation.max_new_tokens=4")
