@@ -50,6 +50,15 @@ def load_processor(
         raise UserError(f"model: cannot load the processor of '{home.name}': {cause}") from None
     for name in options.keys() - known - vars(processor).keys():
         raise UserError(f"model.processor.{name}: this model's processor has no such setting. {suggest(name, known)}")
+    # What the processor passes with each call wins over its files, also for whoever loads the export.
+    passed = getattr(processor, "images_kwargs", {})
+    passed = passed | getattr(processor.valid_processor_kwargs, "_defaults", {}).get("images_kwargs", {})
+    for name, value in options.items():
+        if passed.get(name, value) != value and name not in vars(processor):
+            raise UserError(
+                f"model.processor.{name}: {type(processor).__name__} always uses {passed[name]}, whatever its files "
+                "say. Leave it out."
+            )
     return processor
 
 

@@ -153,3 +153,9 @@ def test_an_adapter_says_whether_the_model_has_its_tower(tmp_path):
     # Otherwise the next run on text would save a `model.processor`, and could not be exported as GGUF.
     of_one_class.run(f"peft.dim=4 {of_text_alone(of_one_class)}")
     assert not opened(of_one_class).has_tower
+
+
+def test_a_setting_that_the_processor_would_ignore_is_refused(tmp_path):
+    job = ImageJob.create(tmp_path, "gemma3")
+    (message,) = job.refusals(["model.processor.do_pan_and_scan=true"])
+    assert "model.processor.do_pan_and_scan" in message and "always uses False" in message
