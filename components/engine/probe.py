@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -43,6 +44,13 @@ class Probe:
             self._miniature = Miniature(source, device, divisor, peft)
         except UnsupportedModelError as error:
             self._why_no_miniature = str(error)
+            if source.images and source.processor_options:
+                with suppress(UnsupportedModelError):
+                    Miniature(replace(source, processor_options={}, images=None).for_images(), device, divisor, peft)
+                    raise UserError(
+                        "model.processor: the model cannot take the images that these settings make "
+                        f"({', '.join(source.processor_options)}). Leave them out, or choose other values."
+                    ) from None
             if coefficient(source.config):
                 raise UserError(f"model: the balance loss cannot be checked, because {error}. {WAY_OUT}") from None
 

@@ -108,6 +108,7 @@ def test_refusals_name_the_cause(tmp_path):
     job = ImageJob.create(tmp_path / "images", "llava")
     (message,) = job.refusals(["model.processor.do_resiez=false"])
     assert "model.processor.do_resiez" in message and "do_resize" in message
+    assert "cannot take the images" in job.refusals(["model.processor.patch_size=2"])[0]
 
     of_text = Job.create(tmp_path, rows=[], vocab_size=384)
     chat_tokenizer().save_pretrained(of_text.model)
