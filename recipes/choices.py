@@ -55,6 +55,7 @@ def corpus_of(config: Config, source: ModelSource) -> Corpus:
         positions=positions,
         units=_units_to_stream(config),
         processor=source.processor,
+        is_image_model=source.is_image_model,
     )
     method_class(config.method).check_data(config.method, corpus)
     for key in ("val_every_steps", "ckpt_every_steps"):

@@ -162,10 +162,12 @@ def prompter_of(
     system: str | None = None,
     options: dict[str, Any] | None = None,
     processor: Processor | None = None,
+    is_image_model: bool = False,
 ) -> Prompter:
     """For the tokenizer that the run has exported."""
     template = find_chat_template(final_template(config), tokenizer, "dataset.chat_template")
-    return Prompter(config.datasets[0], tokenizer, template, system, RowKind.of(config.method), options, processor)
+    kind = RowKind.of(config.method)
+    return Prompter(config.datasets[0], tokenizer, template, system, kind, options, processor, is_image_model)
 
 
 def final_template(config: Config) -> str | None:

@@ -56,6 +56,7 @@ def _score(trained: TrainedModel, folder: Path, path: str, output: Path | None, 
         seed=0,
         kind=kind,
         processor=source.processor,
+        is_image_model=source.is_image_model,
     ).train
     store, limit = part.store, setting(source.config.get_text_config(), "max_position_embeddings") or _ANY_LENGTH
     too_long = np.isin(store.rows, store.rows[store.lengths > limit])

@@ -76,6 +76,7 @@ def load_corpus(
     positions: int | None = None,
     units: int = 1,
     processor: Processor | None = None,
+    is_image_model: bool = False,
 ) -> Corpus:
     """Every rank calls this by itself and gets the same result. One process per node does the tokenising.
 
@@ -96,7 +97,8 @@ def load_corpus(
         source = call_target(config, section, tokenizer, seed) if config.target else find_source(config, section)
         if section == "validation_dataset":
             config = fitted(config, source, train, kind)
-        return Preparation(config, section, source, tokenizer, template, vocab_size, length_key, kind, None, processor)
+        settings = tokenizer, template, vocab_size, length_key, kind, None, processor, is_image_model
+        return Preparation(config, section, source, *settings)
 
     # All paths are checked before the first long preparation starts.
     inherited = next((config.chat_template for config in train if config.chat_template), None)

@@ -51,6 +51,7 @@ class Prompter:
         kind: RowKind,
         options: dict[str, Any] | None = None,
         processor: Processor | None = None,
+        is_image_model: bool = False,
     ) -> None:
         """`system` replaces the run's system prompt, and `options` its template's options, among which are `tools`."""
         self._is_open_ended = kind.prompts
@@ -61,7 +62,7 @@ class Prompter:
         chats = [example for example in examples if isinstance(example, Chat)]
         labelling = dataset.model_copy(update={"train_on": "last_reply"})
         placeholders = Placeholders(processor, ImageFiles(dataset, "dataset"), "dataset")
-        has_images = any(chat.images for chat in chats) and placeholders.is_possible
+        has_images = is_image_model or (any(chat.images for chat in chats) and placeholders.is_possible)
         self._labeller = Labeller(
             labelling, "dataset", tokenizer, chat_template, kind.prompts, placeholders, has_images
         )

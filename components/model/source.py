@@ -169,6 +169,11 @@ class ModelSource:
         )
 
     @property
+    def is_image_model(self) -> bool:
+        """Whether it has no class for text. Stock code then gives even its text to the processor."""
+        return _takes_images(self.config) and type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+    @property
     def drops_tower(self) -> bool:
         """Whether it is built from its type's class for text alone, in which the weights have other names."""
         return _takes_images(self.config) and self.auto_class is AutoModelForCausalLM and _has_text_class(self.config)

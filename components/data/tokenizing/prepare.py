@@ -57,6 +57,8 @@ class Preparation:
     demand: Demand | None = None
     """Without one, all rows are read."""
     processor: Processor | None = None
+    is_image_model: bool = False
+    """Its chats are written as its processor would, also in a dataset that has no image."""
 
     def open(self) -> TokenStore:
         wanted, found = self.config.format, self.source.is_megatron
@@ -91,7 +93,7 @@ class Preparation:
         options |= {"demand": self.demand, "shards": self.source.shard_order}
         tokenizer = None if self.tokenizer is None else tokenizer_digest(self.tokenizer)
         wording = [self.section, self.length_key, self.source.label]  # Stored origins and notes hold these.
-        key = [contents, options, tokenizer, self.chat_template, self.vocab_size, wording]
+        key = [contents, options, tokenizer, self.chat_template, self.vocab_size, wording, self.is_image_model]
         if (store := cached(key, build, _unless_it_has_images)) is not None:
             return store
         # Only now is the processor loaded, and only now does it matter where the files are.
@@ -231,7 +233,7 @@ class _Build:
         job = self._job
         if job.tokenizer is None:
             raise UserError(f"{job.config.origin} holds text, but the model has no tokenizer. Set model.tokenizer.")
-        images = self._placeholders, bool(self._placeholders and self._placeholders.is_possible)
+        images = self._placeholders, job.is_image_model or bool(self._placeholders and self._placeholders.is_possible)
         return Labeller(job.config, job.section, job.tokenizer, job.chat_template, job.kind.prompts, *images)
 
     def _tokenise(self, batch: list[tuple[_Place, list[Draft]]]) -> None:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import meshtune
 from meshtune.cli import main
 from meshtune.components.model.source import ModelSource
+from meshtune.recipes.choices import corpus_of
 from meshtune.recipes.estimator import Estimator
 from meshtune.recipes.evaluate import evaluate
 from tests.harness import Job, results
@@ -160,3 +161,10 @@ def test_a_setting_that_the_processor_would_ignore_is_refused(tmp_path):
     job = ImageJob.create(tmp_path, "gemma3")
     (message,) = job.refusals(["model.processor.do_pan_and_scan=true"])
     assert "model.processor.do_pan_and_scan" in message and "always uses False" in message
+
+
+def test_a_dataset_without_images_has_the_tokens_of_the_processor_too(tmp_path):
+    job = ImageJob.create(tmp_path, "llava")
+    config = meshtune.load_config(job.yaml, [f"validation_{of_text_alone(job)}"])
+    (held_out,) = corpus_of(config, ModelSource.open(config.model)).validation
+    assert held_out.store[0].input_ids.tolist() == job.inputs(job.rows[3])["input_ids"][0].tolist()
