@@ -98,8 +98,9 @@ class LanguageModel(nn.Module):
         if len(predicting := np.union1d(batch.labels[:, 0], 0)) < 0.9 * len(batch):
             context.predicting = on_device(predicting, self.device)
         forward = partial(self.model, input_ids=on_device(batch.input_ids, self.device)[None], use_cache=False)
-        # Left to count for itself, RoPE would take a lone sample's padding for part of its length.
-        if self.path.flat or (len(batch.segments) > 1 and has_rope(self.model.config)):
+        # Left to count for itself, RoPE would take a lone sample's padding for part of its length. With images it
+        # has to count, because given positions would replace those of M-RoPE.
+        if self.path.flat or (len(batch.segments) > 1 and has_rope(self.model.config) and not batch.pictured):
             forward = partial(forward, position_ids=on_device(batch.positions, self.device)[None])
         if self.vision:
             forward = partial(self.vision.run, forward, batch, context, self.path.flat, received is None)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.model.attention import tiles
 from meshtune.components.model.tower import encoders
 from tests import reference
@@ -83,6 +84,13 @@ def test_the_plain_path_takes_images_too(tmp_path, monkeypatch):
     trainer = job.trainer(TRAINED)
     assert not trainer.engine.model.path.flat
     reference.assert_same_training(record(trainer), job.expected(trains_tower=True))
+
+
+def test_the_padding_of_sequence_parallelism_leaves_m_rope_on_the_plain_path(tmp_path):
+    trainer = ImageJob.create(tmp_path, "qwen3_5", image_rows(tmp_path / "images", 1)).trainer()
+    model, batch = trainer.engine.model, MicroBatch.of_sample(trainer.batches[1][0])
+    assert not model.path.flat
+    torch.testing.assert_close(model(batch.padded(1)), model(batch))
 
 
 @pytest.mark.parametrize(("micro_batch", "tower"), [(1, ""), (6, TRAINED)])
