@@ -75,7 +75,7 @@ def corpus_of(config: Config, source: ModelSource) -> Corpus:
 def with_the_datas_images(config: Config, source: ModelSource, corpus: Corpus) -> tuple[Config, ModelSource]:
     """What the run saves says that the model has its tower, and whether that is frozen."""
     source = source.for_images() if corpus.has_images else source
-    changes: dict[str, object] = {"processor": config.model.processor or {}} if source.has_tower else {}
+    changes: dict[str, object] = {"processor": (config.model.processor or {}) if source.has_tower else None}
     if corpus.has_images and config.model.freeze is None:
         changes["freeze"] = tuple(f"^{re.escape(name)}\\." for name in encoders(build_empty(source)))
     return config.model_copy(update={"model": config.model.model_copy(update=changes)}), source

@@ -168,3 +168,7 @@ def test_a_dataset_without_images_has_the_tokens_of_the_processor_too(tmp_path):
     config = meshtune.load_config(job.yaml, [f"validation_{of_text_alone(job)}"])
     (held_out,) = corpus_of(config, ModelSource.open(config.model)).validation
     assert held_out.store[0].input_ids.tolist() == job.inputs(job.rows[3])["input_ids"][0].tolist()
+
+
+def test_a_model_of_text_saves_no_processor(tmp_path):
+    assert Job.create(tmp_path).trainer("model.processor={}").config.model.processor is None
