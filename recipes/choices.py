@@ -35,7 +35,7 @@ from meshtune.components.model.settings import (
     without_dropout,
 )
 from meshtune.components.model.source import ModelSource
-from meshtune.components.model.tower import encoders
+from meshtune.components.model.tower import encoders, tower_owners
 from meshtune.components.run.folder import model_facts
 
 logger = logging.getLogger(__name__)
@@ -77,7 +77,10 @@ def with_the_datas_images(config: Config, source: ModelSource, corpus: Corpus) -
     source = source.for_images() if corpus.has_images else source
     changes: dict[str, object] = {"processor": (config.model.processor or {}) if source.has_tower else None}
     if corpus.has_images and config.model.freeze is None:
-        changes["freeze"] = tuple(f"^{re.escape(name)}\\." for name in encoders(build_empty(source)))
+        model = build_empty(source)
+        changes["freeze"] = tuple(f"^{re.escape(name)}\\." for name in encoders(model))
+        if not any(part.store.summary.has_images for part in corpus.train):  # A projector would only decay.
+            changes["freeze"] = (f"^({'|'.join(map(re.escape, tower_owners(model)))})(\\.|$)",)
     return config.model_copy(update={"model": config.model.model_copy(update=changes)}), source
 
 

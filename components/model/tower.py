@@ -40,3 +40,9 @@ def tower_weights(model: nn.Module) -> list[str]:
     inside, head = f"{decoder_name(model)}.".lstrip("."), output_head(model)
     of_head = set(head.parameters()) if head else set()
     return [name for name, weight in model.named_parameters() if not name.startswith(inside) and weight not in of_head]
+
+
+def tower_owners(model: nn.Module) -> list[str]:
+    """The parts, and the weights that belong to none."""
+    parts = tuple(f"{name}." for name in tower_parts(model))
+    return [*tower_parts(model), *(name for name in tower_weights(model) if not name.startswith(parts))]

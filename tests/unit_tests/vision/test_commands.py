@@ -172,3 +172,9 @@ def test_a_dataset_without_images_has_the_tokens_of_the_processor_too(tmp_path):
 
 def test_a_model_of_text_saves_no_processor(tmp_path):
     assert Job.create(tmp_path).trainer("model.processor={}").config.model.processor is None
+
+
+def test_images_in_validation_alone_leave_the_projector_as_it_is(tmp_path):
+    job = ImageJob.create(tmp_path, "llava", image_rows(tmp_path / "images", 1), num_hidden_layers=2)
+    trainer = job.trainer(f"{of_text_alone(job)} validation_dataset.path={tmp_path / 'rows.jsonl'}")
+    assert trainer.engine.sharder.trained_names == job.trainer(of_text_alone(job)).engine.sharder.trained_names
