@@ -3,10 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo demo-rl test test-quick test-all lint format install gpu-check gpu-kit gpu-compile
+.PHONY: demo demo-images demo-rl test test-quick test-all lint format install gpu-check gpu-kit gpu-compile
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo/demo.py
+
+demo-images: $(INSTALLED)
+	$(BIN)/python examples/demo/demo_images.py
 
 demo-rl: $(INSTALLED)
 	$(BIN)/python examples/demo/demo_rl.py
