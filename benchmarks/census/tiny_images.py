@@ -45,6 +45,8 @@ _TOWER = {
     r"^num_(local_)?experts$": 4,
     r"^num_res_blocks$": 1,
 }
+# As first drawn, a state decays at once and streams hardly mix. These gradients are then mostly rounding, in stock too.
+_LIVELY = {r"A_log$": -2.0, r"hc[._]scale$": 1.0}
 _NEEDS_TORCHVISION = "its processor needs torchvision"
 _MARKER = re.compile(r"<[|/]?[\w|@-]+>|\[[A-Z_]{3,}\]")
 _TOKEN_ID = re.compile(r"(\w+?)(_token)?_(id|index)")
@@ -290,6 +292,10 @@ def _save_weights(folder: Path) -> None:
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config, **options).train()
     perturb_weights(model)
+    for name, weight in model.named_parameters():
+        for pattern, value in _LIVELY.items():
+            if re.search(pattern, name):
+                weight.data.fill_(value)
     last = []
     with tempfile.TemporaryDirectory() as scratch:
         for row in census_rows(Path(scratch))[:2]:
