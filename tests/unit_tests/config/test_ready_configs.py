@@ -6,6 +6,7 @@ import pytest
 
 from meshtune import load_config
 from meshtune.components.config.loader import SHIPPED
+from tests.tiny_vision import image_rows, save_tiny_vlm
 from tests.tokenizers import chat_tokenizer
 from tests.unit_tests.config.local import HELLASWAG, PAIRS, SQUAD, save_model, save_splits, train_on
 
@@ -19,8 +20,14 @@ def local_overrides(path, folder):
     config = load_config(path, ["dataset.path=unused"])
     hub_id = config.model.pretrained_model_name_or_path
     family = next((name for name in FAMILIES if name in hub_id.lower().replace("-", "")), "llama")
-    model = save_model(folder / "model", family, chat_tokenizer() if "Instruct" in hub_id or "Qwen" in hub_id else None)
-    if config.dataset.format == "megatron":
+    model, has_images = folder / "model", "SmolVLM" in hub_id
+    if has_images:
+        save_tiny_vlm("idefics3", model)
+    else:
+        save_model(model, family, chat_tokenizer() if "Instruct" in hub_id or "Qwen" in hub_id else None)
+    if has_images:
+        data = save_splits(folder / "data", image_rows(folder / "images", 20))
+    elif config.dataset.format == "megatron":
         data = TESTS / "unit_tests/data/megatron_files/uint16"
     elif config.method.name == "kto":
         data = save_splits(folder / "data", [row | {"label": index % 2} for index, row in enumerate(SQUAD)])
