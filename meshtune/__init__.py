@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from meshtune.cli import command_line
 from meshtune.components.config.loader import load_config
 from meshtune.components.errors import UserError
+from meshtune.components.launch.process import quiet_torchao
 
 if TYPE_CHECKING:
     from meshtune.api import train
@@ -20,7 +21,8 @@ _ON_FIRST_USE = {"FinetuneRecipe": "meshtune.recipes.train", "train": "meshtune.
 def __getattr__(name: str) -> Any:
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module 'meshtune' has no attribute '{name}'")
-    return pkgutil.resolve_name(f"{_ON_FIRST_USE[name]}:{name}")
+    with quiet_torchao():
+        return pkgutil.resolve_name(f"{_ON_FIRST_USE[name]}:{name}")
 
 
 def __dir__() -> list[str]:

@@ -24,7 +24,7 @@ from meshtune.components.device.backends import has_bf16
 from meshtune.components.engine import image_trials
 from meshtune.components.errors import UserError
 from meshtune.components.methods import method_class
-from meshtune.components.model.adapter_weights import continued
+from meshtune.components.model.adapter_weights import continued, continued_rounding
 from meshtune.components.model.balance import coefficient, for_inference
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.new_tokens import token_count
@@ -133,7 +133,10 @@ def with_the_adapters_structure(config: Config, source: ModelSource) -> Config:
 def with_the_runs_rounding(config: Config, source: ModelSource) -> tuple[Config, ModelSource]:
     """Adapters of a model that comes in NF4 train on it as it is, and what the run saves says so."""
     asked = config.quantization or QuantizationConfig(load_in_4bit=False)
-    if config.peft and (stored := source.stored_nf4):
+    if config.peft and source.adapter and source.adapter.nf4:
+        asked = continued_rounding(asked, source.adapter.nf4, source.adapter)
+        config = config.model_copy(update={"quantization": asked})
+    elif config.peft and (stored := source.stored_nf4):
         skipped = tuple(dict.fromkeys(stored.llm_int8_skip_modules + asked.llm_int8_skip_modules))
         kept = {"llm_int8_skip_modules": skipped, "reference_in_4bit": asked.reference_in_4bit}
         asked = (asked if asked.load_in_4bit else stored).model_copy(update=kept)

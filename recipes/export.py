@@ -205,8 +205,8 @@ def write_model(
             source = replace(source, new_rows=range(*manifest.new_rows))
         source = source.as_reward_model(saved.dtype) if saved.has_scalar_head else source
         shapes, seed = {name: tensor.shape for name, tensor in tensors.items()}, manifest.config["seed"]
-        initial = lora.with_adapter_weights(model, initial_weights(source, seed, peft=peft), stock_ties, shapes, seed)
-        initial = as_training_sees(initial, packings(model, manifest.nf4, peft))
+        initial, held = initial_weights(source, seed, peft=peft), packings(model, manifest.nf4, peft)
+        initial = as_training_sees(lora.with_adapter_weights(model, initial, stock_ties, shapes, seed, held), held)
 
     def read(layer: Iterable[str]) -> dict[str, Tensor]:
         found = {

@@ -196,7 +196,9 @@ class PlainModel:
 
     def _weights(self, dtype: torch.dtype) -> dict[str, Tensor]:
         # Buffers stay in fp32, as they do when transformers loads a model in bf16.
-        return {name: weight.detach().to(dtype) for name, weight in self.model.named_parameters()}
+        # peft would turn a weight that it adapts in place into a buffer for good, if it found a plain tensor there.
+        named = self.model.named_parameters()
+        return {name: torch.nn.Parameter(weight.detach().to(dtype), requires_grad=False) for name, weight in named}
 
     def _forward(self, weights: dict[str, Tensor], sample: Row, index: int | None = None) -> tuple[Tensor, Any]:
         """Dropout is on for a sample that has an `index` in the step's batch."""

@@ -117,8 +117,9 @@ class Engine:
         stock = self.model.model
         skipped = [name for name, block in blocks(stock).items() if not list(block.parameters())]
         weights = initial_weights(self._source, seed, skipped, self._peft)
-        weights = with_adapter_weights(stock, weights, self.model.stock_ties, self.sharder.shapes, seed)
-        self.sharder.load(noting_new_rounding(weights, self.model.packings) if self._source.stored_nf4 else weights)
+        held = self.model.packings
+        weights = with_adapter_weights(stock, weights, self.model.stock_ties, self.sharder.shapes, seed, held)
+        self.sharder.load(noting_new_rounding(weights, held) if self._source.stored_nf4 else weights)
 
     def learn_from(self, teacher: "Engine") -> None:
         if teacher.model.deferred_head is None:

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from torch import Size, Tensor
 from transformers import PreTrainedModel
 
+from meshtune.components.config.quantization import QuantizationConfig
 from meshtune.components.config.schema import PeftConfig
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model import lora, token_rows
@@ -53,6 +54,18 @@ def continued(asked: PeftConfig, source: ModelSource, adapter: Adapter) -> lora.
         )
     logger.info("Training on with %s and its own structure: rank %d, alpha %g.", adapter, own.dim, own.alpha)
     return own
+
+
+def continued_rounding(asked: QuantizationConfig, own: QuantizationConfig, adapter: Adapter) -> QuantizationConfig:
+    """The adapter's `own`, by the same rule. The next adapter can name only one rounding of its base model's files."""
+    for key, value in asked.model_dump(exclude={"load_in_4bit", "reference_in_4bit"}, exclude_defaults=True).items():
+        if value != getattr(own, key):
+            raise UserError(
+                f"quantization.{key} is {_written(value)}, but {adapter} trains on with the rounded weights that it "
+                f"was trained on. Set quantization.{key}={_written(getattr(own, key))}, or leave the key out. For "
+                "another quantization, `meshtune export --merge` it first."
+            )
+    return own.model_copy(update={"reference_in_4bit": asked.reference_in_4bit})
 
 
 def without_merging(source: ModelSource) -> lora.StoredLora | None:

@@ -4,7 +4,7 @@ import copy
 import re
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from meshtune.components.config.schema import PeftConfig
 from meshtune.components.device.backends import own_backends
 from meshtune.components.errors import UserError, first_line, import_extra, suggest
 from meshtune.components.model.patching.token_rows import TOKEN_ROWS
+from meshtune.components.model.quantization.packing import Packing
 from meshtune.components.model.settings import setting
 from meshtune.components.model.structure import (
     EXPERT_MATRICES,
@@ -183,10 +184,11 @@ def with_adapter_weights(
     stock_ties: dict[str, str],
     shapes: dict[str, torch.Size],
     seed: int,
+    held: Mapping[str, Packing] | None = None,
 ) -> Iterator[tuple[str, Tensor]]:
     """The stock model's weights under the adapted model's names, and adapters that depend on the seed alone.
 
-    A stored adapter's weights end `stock_weights`, and so replace the drawn ones.
+    A stored adapter's weights end `stock_weights`, and so replace the drawn ones. `held` are those in NF4.
     """
     own_names: dict[str, list[str]] = {}
     for name, _ in stored_tensors(model):
@@ -203,9 +205,10 @@ def with_adapter_weights(
                 yield rows, tensor[model.get_submodule(name.removesuffix(".weight")).row_tokens]
             layer = name.removesuffix(".base_layer.weight")
             if (magnitude := f"{layer}.lora_magnitude_vector.default.weight") in shapes:
-                # DoRA starts from the length of each output's weights.
+                # DoRA starts from the length of each output's weights, as the forward pass sees them.
+                seen = held[name].rounded(tensor) if held and name in held else tensor.float()
                 is_transposed = not isinstance(unwrapped(model.get_submodule(layer)), nn.Linear)
-                yield magnitude, torch.linalg.vector_norm(tensor.float(), dim=0 if is_transposed else 1)
+                yield magnitude, torch.linalg.vector_norm(seen, dim=0 if is_transposed else 1)
 
 
 def _initial_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:

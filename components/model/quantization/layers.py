@@ -43,10 +43,7 @@ def packings(model: nn.Module, config: QuantizationConfig | None, peft: PeftConf
 
 def as_training_sees(weights: Iterable[tuple[str, Tensor]], held: dict[str, Packing]) -> Iterator[tuple[str, Tensor]]:
     for name, weight in weights:
-        if (packing := held.get(name)) and packing.is_transposed:
-            yield name, nf4.rounded(weight.T, packing.double).T.contiguous()
-        else:
-            yield name, nf4.rounded(weight, packing.double) if packing else weight
+        yield name, held[name].rounded(weight) if name in held else weight
 
 
 def noting_new_rounding(

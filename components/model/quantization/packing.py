@@ -41,6 +41,12 @@ class Packing:
         codes = pad(codes, (0, size % 2))
         return torch.cat([codes[:, ::2] << 4 | codes[:, 1::2], scales.view(torch.uint8)], 1)
 
+    def rounded(self, weight: Tensor) -> Tensor:
+        """What training sees of the whole weight, in fp32."""
+        if self.is_transposed:
+            return nf4.rounded(weight.T, self.double).T.contiguous()
+        return nf4.rounded(weight, self.double)
+
     def unpack(self, packed: Tensor, dtype: torch.dtype, compiled: bool = False) -> Tensor:
         """Of all the bytes, the whole weight. Of a shard's, that shard."""
         packed = packed.byte()  # Some versions of FSDP cast it to bf16, which holds every byte.

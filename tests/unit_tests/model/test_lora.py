@@ -191,12 +191,12 @@ def test_adapters_start_from_the_seed_alone(job):
     assert not first[name.replace("lora_A", "lora_B")].any()
 
 
-def test_verify_covers_lora_and_turns_its_dropout_off(job, caplog):
+def test_verify_covers_lora_with_its_dropout(job, caplog):
     overrides = f"{LORA} peft.dropout=0.1 peft.modules_to_save=[lm_head]"
     job.run(overrides)
     assert "Dropout is on (peft.dropout=0.1)" in caplog.text
     assert verify(load_config(job.yaml, overrides.split()))
-    assert "Dropout is off for this check (peft.dropout)" in caplog.text
+    assert "all dropout off" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -169,6 +169,31 @@ def test_the_adapter_is_one_of_the_rounded_weights_wherever_it_goes(tmp_path, ca
         job.run(" ".join([*keys, "quantization=null"]))
 
 
+def test_training_an_adapter_on_keeps_its_quantization(tmp_path):
+    job, second = job_of(tmp_path, "llama"), tmp_path / "second"
+    job.run(f"{LORA} quantization.bnb_4bit_use_double_quant=false")
+    keys = f"{LORA} {NF4} model.pretrained_model_name_or_path={job.output} output_dir={second}"
+    keys += f" validation_dataset.path={job.folder}/rows.jsonl"
+    loss = reference.mean_loss(meshtune.train(job.yaml, keys.split()).load_model(), job.rows).item()
+    assert loss == pytest.approx(job.metrics("val_loss", second)[-1]["val_loss"], rel=1e-6)
+    others = [f"{keys} quantization.{key}" for key in ("experts=false", "llm_int8_skip_modules=[q_proj]")]
+    for message, fix in zip(job.refusals(others), ("experts=true", "llm_int8_skip_modules=[]"), strict=True):
+        assert f"Set quantization.{fix}" in message
+
+
+@pytest.mark.parametrize("model", ["llama", "gpt2"])
+def test_dora_starts_as_the_quantized_model(tmp_path, model):
+    job = job_of(tmp_path, model)
+    expected = reference.mean_loss(stock_4bit(job.model), job.batches[0]).item()
+    assert job.trace(f"{LORA} {NF4} peft.use_dora=true").losses[0] == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("keys", ["", NF4], ids=["lora", "qlora"])
+def test_verify_in_bf16_with_adapters_on_the_routers(tmp_path, keys):
+    job = Job.create(tmp_path, "mixtral", random_rows(4), 2, num_experts_per_tok=4)
+    assert verify(load_config(job.yaml, f"{LORA} precision=bf16 {keys}".split()), steps=2)
+
+
 def test_a_teacher_in_4_bits(tmp_path, job):
     teacher = save_tiny_model("qwen3", tmp_path / "teacher")
     keys = f"method.name=distill method.teacher={teacher}"
