@@ -96,7 +96,7 @@ def compare(folder: Path, questions: int, images: int, steps: int, overrides: li
     size, file = images * questions, folder / f"{questions}.jsonl"
     rows = write_questions(file, images * (_WARM_UP_STEPS + steps), questions, seed=0)
     own = [f"dataset.path={file}", "dataset.shuffle=false", f"step_scheduler.global_batch_size={size}"]
-    own += ["dataset.prompt='{question}'", "dataset.completion='{answer}'"]
+    own += ["dataset.prompt='{question}'", "dataset.completion='{answer}'", "optimizer.weight_decay=0"]
     config = load_config(
         "smolvlm_cpu", [*own, "lr_scheduler={lr_decay_style: constant, lr_warmup_steps: 0}", *overrides]
     )

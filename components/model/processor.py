@@ -46,7 +46,11 @@ def load_processor(
         known = {*processor.image_processor.valid_kwargs.__annotations__, *vars(processor.image_processor)}
     except Exception as error:  # Each processor raises its own kinds.
         needs_it = "torchvision" in str(error).lower() and not is_torchvision_available()
-        cause = "it needs torchvision. Install meshtune[torchvision]." if needs_it else first_line(error)
+        cause = (
+            "it needs torchvision. In meshtune's folder: pip install '.[torchvision]'"
+            if needs_it
+            else first_line(error)
+        )
         raise UserError(f"model: cannot load the processor of '{home.name}': {cause}") from None
     for name in options.keys() - known - vars(processor).keys():
         raise UserError(f"model.processor.{name}: this model's processor has no such setting. {suggest(name, known)}")

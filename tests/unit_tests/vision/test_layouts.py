@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from transformers.activations import ACT2FN
 
 from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.model.attention import tiles
+from meshtune.components.model.patching import tower
 from meshtune.components.model.tower import encoders
 from tests import reference
 from tests.harness import record
@@ -76,6 +78,15 @@ def test_an_image_block_is_bidirectional_in_the_kernel_for_long_samples_too(tmp_
     trainer = job.trainer(TRAINED)
     assert trainer.engine.model.path.flat
     reference.assert_same_training(record(trainer), job.expected(trains_tower=True))
+
+
+@pytest.mark.parametrize("name", ["gelu_pytorch_tanh", "gelu_new", "gelu", "quick_gelu", "gelu_10"])
+def test_only_the_tanh_form_of_gelu_is_replaced_in_a_tower(name):
+    activation, values = ACT2FN[name], torch.linspace(-12, 12, 300_001)
+    expected = activation(values.double()).float()
+    tower.fuse(activation)
+    assert ("forward" in vars(activation)) == (name in ("gelu_pytorch_tanh", "gelu_new"))
+    torch.testing.assert_close(activation(values), expected, atol=2e-6, rtol=0)
 
 
 def test_the_plain_path_takes_images_too(tmp_path, monkeypatch):
