@@ -1,4 +1,4 @@
-"""Two shortcuts for a vision tower on the CPU. Together they are a tenth of a step with a frozen SigLIP tower."""
+"""Two shortcuts for a vision tower on the CPU, where it is most of a step even when it is frozen."""
 
 import math
 from functools import partial
@@ -19,8 +19,10 @@ def fuse(module: nn.Module) -> None:
     if isinstance(module, nn.ModuleList) and len(module) and hasattr(module[0], "self_attn"):
         # Patches come transposed out of a convolution, and every residual sum would hand that order on.
         around(module[0], hidden=Tensor.contiguous)
-    elif _is_tanh_gelu(module):
-        module.forward = partial(_gelu, module.forward)
+    # Between the only two layers of an MLP, nothing else reads an activation's input.
+    others = [child for child in module.children() if not hasattr(child, "in_features")]
+    if len(others) == 1 and len(module._modules) == 3 and _is_tanh_gelu(others[0]):
+        others[0].forward = partial(_gelu_in_place, others[0].forward)
 
 
 def _is_tanh_gelu(module: nn.Module) -> bool:
@@ -31,11 +33,10 @@ def _is_tanh_gelu(module: nn.Module) -> bool:
     return found.shape == values.shape and torch.allclose(found, gelu(values, approximate="tanh"), rtol=0, atol=1e-8)
 
 
-def _gelu(stock: Any, values: Tensor) -> Tensor:
-    """(1 + tanh(u)) / 2 is sigmoid(2u), whose CPU kernel is several times faster."""
+def _gelu_in_place(stock: Any, values: Tensor) -> Tensor:
+    """(1 + tanh(u)) / 2 is sigmoid(2u), whose kernel is faster. Each piece stays in the cache for all its passes."""
     if values.requires_grad or not (values.is_cpu and values.dtype == torch.float32 and values.is_contiguous()):
         return stock(values)
-    output, slope = torch.empty_like(values), values.new_tensor(_SLOPE)
-    for given, found in zip(*(one.view(-1).split(_ELEMENTS_IN_CACHE) for one in (values, output)), strict=True):
-        torch.addcmul(slope, given, given, value=_CUBIC, out=found).mul_(given).sigmoid_().mul_(given)
-    return output
+    for piece in values.view(-1).split(_ELEMENTS_IN_CACHE):
+        piece.mul_(piece.square().mul_(_CUBIC).add_(_SLOPE).mul_(piece).sigmoid_())
+    return values

@@ -84,7 +84,7 @@ def test_an_image_block_is_bidirectional_in_the_kernel_for_long_samples_too(tmp_
 def test_only_the_tanh_form_of_gelu_is_replaced_in_a_tower(name):
     activation, values = ACT2FN[name], torch.linspace(-12, 12, 300_001)
     expected = activation(values.double()).float()
-    tower.fuse(activation)
+    tower.fuse(torch.nn.Sequential(torch.nn.Linear(1, 1), activation, torch.nn.Linear(1, 1)))
     assert ("forward" in vars(activation)) == (name in ("gelu_pytorch_tanh", "gelu_new"))
     torch.testing.assert_close(activation(values), expected, atol=2e-6, rtol=0)
 
