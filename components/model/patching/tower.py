@@ -26,7 +26,7 @@ def fuse(module: nn.Module) -> None:
 
 
 def _is_tanh_gelu(module: nn.Module) -> bool:
-    if "gelu" not in type(module).__name__.lower() or list(module.children()) or list(module.parameters()):
+    if "gelu" not in type(module).__name__.lower() or module._modules or module._parameters:
         return False
     values = torch.linspace(-30, 30, 240, dtype=torch.float64)
     found = module(values)
