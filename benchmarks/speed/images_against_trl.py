@@ -28,7 +28,7 @@ sys.path.append(str(Path(__file__).parents[2] / "examples" / "demo"))
 from shapes import write_questions
 
 Rows = list[dict[str, Any]]
-_WARM_UP_STEPS = 1
+_WARM_UP_STEPS, _EPS = 1, 1e-3
 
 
 def trl_steps(turn: Turn, config: Config, batches: list[Rows], sizes: list[int], bf16: bool) -> None:
@@ -68,6 +68,7 @@ def _trainer(config: Config, batches: list[Rows], micro_batch: int, bf16: bool, 
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=len(batches[0]) // micro_batch,
         gradient_checkpointing=False,
+        adam_epsilon=_EPS,
         remove_unused_columns=False,
         **shared_arguments(config, bf16),
     )
@@ -96,7 +97,9 @@ def compare(folder: Path, questions: int, images: int, steps: int, overrides: li
     size, file = images * questions, folder / f"{questions}.jsonl"
     rows = write_questions(file, images * (_WARM_UP_STEPS + steps), questions, seed=0)
     own = [f"dataset.path={file}", "dataset.shuffle=false", f"step_scheduler.global_batch_size={size}"]
-    own += ["dataset.prompt='{question}'", "dataset.completion='{answer}'", "optimizer.weight_decay=0"]
+    own += ["dataset.prompt='{question}'", "dataset.completion='{answer}'"]
+    # With its default eps, Adam blows rounding in tiny gradients up to whole updates, and a step has few labels.
+    own += ["optimizer.weight_decay=0", f"optimizer.eps={_EPS}"]
     config = load_config(
         "smolvlm_cpu", [*own, "lr_scheduler={lr_decay_style: constant, lr_warmup_steps: 0}", *overrides]
     )

@@ -22,7 +22,7 @@ verify_as_the_census_does = cells._verify
         ("tp2", {"deepseek_v3": FAST, "gpt_oss": FAST, "bert": FAST, "bamba": PLAIN}),
         ("cp2", {"gemma4_text": FAST, "falcon": FAST, "bloom": REFUSED}),
         ("pp2", {"gemma3": FAST, "git": PLAIN}),
-        ("ep2", {"muse_spark_text": FAST, "dbrx": REFUSED}),
+        ("ep2", {"glm4_moe": FAST, "dbrx": REFUSED}),
         ("sampler", {"deepseek_v3": FAST, "rwkv": PLAIN}),
     ],
 )

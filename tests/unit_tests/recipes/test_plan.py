@@ -7,7 +7,8 @@ from meshtune import load_config
 from meshtune.cli import main
 from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.data.sample import Sample
-from meshtune.components.model.attention import tiles
+from meshtune.components.model.attention import segments, tiles
+from meshtune.components.model.forward_context import ForwardContext
 from meshtune.components.model.structure import blocks
 from meshtune.components.parallel import shards
 from meshtune.components.planning.footprint import Load
@@ -62,6 +63,7 @@ def test_weights_gradients_and_optimizer_state_are_what_a_rank_holds(job):
         ("mixtral", "", 600),
         ("mixtral", "peft.dim=4", 600),
         ("gpt2", "model.overrides.attn_pdrop=0.1", 600),
+        ("gpt2", "model.overrides.attn_pdrop=0.1", 200),
     ],
 )
 def test_activations_measured_on_few_tokens_are_those_of_a_real_pass(tmp_path, model, overrides, length):
@@ -76,7 +78,11 @@ def test_activations_measured_on_few_tokens_are_those_of_a_real_pass(tmp_path, m
 
     *_, last = blocks(trainer.engine.model.model).values()
     last.forward = hooked(last.forward, keep)
-    trainer.engine.sharder.module(MicroBatch.of_sample(Sample(tokens, tokens)))
+    batch = MicroBatch.of_sample(Sample(tokens, tokens))
+    trainer.engine.sharder.module(batch, context := ForwardContext(batch.segments))
+    # A pass has one strip of the mask, however many blocks keep a view of it.
+    strip = context.once(segments._mask_strip, None, torch.float32, torch.device("cpu"))
+    saved.pop(strip.untyped_storage().data_ptr(), None)
     real = sum(tensor.untyped_storage().nbytes() for address, tensor in saved.items() if address not in weights)
     footprint, _ = Estimator(trainer.config, "cpu").footprint(trainer.config)
     load = Load(length, length, 1, length, longest_tiled=length if length <= tiles.LONGEST else 0)
