@@ -28,17 +28,20 @@ class Job:
         """By default three steps, the last of them with a single row."""
         job = cls(folder, random_rows(17) if rows is None else rows, batch_size)
         save_tiny_model(model, job.model, **model_changes)
+        job.write_config()
+        return job
+
+    def write_config(self, **scheduler):
         config = {
-            "output_dir": str(job.output),
+            "output_dir": str(self.output),
             "precision": "fp32",
-            "model": {"pretrained_model_name_or_path": str(job.model)},
-            "dataset": {"path": str(write_rows(folder / "rows.jsonl", job.rows)), "shuffle": False},
-            "step_scheduler": {"global_batch_size": batch_size},
+            "model": {"pretrained_model_name_or_path": str(self.model)},
+            "dataset": {"path": str(write_rows(self.folder / "rows.jsonl", self.rows)), "shuffle": False},
+            "step_scheduler": {"global_batch_size": self.batch_size, **scheduler},
             "optimizer": reference.ADAM,
             "lr_scheduler": {"lr_decay_style": "constant"},
         }
-        job.yaml.write_text(yaml.safe_dump(config))
-        return job
+        self.yaml.write_text(yaml.safe_dump(config))
 
     @property
     def yaml(self):

@@ -115,17 +115,22 @@ def lower_counts(config: PreTrainedConfig) -> None:
                 setattr(config, name, min(value, *ceilings))
 
 
+def random_model(auto_class: Any, config: PreTrainedConfig, most_parameters: int) -> Any:
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+    with torch.device("meta"):
+        count = auto_class.from_config(config, **options).num_parameters()
+    if count > most_parameters:
+        raise ValueError(f"it has {count:,} parameters")
+    torch.manual_seed(0)
+    model = auto_class.from_config(config, **options).train()
+    perturb_weights(model)
+    return model
+
+
 def _save_weights(folder: Path) -> None:
     """From the config as it reads back, and only if the stock model trains with it."""
     config = AutoConfig.from_pretrained(folder)
-    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
-    with torch.device("meta"):
-        count = AutoModelForCausalLM.from_config(config, **options).num_parameters()
-    if count > _MOST_PARAMETERS:
-        raise ValueError(f"it has {count:,} parameters")
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, **options).train()
-    perturb_weights(model)
+    model = random_model(AutoModelForCausalLM, config, _MOST_PARAMETERS)
     logits = model(input_ids=torch.arange(3, 26)[None], use_cache=False).logits
     if logits.shape[:2] != (1, 23) or not logits.isfinite().all():
         raise ValueError("it does not give finite logits for each token")

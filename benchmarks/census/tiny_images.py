@@ -20,8 +20,7 @@ from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPI
 from transformers.utils import is_torchvision_available
 
 from benchmarks.census.image_types import GRIDS, PATCH, SIDE, TEXT_WIDTH, TILE, TYPES, WIDTH, Settings
-from benchmarks.census.tiny import keep_few_layers, lower_counts
-from meshtune.components.engine.miniature import perturb_weights
+from benchmarks.census.tiny import keep_few_layers, lower_counts, random_model
 from meshtune.components.engine.narrowing import Level, narrowed
 from meshtune.components.model.settings import layer_overrides, setting, without_dropout
 from tests.tiny_vision import image_rows
@@ -284,14 +283,7 @@ def _point_at_tokens(config: PreTrainedConfig, processor: Any, own: Settings) ->
 def _save_weights(folder: Path) -> None:
     """From the files as they read back, and only if the stock model trains on what the stock processor makes."""
     config, processor = AutoConfig.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
-    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
-    with torch.device("meta"):
-        count = AutoModelForImageTextToText.from_config(config, **options).num_parameters()
-    if count > _MOST_PARAMETERS:
-        raise ValueError(f"it has {count:,} parameters")
-    torch.manual_seed(0)
-    model = AutoModelForImageTextToText.from_config(config, **options).train()
-    perturb_weights(model)
+    model = random_model(AutoModelForImageTextToText, config, _MOST_PARAMETERS)
     for name, weight in model.named_parameters():
         for pattern, value in _LIVELY.items():
             if re.search(pattern, name):

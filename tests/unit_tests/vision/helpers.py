@@ -1,12 +1,10 @@
 """Jobs on tiny image-text models, and their reference: the stock processor and model, on each chat alone."""
 
 import torch
-import yaml
 from transformers import AutoModelForImageTextToText
 
 from tests import reference
 from tests.harness import Job
-from tests.tiny_models import write_rows
 from tests.tiny_vision import image_rows, save_tiny_vlm, stock_inputs, stock_processor
 
 ENCODERS = ("vision_model.", "vision_tower.", "visual.")
@@ -19,16 +17,7 @@ class ImageJob(Job):
         """By default two steps of unequal size."""
         job = cls(folder, image_rows(folder / "images", 10) if rows is None else rows, batch_size)
         save_tiny_vlm(family, job.model, **changes)
-        config = {
-            "output_dir": str(job.output),
-            "precision": "fp32",
-            "model": {"pretrained_model_name_or_path": str(job.model)},
-            "dataset": {"path": str(write_rows(folder / "rows.jsonl", job.rows)), "shuffle": False},
-            "step_scheduler": {"global_batch_size": batch_size, "local_batch_size": 3},
-            "optimizer": reference.ADAM,
-            "lr_scheduler": {"lr_decay_style": "constant"},
-        }
-        job.yaml.write_text(yaml.safe_dump(config))
+        job.write_config(local_batch_size=3)
         return job
 
     def stock_model(self, folder=None):
