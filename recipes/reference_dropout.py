@@ -31,7 +31,9 @@ class PlainDropout(TorchFunctionMode):
         self._decoder = ".".join(blocks[0].split(".")[:-2]) if blocks else ""
         for layer in list(model.modules()) if adapters_rate else ():
             if "lora_dropout" in layer._modules and not hasattr(layer, "parameter_name"):
-                layer.get_submodule("lora_dropout").add_module("default", nn.Dropout(adapters_rate))
+                layer.get_submodule("lora_dropout").add_module(
+                    "default", nn.Dropout(adapters_rate).train(layer.training)
+                )
 
     @contextmanager
     def of_sample(self, index: int | None, length: int) -> Iterator[None]:

@@ -28,7 +28,6 @@ from meshtune.components.model.lora import is_adapter_weight
 from meshtune.components.model.settings import setting, with_depth, without_dropout
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import blocks
-from meshtune.components.model.tower import tower_parts
 from meshtune.components.parallel.mesh import local_device
 from meshtune.recipes.plain_models import QUANTIZATION_TOLERANCE, plain_model
 from meshtune.recipes.reference import Expected, PlainModel, PlainTeacher, Row
@@ -140,8 +139,6 @@ class _Judge:
         if model.dropout:
             names = list(blocks(model.model))
             self._plain.dropout = PlainDropout(self._plain.model, names, peft.dropout if peft else 0)
-        for part in tower_parts(self._plain.model).values() if source.images else ():
-            part.eval()  # With the dropout that its adapters have just got.
         frozen = {name for pattern in trainer.config.model.freeze or () for name in self._plain.matching(pattern)}
         self._names = [name for name in self._plain.trainable_names() if name not in frozen]
         # A weight that the run has wrongly untied is not among these. Its partner shows the fault.

@@ -89,7 +89,7 @@ class Miniature:
         return self.source.auto_class.from_config(
             copy.deepcopy(self.source.config),
             dtype=torch.float32,
-            attn_implementation=attention_by_part(self.source.config, "eager") if self.source.has_tower else "eager",
+            attn_implementation=attention_by_part(self.source, "eager"),
             trust_remote_code=self.source.trust_remote_code,
         )
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.source import ModelSource
@@ -23,7 +23,7 @@ def build_empty(source: ModelSource, attention: str = "eager") -> PreTrainedMode
     knows them.
     """
     config = copy.deepcopy(source.config)
-    kinds = attention_by_part(config, attention) if source.has_tower else attention
+    kinds = attention_by_part(source, attention)
     with register_module_parameter_registration_hook(_to_meta), _HugeOnMeta():  # type: ignore[arg-type]
         try:
             model = source.auto_class.from_config(
@@ -42,10 +42,10 @@ def build_empty(source: ModelSource, attention: str = "eager") -> PreTrainedMode
     return model.train()
 
 
-def attention_by_part(config: PreTrainedConfig, attention: str) -> dict[str, str | None] | str:
+def attention_by_part(source: ModelSource, attention: str) -> dict[str, str | None] | str:
     """A vision tower keeps the attention that transformers chooses for it."""
-    text = config.get_text_config()
-    if text is config:
+    config, text = source.config, source.config.get_text_config()
+    if text is config or not source.has_tower:
         return attention
     return {"": attention} | {name: attention if getattr(config, name) is text else None for name in config.sub_configs}
 
