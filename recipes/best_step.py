@@ -39,8 +39,11 @@ class BestStep:
 
     def to_keep(self, or_step: int | None = None) -> int | None:
         """The best of the steps that have a checkpoint. `keep_best` may have been off for some of the run."""
-        best = best_of((line for line in self._lines if line["step"] in {*self._saved, or_step}), self._metric)
-        return best.step if best and self._config.checkpoint.keep_best else None
+        if not self._config.checkpoint.keep_best:
+            return None
+        steps = self._saved | {or_step}
+        best = best_of((line for line in self._lines if line["step"] in steps), self._metric)
+        return best.step if best else None
 
     @property
     def is_out_of_patience(self) -> bool:

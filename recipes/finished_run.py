@@ -20,7 +20,7 @@ from transformers import (
 )
 
 from meshtune.components.checkpoint.manifest import DamagedCheckpointError, Manifest
-from meshtune.components.checkpoint.resume import Checkpoint, open_checkpoint
+from meshtune.components.checkpoint.resume import Checkpoint, is_checkpoint, open_checkpoint
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.config.method import RowKind
 from meshtune.components.config.schema import Config, ModelConfig
@@ -63,14 +63,14 @@ class TrainedModel:
     def find(cls, name: str | Path) -> Self | None:
         """A checkpoint, `final/`, `best/`, or a run for its latest weights. None for anything else."""
         path = usable_path(name, "The model")
-        if any((path / file).exists() for file in ("manifest.json", ".metadata")):
+        if is_checkpoint(path):
             return cls(path, None, None, has_checkpoint=True)
         for folder in (path, path.resolve()):
             run = RunFolder(folder.parent)
             if folder in (run.final, run.best) and folder.is_dir() and run.config.is_file():
                 return cls(path, run, folder, has_checkpoint=False)
         run = RunFolder(path)
-        saved = next((int(folder.name.removeprefix("step_")) for folder in run.saved_checkpoints()), -1)
+        saved = max(run.saved_steps(), default=-1)
         finished = run.final_facts().get("step", 0) if run.final.is_dir() and run.config.is_file() else -1
         if saved > finished:
             logger.info("%s is not finished, so it stands for its newest checkpoint.", path)

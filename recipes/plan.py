@@ -1,7 +1,6 @@
 """`meshtune plan`: will this run fit, and how should it be split?"""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -14,6 +13,7 @@ from meshtune.components.config.schema import Config
 from meshtune.components.config.validation import validate
 from meshtune.components.data.batching.split import TOKEN_BUDGET
 from meshtune.components.errors import UserError
+from meshtune.components.launch.memory import total_memory
 from meshtune.components.planning.layouts import layouts
 from meshtune.recipes.estimator import Estimate, Estimator
 
@@ -45,8 +45,9 @@ def show_plan(config: Config, world_size: int | None, memory_gib: float | None, 
         console.print(f"Memory per rank on {where}, as configured", style="bold")
         console.print(_memory(given))
 
-    memory_gib = memory_gib or _own_memory_gib(device, world_size // nodes)
-    if memory_gib is None:
+    if not memory_gib and (device == "cpu" or torch.cuda.is_available()):
+        memory_gib = total_memory(torch.device(device), world_size // nodes) / _GIB
+    if not memory_gib:
         console.print("\nTo rank the layouts, give each GPU's memory in GiB, as in --memory 80.")
         return
     usable = memory_gib * _GIB * _USABLE_SHARE
@@ -67,12 +68,6 @@ def show_plan(config: Config, world_size: int | None, memory_gib: float | None, 
 def _nodes(config: Config, world_size: int, device: str) -> int:
     per_node = config.slurm.ranks_per_node if config.slurm else 8 if device == "cuda" else world_size
     return world_size // per_node if world_size % per_node == 0 else 1
-
-
-def _own_memory_gib(device: str, ranks_per_node: int) -> float | None:
-    if device == "cpu":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / ranks_per_node / _GIB
-    return torch.cuda.get_device_properties(0).total_memory / _GIB if torch.cuda.is_available() else None
 
 
 def _needed(estimate: Estimate, device: str) -> float:
@@ -129,13 +124,10 @@ def _overrides(given: Config, wanted: Config) -> list[str]:
 def _facts(estimator: Estimator) -> Table:
     weights, seen, steps = list(estimator.model.parameters()), estimator.first_batches, estimator.total_steps
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)
-    if estimator.corpus.kind.prompts:
-        about, samples = "up to about ", [sample for batch in seen for sample in batch]
-        counts = sum(map(len, samples)), sum(sample.num_label_tokens for sample in samples)
-        tokens, labels = (count * steps // len(seen) for count in counts)
-    elif len(seen) == steps:
-        about, samples = "", [sample for batch in seen for sample in batch]
-        tokens, labels = sum(map(len, samples)), sum(sample.num_label_tokens for sample in samples)
+    if estimator.corpus.kind.prompts or len(seen) == steps:
+        about = "up to about " if estimator.corpus.kind.prompts else ""
+        tokens = sum(len(sample) for batch in seen for sample in batch) * steps // len(seen)
+        labels = sum(sample.num_label_tokens for batch in seen for sample in batch) * steps // len(seen)
     else:
         epochs = steps / estimator.batches.steps_per_epoch
         about, tokens, labels = "about ", 0, 0

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from meshtune.components.checkpoint import export, state
@@ -28,6 +29,7 @@ from meshtune.components.loggers.trackers import Outcome, TrackedRun, Tracker, T
 from meshtune.components.loggers.wandb import WandbTracker
 from meshtune.components.model.lora import Lora, is_adapter_weight
 from meshtune.components.model.weights import fingerprint, source_keys
+from meshtune.components.parallel.rank_zero import on_rank_0
 from meshtune.components.run.callbacks import Callback, call_back
 from meshtune.components.run.folder import RunFolder
 from meshtune.components.run.metrics import JsonlLogger, parse_metrics
@@ -65,8 +67,8 @@ class RunRecord:
             self._manifest = replace(self._manifest, step=earlier.step, attempt=earlier.attempt, run_id=run_id)
 
         lines = parse_metrics((start.folder / folder.metrics.name).read_bytes()) if start else []
-        saved = [] if config.overwrite else [int(path.name[len("step_") :]) for path in folder.saved_checkpoints()]
-        self._best = BestStep(config, folder, lines, trainer.mesh.share([one for one in saved if one <= self.step])[0])
+        saved = [] if config.overwrite else [step for step in folder.saved_steps() if step <= self.step]
+        self._best = BestStep(config, folder, lines, trainer.mesh.share(saved)[0])
 
         final = folder.final_facts()
         is_exported = (final.get("attempt"), final.get("step")) == (self._manifest.attempt, self.step)
@@ -184,22 +186,17 @@ class RunRecord:
         self._check_folder()
         self._check_weights()
         sharder, source, peft = self._trainer.engine.sharder, self._trainer.source, self._config.peft
-        of_adapter, dtype = set(self._trainer.engine.trainable_names), source.dtype
+        of_adapter = set(self._trainer.engine.trainable_names)
         names = [name for name in sharder.everything if not peft or name in of_adapter or is_adapter_weight(name)]
         layers = export.final_layers(sharder, names, source, peft, self._config.seed)
         if peft and source.has_scalar_head:  # An adapter's folder cannot say how many labels and which padding it has.
             layers, peft = export.merged_layers(sharder, source, peft), None
-        failure, folder = None, self._folder
-        if sharder.mesh.rank == 0:
-            try:
-                contents = layers, self._assets, dtype, peft, self._manifest, self._metric_lines
-                export.write(folder.final, *contents, check=folder.check_is_ours)
-            except RunError as error:
-                failure = str(error)
-        for _ in layers:  # The other ranks' part of the gathering, and what rank 0 has left of it.
-            pass
-        if failure := sharder.mesh.share(failure)[0]:
-            raise RunError(failure)
+        contents = layers, self._assets, source.dtype, peft, self._manifest, self._metric_lines
+        write = partial(export.write, self._folder.final, *contents, check=self._folder.check_is_ours)
+        try:
+            on_rank_0(sharder.mesh, write, gathering=layers)
+        except UserError as error:  # Weights that do not fit their dtype are the run's failure, and no bad input.
+            raise RunError(str(error)) from None
         logger.info("The model is in %s.", self._folder.final)
         if sharder.mesh.rank == 0 and self._config.checkpoint.keep_best:
             self._saver.check()
@@ -256,10 +253,11 @@ class RunRecord:
         config, folder = self._config, self._folder
         if config.checkpoint.keep_best and self._trainer.corpus.validation is None:
             raise UserError("checkpoint.keep_best needs a validation_dataset, or dataset.validation_share.")
+        replaced = folder.final.resolve(), folder.best.resolve()
         for source in filter(None, (self._trainer.source, self._trainer.reference_source)):
-            replaced = folder.final.resolve(), folder.best.resolve()
-            for model in (path for path in source.weight_folders if any(map(path.is_relative_to, replaced))):
-                raise UserError(f"output_dir: this run would replace {model}, which it starts from. Choose another.")
+            for path in source.weight_folders:
+                if any(map(path.is_relative_to, replaced)):
+                    raise UserError(f"output_dir: this run would replace {path}, which it starts from. Choose another.")
         self._trainer.mesh.barrier()  # Rank 0 has made the folder by now.
         if config.checkpoint.enabled and not all(self._trainer.mesh.share(folder.path.is_dir())):
             raise UserError(f"output_dir: checkpoints need {folder.path} on a file system that all nodes share.")

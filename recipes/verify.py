@@ -4,7 +4,6 @@ import copy
 import gc
 import logging
 import math
-import os
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -22,6 +21,7 @@ from meshtune.components.device.backends import own_backends
 from meshtune.components.engine.batch import Batch, StepResult
 from meshtune.components.engine.reference_scores import ReferenceScores
 from meshtune.components.errors import UserError
+from meshtune.components.launch.memory import total_memory
 from meshtune.components.methods import Method
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.lora import is_adapter_weight
@@ -337,28 +337,21 @@ def _worst(errors: dict[str, float], tolerance: float, at_least: int) -> list[st
 
 
 def _comparable(source: ModelSource, layers: int | None) -> ModelSource:
-    config = source.config
-    if not (full_depth := setting(config.get_text_config(), "num_hidden_layers")):
+    if not (full_depth := setting(source.config.get_text_config(), "num_hidden_layers")):
         if layers:
             raise UserError("--layers: this model is not one run of layers, so it cannot be cut. Leave the option out.")
-        return replace(source, config=config)
-    depth = min(layers or _depth_that_fits(source, full_depth), full_depth)
-    if depth < full_depth:
-        reason = "" if layers else ", because the reference has to fit one device. --layers chooses another depth"
-        logger.warning("Checking the first %d of the model's %d layers%s.", depth, full_depth, reason)
-        config = with_depth(config, depth)
-    return replace(source, config=config)
+        return source
+    if (depth := layers or _depth_that_fits(source, full_depth)) >= full_depth:
+        return source
+    reason = "" if layers else ", because the reference has to fit one device. --layers chooses another depth"
+    logger.warning("Checking the first %d of the model's %d layers%s.", depth, full_depth, reason)
+    return replace(source, config=with_depth(source.config, depth))
 
 
 def _depth_that_fits(source: ModelSource, full_depth: int) -> int:
-    # Total memory rather than free memory, so that all ranks decide alike. Half is left for activations.
-    device = local_device()
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = total_memory(local_device()) / 2  # The other half is left for activations.
     for depth in (full_depth, 8, 4):
         cut = replace(source, config=with_depth(source.config, depth)) if depth < full_depth else source
-        if build_empty(cut).num_parameters() * _BYTES_PER_PARAMETER < memory / 2:
+        if build_empty(cut).num_parameters() * _BYTES_PER_PARAMETER < memory:
             return depth
     return 2

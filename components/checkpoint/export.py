@@ -111,12 +111,14 @@ def copy_adapter(
 ) -> None:
     """Of `final/` or `best/`. It needs no base model, and `base_model` is only written down."""
     with staged(folder) as staging:
-        shutil.copytree(adapter, staging, dirs_exist_ok=True, ignore=lambda *_: [staging.name])
+        shutil.copytree(
+            adapter, staging, ignore=lambda *_: [staging.name], copy_function=shutil.copyfile, dirs_exist_ok=True
+        )
         if dtype:
             tensors = {key: tensor.to(dtype) for key, tensor in load_file(adapter / _ADAPTER_WEIGHTS).items()}
             if key := next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None):
                 raise UserError(f"{key} is too large for {dtype}, so no adapter is written. Leave --dtype out.")
-            save_file(tensors, staging / _ADAPTER_WEIGHTS, metadata={"format": "pt"})
+            _save(tensors, staging / _ADAPTER_WEIGHTS)
         if base_model:
             manifest, file = replace(manifest, base_model=base_model), staging / ADAPTER_CONFIG
             moved = {"base_model_name_or_path": base_model, "revision": manifest.base_commit}
@@ -126,14 +128,12 @@ def copy_adapter(
 
 @contextmanager
 def staged(folder: Path, check: Callable[[], None] = lambda: None) -> Iterator[Path]:
-    """A folder to fill, model card included. It becomes `folder` at the end, or else is removed."""
+    """A folder to fill. It becomes `folder` at the end, or else is removed."""
     staging = atomic.staging_path(folder)
     shutil.rmtree(staging, ignore_errors=True)
     try:
         staging.mkdir(parents=True)
         yield staging
-        for file in staging.glob("*.safetensors"):  # safetensors makes them private, whatever the umask says.
-            shutil.copymode(staging / "README.md", file)
         atomic.publish(folder, check)
     except (OSError, SafetensorError) as error:
         check()
@@ -159,7 +159,7 @@ def _only_finite(layers: Layers, model: PreTrainedModel, step: int) -> Layers:
 
 def write_adapter_weights(folder: Path, layers: Layers, model: PreTrainedModel) -> None:
     contents = lora.adapter_file_contents(model, {name: tensor for layer in layers for name, tensor in layer.items()})
-    save_file(contents, folder / _ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    _save(contents, folder / _ADAPTER_WEIGHTS)
 
 
 def write_weights(
@@ -167,6 +167,11 @@ def write_weights(
 ) -> None:
     file_bytes = min(max(model.num_parameters() * dtype.itemsize // 8, _FILE_BYTES[0]), _FILE_BYTES[1])
     _write_weights(folder, (with_checkpoint_keys(model, layer, keys) for layer in layers), file_bytes)
+
+
+def _save(tensors: dict[str, Tensor], file: Path) -> None:
+    save_file(tensors, file, metadata={"format": "pt"})
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask says.
 
 
 def _write_adapter(folder: Path, layers: Layers, assets: Assets, config: PeftConfig, manifest: Manifest) -> None:
@@ -190,7 +195,7 @@ def _write_weights(folder: Path, layers: Layers, file_bytes: int) -> None:
     total_bytes = 0
 
     def flush() -> None:
-        save_file(pending, folder / str(len(keys_by_file)), metadata={"format": "pt"})
+        _save(pending, folder / str(len(keys_by_file)))
         keys_by_file.append(list(pending))
         pending.clear()
 

@@ -90,11 +90,16 @@ def find_start(run: RunFolder, current: Manifest, overwrite: bool, mesh: Mesh) -
     return start
 
 
+def is_checkpoint(path: Path) -> bool:
+    """It may be a damaged one."""
+    return any((path / name).exists() for name in ("manifest.json", ".metadata"))
+
+
 def open_checkpoint(path: Path, mesh: Mesh) -> Checkpoint:
     """A checkpoint's folder, or a run's folder for its newest."""
     if found := newest_whole(RunFolder(path), mesh):
         return found
-    if not any((path / name).exists() for name in ("manifest.json", ".metadata")):
+    if not is_checkpoint(path):
         raise UserError(f"{path} is no checkpoint. Name a run's output_dir, or its checkpoints/step_N.")
     return _verified(path, mesh)
 

@@ -17,6 +17,7 @@ from meshtune.components.generation import metrics
 from meshtune.components.generation.own_function import OwnFunction, Values
 from meshtune.components.generation.questions import Answer, Question, Speech
 from meshtune.components.parallel.mesh import Mesh
+from meshtune.components.parallel.rank_zero import on_rank_0
 
 logger = logging.getLogger(__name__)
 
@@ -62,13 +63,7 @@ class Judges:
     def __call__(self, answers: Sequence[Answer], mesh: Mesh, **state: float) -> Verdicts:
         """A collective. Functions run once, on rank 0 and on the whole batch, so that no layout can change them."""
         values = {name: scorer(answers) for name, scorer in self.reward_models.items() if scorer}
-        try:
-            found: Any = self._on_one_rank(answers, state) if mesh.rank == 0 else None
-        except UserError as error:
-            mesh.share(str(error))
-            raise
-        if isinstance(found := mesh.share(found)[0], str):
-            raise UserError(found)
+        found = on_rank_0(mesh, lambda: self._on_one_rank(answers, state))
         values |= found.values
         return found._replace(values={short: np.array(values[name], float) for name, short in self._names.items()})
 

@@ -1,7 +1,6 @@
 """The built-in sampler. The ranks share the requests out, and each has the whole model for its own."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from meshtune.components.engine.replica import Replica
 from meshtune.components.generation.decoding import generates_in_batches, with_shared_prompts, with_stock_generate
 from meshtune.components.generation.requests import Decoding, Reply, Request
 from meshtune.components.launch import process
+from meshtune.components.launch.memory import total_memory
 from meshtune.components.model.settings import layer_overrides, setting
 
 logger = logging.getLogger(__name__)
@@ -55,9 +55,7 @@ class Costs(NamedTuple):
 
 def default_budget(device: torch.device) -> float:
     """Of all memory and not of what is free, so that a resumed run forms the same batches, and rounds alike."""
-    if device.type == "cuda":
-        return _SHARE_OF_MEMORY * torch.cuda.get_device_properties(device).total_memory
-    return _SHARE_OF_MEMORY * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / process.local_world_size()
+    return _SHARE_OF_MEMORY * total_memory(device, process.local_world_size())
 
 
 class LocalSampler:

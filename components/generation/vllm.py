@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from safetensors import SafetensorError
 from torch import Tensor
@@ -14,8 +14,8 @@ from meshtune.components.engine.engine import Engine
 from meshtune.components.errors import RunError, root_cause
 from meshtune.components.generation.requests import Decoding, Reply, Request
 from meshtune.components.generation.vllm_server import VllmServer
+from meshtune.components.parallel.rank_zero import on_rank_0
 
-T = TypeVar("T")
 Layers = Iterable[dict[str, Tensor]]
 
 
@@ -36,6 +36,7 @@ class VllmSampler:
         self._model, self._adapter = model, adapter
         self._sent: int | None = None
         self._label = ""
+        self._on_rank_0 = partial(on_rank_0, engine.mesh)
         self._on_rank_0(server.check)
 
     def replies(self, requests: Sequence[Request], decoding: Decoding) -> list[Reply]:
@@ -69,9 +70,6 @@ class VllmSampler:
                 self._empty_folder()
                 folder.mkdir(parents=True)
                 weights.write(folder, layers)
-                # safetensors makes its files private, whatever the umask says, and the server may be another user's.
-                for file in folder.iterdir():
-                    file.chmod(folder.stat().st_mode & 0o666)
             except (OSError, SafetensorError) as error:
                 self._empty_folder()
                 raise RunError(f"generation.vllm.weights_dir: cannot write {folder}: {root_cause(error)}.") from None
@@ -81,17 +79,3 @@ class VllmSampler:
 
     def _empty_folder(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _on_rank_0(self, work: Callable[[], T], gathering: Layers = ()) -> T:
-        mesh, result, failure = self._engine.mesh, None, None
-        if mesh.rank == 0:
-            try:
-                result = work()
-            except RunError as error:
-                failure = error
-        for _ in gathering:  # The other ranks' part of it, and what rank 0 has left.
-            pass
-        result, failure = mesh.share((result, failure))[0]
-        if failure is not None:
-            raise failure
-        return result  # type: ignore[return-value]

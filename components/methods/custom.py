@@ -57,9 +57,8 @@ class Custom(Method):
             if not isinstance(value, Tensor | Real) or torch.as_tensor(value).numel() != 1:
                 raise self._error(f"should return one number as '{name}'. Take a mean or a sum")
         numbers = {name: torch.as_tensor(value, dtype=torch.float64).sum() for name, value in found.items()}
-        return {
-            name: value for name, value in numbers.items() if name == "loss" or value.isfinite()
-        }  # JSON has no NaN.
+        # JSON has no NaN.
+        return {name: value for name, value in numbers.items() if name == "loss" or value.isfinite()}
 
     def _error(self, problem: str) -> UserError:
         return UserError(f"method.loss: {self.config.loss} {problem}.")

@@ -11,7 +11,7 @@ from meshtune.components.config.method import DpoConfig
 from meshtune.components.data.sample import Sample
 from meshtune.components.engine.batch import Batch
 from meshtune.components.methods import Method
-from meshtune.components.methods.pairs import by_pair, summed
+from meshtune.components.methods.pairs import batch_of_pairs, by_pair, summed
 
 
 class Dpo(Method):
@@ -21,8 +21,7 @@ class Dpo(Method):
     def __call__(self, samples: Sequence[Sample]) -> Batch:
         pairs, chosen_labels = len(samples) // 2, sum(sample.num_label_tokens for sample in samples[::2])
         # The engine divides by the pairs, but the cross-entropy is to be a mean over tokens.
-        loss = partial(self._loss, self.config.sft_weight * pairs / chosen_labels)
-        return Batch(samples, pairs, loss, group_size=2, is_separable=True)
+        return batch_of_pairs(samples, partial(self._loss, self.config.sft_weight * pairs / chosen_labels))
 
     def _loss(self, sft_weight: float, samples: Sequence[Sample], scores: list[Tensor]) -> dict[str, Tensor]:
         log_probs = by_pair(score.sum() for score in scores)

@@ -49,13 +49,11 @@ class Kto(Method):
         found = {"loss": losses.sum(), "kl": torch.full_like(losses, baseline).sum()}
         for side, rows, share in (("chosen", is_good, good), ("rejected", ~is_good, 1 - good)):
             if share:  # The engine divides by all rows, but these are to be means over one kind.
-                found |= {
-                    f"rewards/{side}": rewards[rows].sum() / share,
-                    f"logps/{side}": log_probs[rows].sum() / share,
-                }
-        return found | (
-            {"rewards/margins": found["rewards/chosen"] - found["rewards/rejected"]} if 0 < good < 1 else {}
-        )
+                found[f"rewards/{side}"] = rewards[rows].sum() / share
+                found[f"logps/{side}"] = log_probs[rows].sum() / share
+        if 0 < good < 1:
+            found["rewards/margins"] = found["rewards/chosen"] - found["rewards/rejected"]
+        return found
 
     @staticmethod
     def check_data(config: KtoConfig, corpus: Corpus) -> None:

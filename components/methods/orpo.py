@@ -10,7 +10,7 @@ from meshtune.components.config.method import OrpoConfig
 from meshtune.components.data.sample import Sample
 from meshtune.components.engine.batch import Batch
 from meshtune.components.methods import Method
-from meshtune.components.methods.pairs import by_pair, summed
+from meshtune.components.methods.pairs import batch_of_pairs, by_pair, summed
 
 # A reply that the model is sure of has a log-probability that rounds to 0, and its odds would be infinite.
 _MOST_LIKELY = -1e-8
@@ -20,7 +20,7 @@ class Orpo(Method):
     config: OrpoConfig
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
-        return Batch(samples, len(samples) // 2, self._loss, group_size=2, is_separable=True)
+        return batch_of_pairs(samples, self._loss)
 
     def _loss(self, samples: Sequence[Sample], scores: list[Tensor]) -> dict[str, Tensor]:
         log_probs = by_pair(score.mean() for score in scores)

@@ -1,9 +1,17 @@
 """What the preference methods share. Their samples are chosen, rejected, chosen, rejected, and so on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+
+from meshtune.components.data.sample import Sample
+from meshtune.components.engine.batch import Batch, Loss
+
+
+def batch_of_pairs(samples: Sequence[Sample], loss: Loss) -> Batch:
+    """For a loss that is a mean over the pairs."""
+    return Batch(samples, len(samples) // 2, loss, group_size=2, is_separable=True)
 
 
 def by_pair(values: Iterable[Tensor]) -> Tensor:

@@ -9,13 +9,12 @@ from torch.nn.functional import logsigmoid
 from meshtune.components.data.sample import Sample
 from meshtune.components.engine.batch import Batch
 from meshtune.components.methods import Method
-from meshtune.components.methods.pairs import by_pair, summed
+from meshtune.components.methods.pairs import batch_of_pairs, by_pair, summed
 
 
 class Reward(Method):
     def __call__(self, samples: Sequence[Sample]) -> Batch:
-        whole = [sample.scored_at_the_end() for sample in samples]
-        return Batch(whole, len(samples) // 2, self._loss, group_size=2, is_separable=True)
+        return batch_of_pairs([sample.scored_at_the_end() for sample in samples], self._loss)
 
     def _loss(self, samples: Sequence[Sample], scores: list[Tensor]) -> dict[str, Tensor]:
         rewards, margins = by_pair(scores), torch.tensor([s.rating for s in samples[::2]], dtype=torch.float64)

@@ -9,14 +9,14 @@ from meshtune.components.config.method import SimpoConfig
 from meshtune.components.data.sample import Sample
 from meshtune.components.engine.batch import Batch
 from meshtune.components.methods import Method
-from meshtune.components.methods.pairs import by_pair, summed
+from meshtune.components.methods.pairs import batch_of_pairs, by_pair, summed
 
 
 class Simpo(Method):
     config: SimpoConfig
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
-        return Batch(samples, len(samples) // 2, self._loss, group_size=2, is_separable=True)
+        return batch_of_pairs(samples, self._loss)
 
     def _loss(self, samples: Sequence[Sample], scores: list[Tensor]) -> dict[str, Tensor]:
         log_probs = by_pair(score.mean() for score in scores)

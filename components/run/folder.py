@@ -88,17 +88,18 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step_{step}"
 
+    def saved_steps(self) -> list[int]:
+        """Newest first. A checkpoint that is still being written, or that was set aside, has another name."""
+        return _steps_in(self.checkpoints, r"step_(\d+)")[::-1]
+
     def saved_checkpoints(self) -> list[Path]:
-        """Newest first. One that is still being written, or that was set aside, has another name."""
-        steps = [re.fullmatch(r"step_(\d+)", path.name) for path in self.checkpoints.glob("step_*")]
-        return [self.checkpoint(step) for step in sorted((int(match[1]) for match in steps if match), reverse=True)]
+        return [self.checkpoint(step) for step in self.saved_steps()]
 
     def rollout_file(self, step: int) -> Path:
         return self.rollouts / f"step_{step}.jsonl"
 
     def rollout_steps(self) -> list[int]:
-        steps = (re.fullmatch(r"step_(\d+)\.jsonl", path.name) for path in self.rollouts.glob("step_*"))
-        return sorted(int(match[1]) for match in steps if match)
+        return _steps_in(self.rollouts, r"step_(\d+)\.jsonl")
 
     def read_metrics(self) -> list[dict[str, float]]:
         return parse_metrics(self.metrics.read_bytes(), self.metrics)
@@ -146,12 +147,13 @@ class RunFolder:
             if self.metrics.exists():
                 shutil.copy(self.metrics, self.final)
             _set_aside(self.final)
-        for folder in self.saved_checkpoints():
+        for saved in self.saved_steps():
+            folder = self.checkpoint(saved)
             if checkpoint is not None and folder.samefile(checkpoint):
                 break
             if overwrite:
                 atomic.discard(folder)
-            elif int(folder.name.removeprefix("step_")) > step:
+            elif saved > step:
                 _set_aside(folder)
         # A run that is killed writes no report, and must not leave one of the steps that it replaced.
         self.facts.unlink(missing_ok=True)
@@ -184,6 +186,10 @@ def usable_path(path: str | Path, key: str) -> Path:
 def is_report(path: Path) -> bool:
     """Whether meshtune wrote the file, and so may replace it."""
     return _starts_with(path, REPORT_HEADER)
+
+
+def _steps_in(folder: Path, pattern: str) -> list[int]:
+    return sorted(int(match[1]) for path in folder.glob("step_*") if (match := re.fullmatch(pattern, path.name)))
 
 
 def _starts_with(path: Path, header: str) -> bool:
