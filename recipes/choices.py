@@ -190,9 +190,17 @@ def as_trained(config: Config, source: ModelSource) -> tuple[ModelSource, PeftCo
     found = ", ".join(_dropouts_set(config, source))
     if found and not dropouts(config, source):
         logger.warning("Dropout is off (%s), because method %s needs scores without noise.", found, config.method.name)
-        peft = config.peft and config.peft.model_copy(update={"dropout": 0})
-        return replace(source, config=without_dropout(source.config)), peft
+        return with_dropout_off(source, config.peft)
     return source, config.peft
+
+
+def with_dropout_off(source: ModelSource, peft: PeftConfig | None) -> tuple[ModelSource, PeftConfig | None]:
+    return replace(source, config=without_dropout(source.config)), peft and peft.without_dropout()
+
+
+def as_frozen(source: ModelSource) -> ModelSource:
+    """For a model that only scores or samples."""
+    return replace(source, config=for_inference(without_dropout(source.config)))
 
 
 @contextmanager
@@ -248,7 +256,7 @@ def named_reference(
         reference = with_the_runs_rounding(config, reference)[1]
     elif config.quantization and config.quantization.reference_in_4bit:
         reference = replace(reference, nf4=config.quantization)
-    return replace(reference, config=for_inference(without_dropout(reference.config)))
+    return as_frozen(reference)
 
 
 def _with_the_new_tokens(other: ModelSource, source: ModelSource, key: str) -> ModelSource:
@@ -285,4 +293,4 @@ def reward_model(name: str, key: str, config: Config, dtype: torch.dtype) -> Mod
     is_classifier = any(kind.endswith("ForSequenceClassification") for kind in source.config.architectures or ())
     if not is_classifier or source.config.num_labels != 1:
         raise UserError(f"{key}: {name} gives no single score. Name a model such as method.name: reward trains.")
-    return replace(source, config=for_inference(without_dropout(source.config))).as_reward_model(dtype)
+    return as_frozen(source).as_reward_model(dtype)

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 def evaluate(model: str, config: Config) -> dict[str, float]:
     """The config's own model is needed only as the default reference of a method that has one."""
-    if not (config.validation_datasets or any(dataset.validation_share for dataset in config.datasets)):
+    if not config.has_validation_data:
         raise UserError("The config has no validation data. Name a file, as in validation_dataset.path=test.jsonl.")
     changes: dict[str, Any] = {"evaluation": config.evaluation or EvaluationConfig(), "peft": None}
     trained, checkpoint, manifest = TrainedModel.find(model), None, None

@@ -7,7 +7,6 @@ import secrets
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,10 +30,10 @@ from meshtune.components.generation.questions import Speech, evenly_spread, good
 from meshtune.components.generation.requests import Decoding
 from meshtune.components.generation.sampler import LocalSampler
 from meshtune.components.launch.process import silenced
-from meshtune.components.model.balance import for_inference
-from meshtune.components.model.settings import setting, without_dropout
+from meshtune.components.model.settings import setting
 from meshtune.components.model.source import ModelSource
 from meshtune.components.parallel.mesh import Mesh, local_device
+from meshtune.recipes.choices import as_frozen
 from meshtune.recipes.export import as_folder
 from meshtune.recipes.finished_run import (
     TrainedModel,
@@ -157,7 +156,7 @@ class TrainedRun:
 
         if path:
             parts = load([reading_as(changed(config.datasets[0], scored), path, {})], [], PackedSequenceConfig()).train
-        elif config.validation_datasets or any(dataset.validation_share for dataset in config.datasets):
+        elif config.has_validation_data:
             train = [changed(dataset, same) for dataset in config.datasets]
             validation = [changed(dataset, scored) for dataset in config.validation_datasets]
             parts = load(train, validation, config.packed_sequence).validation or ()
@@ -198,12 +197,12 @@ class TrainedRun:
 
 @own_backends()
 def frozen_on_one_device(source: ModelSource) -> Engine:
-    device, config = local_device(), for_inference(without_dropout(source.config))
+    device = local_device()
     dtype = torch.bfloat16 if device.type == "cuda" and has_bf16() else torch.float32
-    longest = setting(config.get_text_config(), "max_position_embeddings") or 1
+    longest = setting(source.config.get_text_config(), "max_position_embeddings") or 1
     with silenced():  # The choice of a path is explained in terms of training. The sampler says what it means here.
         layout = Mesh(device), DistributedConfig(), BatchSplitter()
-        engine = Engine(replace(source, config=config), *layout, dtype, longest, False, None, None)
+        engine = Engine(as_frozen(source), *layout, dtype, longest, False, None, None)
     engine.load_initial_weights(seed=0)
     return engine
 

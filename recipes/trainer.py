@@ -26,12 +26,12 @@ from meshtune.components.launch import process
 from meshtune.components.launch.allocator import expand_segments, limit_kernel_caches
 from meshtune.components.methods import method_class
 from meshtune.components.methods.trial import try_loss
-from meshtune.components.model.balance import for_inference
-from meshtune.components.model.settings import check_positions_fit, without_dropout
+from meshtune.components.model.settings import check_positions_fit
 from meshtune.components.model.source import ModelSource
 from meshtune.components.optim.optimizer import check_optimizer, learning_rate
 from meshtune.components.parallel.mesh import build_mesh, local_device
 from meshtune.recipes.choices import (
+    as_frozen,
     as_trained,
     batches_of,
     blaming_the_reference,
@@ -150,7 +150,7 @@ class Trainer:
             if self.reference_source and not self.method.uses_scores:
                 self.engine.learn_from(self._frozen(self.reference_source))
             elif self.method.uses_reference and not (self.scores_ahead or self._only_evaluates):
-                start = replace(self.source, config=for_inference(without_dropout(self.source.config)))
+                start = as_frozen(self.source)
                 # Merged into weights in NF4, an adapter would be rounded away.
                 unmerged = self.config.peft if start.nf4 and not self.reference_source else None
                 self._live_reference = self._frozen(self.reference_source or start, unmerged)

@@ -29,6 +29,7 @@ from meshtune.components.model.settings import setting, with_depth, without_drop
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import blocks
 from meshtune.components.parallel.mesh import local_device
+from meshtune.recipes.choices import with_dropout_off
 from meshtune.recipes.plain_models import QUANTIZATION_TOLERANCE, plain_model
 from meshtune.recipes.reference import Expected, PlainModel, PlainTeacher, Row
 from meshtune.recipes.reference_dropout import PlainDropout
@@ -75,13 +76,9 @@ def verify(config: Config, steps: int = 3, layers: int | None = None, tolerance:
     source = _comparable(ModelSource.open(config.model), layers)
     if (verdict := _verdict(config, source, steps, layers, tolerance)) is None:
         logger.warning("No reference can repeat what is not keyed, so the check starts again with all dropout off.")
-        config = config.model_copy(update={"peft": _without_dropout(config.peft)})
-        verdict = _verdict(config, replace(source, config=without_dropout(source.config)), steps, layers, tolerance)
+        source, peft = with_dropout_off(source, config.peft)
+        verdict = _verdict(config.model_copy(update={"peft": peft}), source, steps, layers, tolerance)
     return bool(verdict)
-
-
-def _without_dropout(peft: PeftConfig | None) -> PeftConfig | None:
-    return peft and peft.model_copy(update={"dropout": 0})
 
 
 def _verdict(
@@ -135,7 +132,7 @@ class _Judge:
         self._failures: list[Finding] = []
         source, peft, model = trainer.source, trainer.config.peft, trainer.engine.model
         source = source if model.dropout else replace(source, config=without_dropout(source.config))
-        self._plain = self._plain_model(source, _without_dropout(peft))
+        self._plain = self._plain_model(source, peft and peft.without_dropout())
         if model.dropout:
             names = list(blocks(model.model))
             self._plain.dropout = PlainDropout(self._plain.model, names, peft.dropout if peft else 0)

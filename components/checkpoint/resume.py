@@ -181,7 +181,7 @@ def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) 
         raise UserError(f"{'; '.join(of_the_loss)}, so checkpoint.keep_best cannot compare losses. {_WAY_OUT}")
 
     has_patience = (now.get("evaluation") or {}).get("patience")
-    if (compares_losses or has_patience) and _has_validation_data(before):
+    if (compares_losses or has_patience) and validate(before).has_validation_data:
         of_the_measure = of_the_loss + _changes_of_the_measure(before, now)
         if start.manifest.validation_fingerprint != current.validation_fingerprint:
             of_the_measure.append("validation_dataset has changed")
@@ -226,11 +226,6 @@ def _changes_of_the_measure(before: dict[str, Any], now: dict[str, Any]) -> list
     default = EvaluationConfig().model_dump(mode="json")
     old, new = (config | {"evaluation": config.get("evaluation") or default} for config in (before, now))
     return _changes(old, new, _OF_THE_MEASURE)
-
-
-def _has_validation_data(saved: dict[str, Any]) -> bool:
-    config = validate(saved)
-    return bool(config.validation_datasets or any(dataset.validation_share for dataset in config.datasets))
 
 
 def _changed_files(current: Manifest) -> str:

@@ -290,6 +290,9 @@ class PeftConfig(Section):
             raise ValueError("target_modules is empty. Name some, or some target_parameters")
         return self
 
+    def without_dropout(self) -> Self:
+        return self.model_copy(update={"dropout": 0})
+
 
 class CompileConfig(Section):
     enabled: bool = False
@@ -350,6 +353,10 @@ class Config(Section):
         return _as_tuple(self.validation_dataset or ())
 
     @property
+    def has_validation_data(self) -> bool:
+        return bool(self.validation_dataset or any(data.validation_share for data in self.datasets))
+
+    @property
     def row_kind(self) -> RowKind:
         kind = RowKind.of(self.method)
         return kind._replace(keeps_cells=True) if self.evaluation and self.evaluation.of_replies else kind
@@ -407,7 +414,7 @@ class Config(Section):
         if self.packed_sequence.packed_sequence_size and not (kind := self.row_kind).is_plain:
             rows = "pairs" if kind.pairs else "prompts" if kind.prompts else "KTO's rows"
             raise ValueError(f"packed_sequence does not take {rows}, which run without padding anyway. Remove it")
-        if self.evaluation and not (self.validation_dataset or any(data.validation_share for data in self.datasets)):
+        if self.evaluation and not self.has_validation_data:
             raise ValueError("evaluation needs a validation_dataset, or dataset.validation_share")
         if self.evaluation and self.evaluation.metrics and self.method.name == "reward":
             raise ValueError("evaluation.metrics are of text, and a reward model writes none. Remove them")

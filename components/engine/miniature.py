@@ -42,7 +42,7 @@ class Miniature:
     def __init__(self, source: ModelSource, device: torch.device, divisor: int, peft: PeftConfig | None) -> None:
         """Its widths and head counts are multiples of `divisor`, so that it can be sharded that many ways."""
         self.device = device
-        self._peft = peft and peft.model_copy(update={"dropout": 0})
+        self._peft = peft and peft.without_dropout()
         self.samples = _samples(source.vocab_size)
         if source.images:
             self.samples = image_trials.samples(source, source.images) + self.samples[2:]
