@@ -4,13 +4,14 @@ import logging
 import math
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import torch
 
+from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.config.distributed import ParallelDims
 from meshtune.components.config.method import reference_key
 from meshtune.components.config.quantization import QuantizationConfig
@@ -37,8 +38,25 @@ from meshtune.components.model.settings import (
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.tower import encoders, tower_owners
 from meshtune.components.run.folder import model_facts
+from meshtune.recipes.tokens import with_the_datas_tokens
 
 logger = logging.getLogger(__name__)
+
+
+def settled_by_the_model(config: Config, source: ModelSource, dtype: torch.dtype) -> tuple[Config, ModelSource]:
+    """What is known before the data is read: the head, the adapter's structure and the rounding."""
+    source = with_the_methods_head(config, source, dtype)
+    return _with_the_runs_rounding(_with_the_adapters_structure(config, source), source)
+
+
+def settled_by_the_data(
+    config: Config, source: ModelSource, corpus: Corpus, earlier: Manifest | None = None, has_weights: bool = True
+) -> tuple[Config, ModelSource]:
+    """The tower and the vocabulary. `earlier` and `has_weights` are for the latter."""
+    config, source = _with_the_datas_images(config, source, corpus)
+    config, source = with_the_datas_tokens(config, source, corpus, earlier, has_weights)
+    check_positions_fit(source.config, corpus.longest)
+    return config, source
 
 
 def corpus_of(config: Config, source: ModelSource) -> Corpus:
@@ -72,7 +90,7 @@ def corpus_of(config: Config, source: ModelSource) -> Corpus:
     return replace(corpus, longest=int(longest))
 
 
-def with_the_datas_images(config: Config, source: ModelSource, corpus: Corpus) -> tuple[Config, ModelSource]:
+def _with_the_datas_images(config: Config, source: ModelSource, corpus: Corpus) -> tuple[Config, ModelSource]:
     """What the run saves says that the model has its tower, and whether that is frozen."""
     source = source.for_images() if corpus.has_images else source
     changes: dict[str, object] = {"processor": (config.model.processor or {}) if source.has_tower else None}
@@ -85,19 +103,22 @@ def with_the_datas_images(config: Config, source: ModelSource, corpus: Corpus) -
 
 
 def _units_to_stream(config: Config) -> int:
-    scheduler, repeats = config.step_scheduler, getattr(config.method, "num_iterations", 1)
+    scheduler = config.step_scheduler
     if not any(dataset.streaming for dataset in config.datasets):
         return 0
     if scheduler.max_steps is None:
         raise UserError("dataset.streaming reads as many rows as the run needs. Set step_scheduler.max_steps.")
     if scheduler.num_epochs and (scheduler.num_epochs < 1 or len(config.datasets) > 1):
         raise UserError("dataset.streaming leaves an epoch's length unknown. Set step_scheduler.num_epochs to null.")
-    return math.ceil(scheduler.max_steps / repeats) * scheduler.global_batch_size
+    return math.ceil(scheduler.max_steps / _steps_per_batch(config)) * scheduler.global_batch_size
 
 
 def batches_of(config: Config, corpus: Corpus) -> GlobalBatches:
-    repeats = getattr(config.method, "num_iterations", 1)
-    return GlobalBatches(corpus.train, config.step_scheduler.global_batch_size, config.seed, repeats)
+    return GlobalBatches(corpus.train, config.step_scheduler.global_batch_size, config.seed, _steps_per_batch(config))
+
+
+def _steps_per_batch(config: Config) -> int:
+    return getattr(config.method, "num_iterations", 1)
 
 
 def replies_per_prompt(config: Config) -> int:
@@ -121,7 +142,7 @@ def with_the_methods_head(config: Config, source: ModelSource, dtype: torch.dtyp
     return source.as_reward_model(dtype) if config.method.name == "reward" else source
 
 
-def with_the_adapters_structure(config: Config, source: ModelSource) -> Config:
+def _with_the_adapters_structure(config: Config, source: ModelSource) -> Config:
     """A run that trains an adapter on has that adapter's `peft` section, also in what it saves."""
     if not (config.peft and source.adapter):
         return config
@@ -130,7 +151,7 @@ def with_the_adapters_structure(config: Config, source: ModelSource) -> Config:
     return config.model_copy(update={"peft": peft})
 
 
-def with_the_runs_rounding(config: Config, source: ModelSource) -> tuple[Config, ModelSource]:
+def _with_the_runs_rounding(config: Config, source: ModelSource) -> tuple[Config, ModelSource]:
     """Adapters of a model that comes in NF4 train on it as it is, and what the run saves says so."""
     asked = config.quantization or QuantizationConfig(load_in_4bit=False)
     if config.peft and source.adapter and source.adapter.nf4:
@@ -204,12 +225,21 @@ def as_frozen(source: ModelSource) -> ModelSource:
 
 
 @contextmanager
-def blaming_the_reference(config: Config) -> Iterator[None]:
+def _blaming(key: str, advice: str = "") -> Iterator[None]:
+    """For a second model, which goes through the code of the `model` section."""
     try:
         yield
     except UserError as error:
         cause = str(error).removeprefix("model.pretrained_model_name_or_path: ")
-        raise UserError(f"{reference_key(config.method)}: {cause}") from None
+        raise UserError(f"{key}: {cause}{advice}") from None
+
+
+def blaming_the_reference(config: Config) -> AbstractContextManager[None]:
+    return _blaming(reference_key(config.method))
+
+
+def _is_classifier(source: ModelSource) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in source.config.architectures or ())
 
 
 def named_reference(
@@ -220,16 +250,16 @@ def named_reference(
     default: ModelConfig | None = None,
 ) -> ModelSource | None:
     """The teacher, or the reference where that is not the model itself."""
-    keys: dict[str, object] = {
+    keys = {
         "pretrained_model_name_or_path": config.method.reference,
         "trust_remote_code": source.trust_remote_code,
+        "processor": config.model.processor if source.images else None,
     }
-    keys["processor"] = config.model.processor if source.images else None
     if not (section := ModelConfig.model_validate(keys) if config.method.reference else default):
         return None
     with blaming_the_reference(config):
         reference = _with_the_new_tokens(ModelSource.open(section, commits), source, reference_key(config.method))
-        if any(name.endswith("ForSequenceClassification") for name in reference.config.architectures or ()):
+        if _is_classifier(reference):
             raise UserError("it is a classifier or a reward model, which predicts no tokens. Name a language model.")
         check_positions_fit(reference.config, corpus.longest)
         if source.images:
@@ -253,7 +283,7 @@ def named_reference(
     if ours and not theirs:
         logger.warning("%s has no tokenizer, so it is taken to use the model's.", reference_key(config.method))
     if not config.method.reference:  # It is the model as the run starts.
-        reference = with_the_runs_rounding(config, reference)[1]
+        reference = _with_the_runs_rounding(config, reference)[1]
     elif config.quantization and config.quantization.reference_in_4bit:
         reference = replace(reference, nf4=config.quantization)
     return as_frozen(reference)
@@ -285,12 +315,8 @@ def splitter_of(config: Config, source: ModelSource, dp_size: int, device_type: 
 
 def reward_model(name: str, key: str, config: Config, dtype: torch.dtype) -> ModelSource:
     keys = {"pretrained_model_name_or_path": name, "trust_remote_code": config.model.trust_remote_code}
-    try:
+    with _blaming(key, " A function of your own is written file.py:name."):
         source = ModelSource.open(ModelConfig.model_validate(keys))
-    except UserError as error:
-        cause = str(error).removeprefix("model.pretrained_model_name_or_path: ")
-        raise UserError(f"{key}: {cause} A function of your own is written file.py:name.") from None
-    is_classifier = any(kind.endswith("ForSequenceClassification") for kind in source.config.architectures or ())
-    if not is_classifier or source.config.num_labels != 1:
+    if not _is_classifier(source) or source.config.num_labels != 1:
         raise UserError(f"{key}: {name} gives no single score. Name a model such as method.name: reward trains.")
     return as_frozen(source).as_reward_model(dtype)

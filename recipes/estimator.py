@@ -28,7 +28,7 @@ from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.patching.activations import measure_activations
 from meshtune.components.model.patching.rounding import Rounding
 from meshtune.components.model.patching.stages import BlockOutputs
-from meshtune.components.model.settings import check_positions_fit, setting
+from meshtune.components.model.settings import setting
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import expert_count, fused_experts
 from meshtune.components.optim.optimizer import build_optimizer, check_optimizer, is_muon
@@ -49,14 +49,11 @@ from meshtune.recipes.choices import (
     group_size,
     named_reference,
     replies_per_prompt,
+    settled_by_the_data,
+    settled_by_the_model,
     splitter_of,
-    with_the_adapters_structure,
-    with_the_datas_images,
-    with_the_methods_head,
-    with_the_runs_rounding,
 )
 from meshtune.recipes.sampling import Sampling
-from meshtune.recipes.tokens import with_the_datas_tokens
 
 _CPU = torch.device("cpu")
 _SAMPLES_TO_SPLIT = 1024
@@ -79,33 +76,22 @@ class Estimator:
     def __init__(self, config: Config, device: str) -> None:
         self._group_size = group_size(config)
         self._device, self.dtype = device, compute_dtype(config, device)
-        source = with_the_methods_head(config, ModelSource.open(config.model), self.dtype)
-        config, source = with_the_runs_rounding(with_the_adapters_structure(config, source), source)
+        config, source = settled_by_the_model(config, ModelSource.open(config.model), self.dtype)
         check_optimizer(config.optimizer, _CPU, is_sharded=False, groups=config.param_groups)
 
         self.corpus = corpus_of(config, source)
-        config, source = with_the_datas_images(config, source, self.corpus)
-        self.config, self._source = config, source = with_the_datas_tokens(
-            config, source, self.corpus, has_weights=False
-        )
-        check_positions_fit(source.config, self.corpus.longest)
+        self.config, self._source = config, source = settled_by_the_data(config, source, self.corpus, has_weights=False)
         self.batches = batches_of(config, self.corpus)
         self.total_steps = config.step_scheduler.total_steps(self.batches.steps_per_epoch)
-        steps = min(
-            self.total_steps, max(1, _SAMPLES_TO_SPLIT // max(1, len(self.batches[1]) * replies_per_prompt(config)))
-        )
+        samples_per_step = max(1, len(self.batches[1]) * replies_per_prompt(config))
+        steps = min(self.total_steps, max(1, _SAMPLES_TO_SPLIT // samples_per_step))
         self.first_batches = [at_their_longest(config, self.corpus, self.batches[step + 1]) for step in range(steps)]
 
         if (uses_scores := method_class(config.method).uses_scores) and not self.corpus.kind.prompts:
             try_loss(config.method, self.first_batches[:1], self.corpus.longest_joined)
         self._sampling = Sampling(config, source, self.corpus, self.dtype) if config.generates else None
         reference = named_reference(config, source, self.corpus)
-        self._reference = None
-        if reference:
-            of_reference = Probe(replace(reference, nf4=reference.nf4 or reference.stored_nf4), _CPU)
-            self._reference = of_reference.checked_model(of_reference.choose_path(self.corpus.longest)).requires_grad_(
-                False
-            )
+        self._reference = _frozen_model(reference, self.corpus.longest) if reference else None
         self.reference_size = self._reference.model.num_parameters() if self._reference else 0
         self.teacher = reference.config.get_text_config() if reference and not uses_scores else None
         trained, peft = as_trained(config, source)
@@ -120,7 +106,7 @@ class Estimator:
         self._idle_experts = idle / (self.model.model.num_parameters() - idle)
         if source.rounding:
             Rounding(self.model.model, source.rounding, _CPU)  # For its refusals.
-        self.resident_size = self._resident_size(config)
+        self.resident_size, self._resident_bytes = self._resident_models(config)
         # By now this process holds what a rank does before it loads: the libraries, the tokenizer and the data.
         runtime = peak_memory_gib(_CPU) * 2**30 if device == "cpu" else 0
         self._setting = Setting(device, self.dtype.itemsize, _optimizer_bytes(updates, self.model.model), runtime)
@@ -158,29 +144,26 @@ class Estimator:
         memory = self._with_sampling(self._with_reference(memory, dims, load), config, dims)
         return Estimate(config, dims.dp_size, load, memory, time)
 
-    def _resident_size(self, config: Config) -> int:
-        """The parameters of GRPO's reference and of reward models, which stay in memory."""
-        models = [build_empty(source) for _, _, source in self._sampling.reward_models] if self._sampling else []
-        if isinstance(config.method, GrpoConfig) and config.method.beta:
-            models.append((self._reference or self.model).model)
-        return sum(model.num_parameters() for model in models)
+    def _resident_models(self, config: Config) -> tuple[int, float]:
+        """The parameters and the bytes of GRPO's reference and of reward models, which stay in memory."""
+        judges = self._sampling.reward_models if self._sampling else []
+        count, size = sum(build_empty(source).num_parameters() for _, _, source in judges), self.dtype.itemsize
+        if not (isinstance(config.method, GrpoConfig) and config.method.beta):
+            return count, size * count
+        reference = self._reference or self.model
+        return count + reference.model.num_parameters(), size * count + stored_bytes(reference, size)
 
     def _with_sampling(self, memory: Memory, config: Config, dims: ParallelDims) -> Memory:
         if self._sampling is None:
             return memory
-        size, cuts = self.dtype.itemsize, dims.shard_size * dims.tp_size * dims.pp_size
-        resident = size * self.resident_size / cuts
-        if isinstance(config.method, GrpoConfig) and config.method.beta:  # Less, where the reference is in NF4.
-            reference = self._reference or self.model
-            resident += (stored_bytes(reference, size) - size * reference.model.num_parameters()) / cuts
+        size, resident = self.dtype.itemsize, self._resident_bytes / _cuts(dims)
         memory = memory._replace(weights=memory.weights + resident, peak=memory.peak + resident)
         if config.generation.vllm:
             return memory
-        is_lent = cuts * dims.ep_size == 1 and config.distributed.strategy != "megatron_fsdp"
+        is_lent = _cuts(dims) * dims.ep_size == 1 and config.distributed.strategy != "megatron_fsdp"
         cast = sum(size * weight.numel() for weight in self.model.parameters() if weight.requires_grad and size < 4)
-        sampling = (cast if is_lent else stored_bytes(self.model, size)) + self._batch_of_replies(
-            config, dims.world_size
-        )
+        copy = cast if is_lent else stored_bytes(self.model, size)
+        sampling = copy + self._batch_of_replies(config, dims.world_size)
         peak = memory.runtime + memory.weights + memory.gradients + memory.optimizer + sampling
         return memory._replace(sampling=sampling, peak=max(memory.peak, peak))
 
@@ -203,9 +186,7 @@ class Estimator:
 
     def _with_reference(self, memory: Memory, dims: ParallelDims, load: Load) -> Memory:
         size = self.dtype.itemsize
-        weights = (stored_bytes(self._reference, size) if self._reference else 0) / (
-            dims.shard_size * dims.tp_size * dims.pp_size
-        )
+        weights = stored_bytes(self._reference, size) / _cuts(dims) if self._reference else 0
         if self.teacher is None:  # A reference is gone before the optimizer has any state.
             scoring = memory.runtime + memory.weights + memory.gradients + memory.buffers + weights
             return memory._replace(peak=max(memory.peak, scoring)) if weights else memory
@@ -255,6 +236,16 @@ class Estimator:
             load = load._replace(image_tokens=max((image_tokens(batch) for batch in everyones), key=sum, default=()))
             self._loads[splitter] = load, sum(map(len, busiest)), len(busiest)
         return self._loads[splitter]
+
+
+def _frozen_model(source: ModelSource, longest: int) -> LanguageModel:
+    probe = Probe(replace(source, nf4=source.nf4 or source.stored_nf4), _CPU)
+    return probe.checked_model(probe.choose_path(longest)).requires_grad_(False)
+
+
+def _cuts(dims: ParallelDims) -> int:
+    """Among how many ranks a frozen model is divided."""
+    return dims.shard_size * dims.tp_size * dims.pp_size
 
 
 def _takes_flat_batches(model: LanguageModel, layout: DistributedConfig) -> bool:

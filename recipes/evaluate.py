@@ -13,7 +13,7 @@ from meshtune.components.errors import UserError
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.weights import fingerprint
 from meshtune.recipes.choices import with_the_methods_head
-from meshtune.recipes.finished_run import TrainedModel, weights_at
+from meshtune.recipes.finished_run import TrainedModel, started_from, weights_at
 from meshtune.recipes.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -46,12 +46,8 @@ def evaluate(model: str, config: Config) -> dict[str, float]:
 
 def _as_saved(manifest: Manifest, config: Config) -> dict[str, Any]:
     saved = validate(manifest.config)
-    changes: dict[str, Any] = {"trust_remote_code": config.model.trust_remote_code}
-    if manifest.adapter:
-        changes |= weights_at(manifest.adapter) | {"base_model": manifest.base_model}
-    elif manifest.base_model:
-        changes |= weights_at(manifest.base_model)
-    return {"model": saved.model.model_copy(update=changes), "peft": saved.peft, "quantization": saved.quantization}
+    model = ModelConfig.model_validate(started_from(manifest) | {"trust_remote_code": config.model.trust_remote_code})
+    return {"model": model, "peft": saved.peft, "quantization": saved.quantization}
 
 
 def _section_for(model: str, trained: TrainedModel | None, configured: ModelConfig) -> ModelConfig:

@@ -33,9 +33,11 @@ from meshtune.components.model.structure import layer_of, stored_tensors, tied_n
 from meshtune.components.model.weights import by_layer, fingerprint, initial_weights, source_keys
 from meshtune.components.run.folder import RunFolder, model_facts, usable_path
 from meshtune.recipes.export_gguf import write_gguf
-from meshtune.recipes.finished_run import TrainedModel
+from meshtune.recipes.finished_run import TrainedModel, started_from
 
 logger = logging.getLogger(__name__)
+
+_NOTHING_TO_MERGE = "--merge: {} has no LoRA adapter. Leave the option out."
 
 
 class Options(NamedTuple):
@@ -128,7 +130,7 @@ def _write_from_checkpoint(trained: TrainedModel, output: Path, options: Options
 def _write_from_folder(trained: TrainedModel, folder: Path, output: Path, options: Options) -> None:
     is_adapter, dtype = (folder / ADAPTER_CONFIG).is_file(), getattr(torch, options.dtype) if options.dtype else None
     if options.merge and not trained.config.peft:
-        raise UserError(f"--merge: {folder} has no LoRA adapter. Leave the option out.")
+        raise UserError(_NOTHING_TO_MERGE.format(folder))
     if is_adapter and not options.merge:
         export.copy_adapter(folder, output, dtype, options.base_model, trained.manifest, trained.metrics)
         return
@@ -172,7 +174,7 @@ def write_model(
     if manifest.adapter_settings is not None:
         peft = lora.StoredLora(**manifest.config["peft"], others=manifest.adapter_settings)
     if merge and peft is None:
-        raise UserError(f"--merge: {folder} has no LoRA adapter. Leave the option out.")
+        raise UserError(_NOTHING_TO_MERGE.format(folder))
 
     keys = {"trust_remote_code": trust_remote_code, "processor": manifest.config["model"].get("processor")}
     saved = ModelSource.open(ModelConfig(pretrained_model_name_or_path=str(folder / "model"), **keys))
@@ -192,11 +194,7 @@ def write_model(
     is_moved_adapter = manifest.adapter and base_model and Path(base_model, ADAPTER_CONFIG).is_file()
     adapter = base_model if is_moved_adapter else manifest.adapter
     manifest = replace(manifest, base_model=base_model if base_model and not is_moved_adapter else manifest.base_model)
-    section = manifest.config["model"] | {"trust_remote_code": trust_remote_code, "revision": manifest.base_commit}
-    if manifest.base_model:
-        section |= {"pretrained_model_name_or_path": manifest.base_model, "config": None}
-    if adapter:
-        section |= {"pretrained_model_name_or_path": adapter, "base_model": manifest.base_model, "revision": None}
+    section = started_from(replace(manifest, adapter=adapter)) | {"trust_remote_code": trust_remote_code}
     if any(weight_key(name) not in stored for name in names):
         own_tokenizer = {"tokenizer": str(folder / "model") if saved.tokenizer else None}
         source = _base_model(ModelConfig.model_validate(section | own_tokenizer), manifest)

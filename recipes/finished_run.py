@@ -211,6 +211,14 @@ def load_trained_model(folder: RunFolder, config: Config, options: dict[str, Any
     return import_extra("peft", extra="lora", needed_for="A LoRA run").PeftModel.from_pretrained(model, folder.final)
 
 
+def started_from(manifest: Manifest) -> dict[str, Any]:
+    """The run's `model` section, with the places and the commit that its names stood for."""
+    section = manifest.config["model"] | {"revision": manifest.base_commit}
+    if manifest.adapter:
+        return section | weights_at(manifest.adapter) | {"base_model": manifest.base_model, "revision": None}
+    return section | weights_at(manifest.base_model) if manifest.base_model else section
+
+
 def weights_at(name: str) -> dict[str, Any]:
     return {"pretrained_model_name_or_path": name, "config": None, "base_model": None}
 

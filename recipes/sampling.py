@@ -17,7 +17,7 @@ from meshtune.components.data.formats.prompts import before_last_reply
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
 from meshtune.components.engine.engine import Engine
 from meshtune.components.errors import UserError
-from meshtune.components.generation.judges import Judges, Verdicts, mean_of, weighted_sum
+from meshtune.components.generation.judges import Judges, mean_of, weighted_sum
 from meshtune.components.generation.questions import Answer, Question, Speech, evenly_spread, good_rows
 from meshtune.components.generation.requests import Decoding, Sampler
 from meshtune.components.generation.reward_model import RewardModel
@@ -31,6 +31,9 @@ from meshtune.recipes.choices import replies_per_prompt, reward_model
 from meshtune.recipes.vllm_sampler import vllm_sampler
 
 logger = logging.getLogger(__name__)
+
+OF_A_REWARD = "rewards/{}/mean"
+"""The name under which each reward's mean is logged."""
 
 
 class Sampling:
@@ -73,7 +76,8 @@ class Sampling:
         ]
         if corpus.has_images and config.generation.vllm:
             raise UserError("generation.vllm is not sent images, and the data has some. Set generation.vllm=null.")
-        for judges, name, _ in self.reward_models if corpus.has_images else ():
+        if corpus.has_images and self.reward_models:
+            judges, name, _ = self.reward_models[0]
             raise UserError(f"{judges.key}: the reward model {name} would not see the images. Use a function.")
 
     def start(self, engine: Engine) -> None:
@@ -116,7 +120,7 @@ class Sampling:
                 name: None if np.isnan(values[index]) else float(values[index]) for name, values in columns.items()
             }
             line |= {f"extra/{name}": cells[index] for name, cells in verdicts.extras.items()}
-        rollouts = Rollouts(step, lines, mean_of("reward", rewards) | metrics | of_groups | means_of(verdicts))
+        rollouts = Rollouts(step, lines, mean_of("reward", rewards) | metrics | of_groups | verdicts.means(OF_A_REWARD))
         if np.isnan(rewards).all():
             logger.warning("Step %d learns nothing from method.rewards, which gave None for every rollout.", step)
         elif method.mask_truncated_completions and all(answer.reply.is_truncated for answer in answers):
@@ -173,11 +177,3 @@ def lengths_of(answers: Sequence[Answer]) -> dict[str, float]:
         LENGTH: sum(len(answer.reply.ids) for answer in answers) / len(answers),
         "completions/clipped_ratio": sum(answer.reply.is_truncated for answer in answers) / len(answers),
     }
-
-
-def means_of(verdicts: Verdicts) -> dict[str, float]:
-    """Each reward's mean, and what the functions have logged. They cannot take the place of the run's own metrics."""
-    means = {
-        k: v for name, values in verdicts.values.items() for k, v in mean_of(f"rewards/{name}/mean", values).items()
-    }
-    return means | {f"extra/{name}": value for name, value in verdicts.metrics.items()}

@@ -73,13 +73,8 @@ def _score(trained: TrainedModel, folder: Path, path: str, output: Path | None, 
         with progress(_scores(classifier, samples, source), "scores", lambda: len(samples)) as found:
             scores = [score for _, score in sorted(found)]
         names = SIDES if kind.pairs else ("score",)
-        by_row = dict(
-            zip(
-                store.rows[~too_long][:: len(names)].tolist(),
-                np.reshape(scores, (-1, len(names))).tolist(),
-                strict=True,
-            )
-        )
+        rows = store.rows[~too_long][:: len(names)].tolist()
+        by_row = dict(zip(rows, np.reshape(scores, (-1, len(names))).tolist(), strict=True))
         for row in range(store.summary.rows):  # Also those without a score, so that lines and rows stay side by side.
             print(json.dumps({"row": row + 1} | dict(zip_longest(names, by_row.get(row, ())))), file=file)
     if kind.pairs and by_row:

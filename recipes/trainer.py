@@ -26,7 +26,6 @@ from meshtune.components.launch import process
 from meshtune.components.launch.allocator import expand_segments, limit_kernel_caches
 from meshtune.components.methods import method_class
 from meshtune.components.methods.trial import try_loss
-from meshtune.components.model.settings import check_positions_fit
 from meshtune.components.model.source import ModelSource
 from meshtune.components.optim.optimizer import check_optimizer, learning_rate
 from meshtune.components.parallel.mesh import build_mesh, local_device
@@ -40,16 +39,14 @@ from meshtune.recipes.choices import (
     dropouts,
     group_size,
     named_reference,
+    settled_by_the_data,
+    settled_by_the_model,
     splitter_of,
     warn_of_lost_overrides,
-    with_the_adapters_structure,
-    with_the_datas_images,
-    with_the_methods_head,
-    with_the_runs_rounding,
 )
 from meshtune.recipes.sampling import Sampling
-from meshtune.recipes.tokens import warn_of_frozen_rows, with_the_datas_tokens
-from meshtune.recipes.validation import Validation
+from meshtune.recipes.tokens import warn_of_frozen_rows
+from meshtune.recipes.validation import Validation, in_batches
 
 logger = logging.getLogger(__name__)
 
@@ -67,8 +64,7 @@ class Trainer:
         """With `start`, the model that a run of this config starts from, `source` is another one to evaluate."""
         device = local_device()
         self.dtype = compute_dtype(config, device.type)
-        source = with_the_methods_head(config, source, self.dtype)
-        config, source = with_the_runs_rounding(with_the_adapters_structure(config, source), source)
+        config, source = settled_by_the_model(config, source, self.dtype)
         if start not in (None, config.model) and not config.peft:  # A finished model is evaluated as it is.
             source = replace(source, nf4=None)
         if device.type == "cpu" and self.dtype == torch.bfloat16:
@@ -80,9 +76,7 @@ class Trainer:
 
         # Data and downloads come before the process group, so that ranks waiting for them cannot time out.
         self.corpus = corpus_of(config, source)
-        config, source = with_the_datas_images(config, source, self.corpus)
-        self.config, self.source = config, source = with_the_datas_tokens(config, source, self.corpus, earlier)
-        check_positions_fit(source.config, self.corpus.longest)
+        self.config, self.source = config, source = settled_by_the_data(config, source, self.corpus, earlier)
         self.batches = batches_of(config, self.corpus)
         self.total_steps = config.step_scheduler.total_steps(self.batches.steps_per_epoch)
         self.reference = ReferenceScores()
@@ -191,9 +185,8 @@ class Trainer:
         if self.rollouts:  # Those that the method has left out count too, so that the update never depends on that.
             result = result._replace(num_label_tokens=labels, metrics=self.rollouts.metrics | result.metrics)
         if not (math.isfinite(result.loss) and math.isfinite(result.grad_norm)):
-            own = "Check method.loss for an empty sample or a division by zero. " * (
-                self.config.method.name == "custom"
-            )
+            is_custom = self.config.method.name == "custom"
+            own = "Check method.loss for an empty sample or a division by zero. " if is_custom else ""
             raise RunError(
                 f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, so the run stops without "
                 f"applying it. {own}Try a lower optimizer.lr, or look at its rows: {_rows(samples)}"
@@ -227,8 +220,7 @@ class Trainer:
 
     def _cut(self, samples: Sequence[Sample]) -> list[list[Sample]]:
         """Into runs of the size of a global batch."""
-        size = self.config.step_scheduler.global_batch_size * group_size(self.config)
-        return [list(samples[start : start + size]) for start in range(0, len(samples), size)]
+        return in_batches(samples, self.config.step_scheduler.global_batch_size * group_size(self.config))
 
     def _batches_to_score(self) -> Iterator[list[Sample]]:
         """Those of validation, those of training until every sample has come once, and what the method makes."""

@@ -20,7 +20,7 @@ from meshtune.components.errors import UserError
 from meshtune.components.generation.judges import mean_of, weighted_sum
 from meshtune.components.generation.questions import Answer, good_rows
 from meshtune.components.methods import Method
-from meshtune.recipes.sampling import Sampling, lengths_of, means_of
+from meshtune.recipes.sampling import OF_A_REWARD, Sampling, lengths_of
 
 Found = tuple[dict[str, float], list[float | None]]
 """The whole's metrics, and each dataset's loss."""
@@ -36,19 +36,14 @@ class Validation:
     def __call__(
         self, engine: Engine, score: Callable[[Sequence[Sample]], list[Tensor]], state: dict[str, float]
     ) -> dict[str, float]:
-        sampling, of_tasks = self.sampling, {}
-        answers = sampling.held_out_answers() if sampling else []
-        if sampling:
-            verdicts = sampling.metrics(answers, engine.mesh, **state)
-            of_tasks = {k: v for name, values in verdicts.values.items() for k, v in mean_of(name, values).items()}
-            of_tasks |= {f"extra/{name}": value for name, value in verdicts.metrics.items()}
+        answers = self.sampling.held_out_answers() if self.sampling else []
+        of_tasks = self.sampling.metrics(answers, engine.mesh, **state).means() if self.sampling else {}
 
         if isinstance(self.config.method, GrpoConfig):
             found, losses = self._of_rewards(engine, answers, self.config.method, state)
         elif self.corpus.kind.prompts:
-            found, losses = self._of_sums(
-                engine, [self._in_batches(map(_as_sample, own)) for own in self._by_set(answers)]
-            )
+            samples = self._by_set(map(_as_sample, answers))
+            found, losses = self._of_sums(engine, [in_batches(own, self._batch_size) for own in samples])
         elif self.method.uses_scores:
             found, losses = self._of_scores(engine, score)
         else:
@@ -67,6 +62,10 @@ class Validation:
         by_set = [list(chain(*self._batches(parts))) for parts in self._sets.values()]
         return by_set if len(by_set) == 1 else [list(chain(*by_set)), *by_set]
 
+    @property
+    def _batch_size(self) -> int:
+        return self.config.step_scheduler.global_batch_size
+
     @cached_property
     def _sets(self) -> dict[str, Mix]:
         parts = self.corpus.validation or ()
@@ -79,12 +78,8 @@ class Validation:
         }
 
     def _batches(self, parts: Mix) -> Iterator[list[Sample]]:
-        batches = GlobalBatches(parts, self.config.step_scheduler.global_batch_size, 0)
+        batches = GlobalBatches(parts, self._batch_size, 0)
         return (batches[index] for index in range(1, batches.steps_per_epoch + 1))
-
-    def _in_batches(self, samples: Iterable[Sample]) -> list[list[Sample]]:
-        whole, size = list(samples), self.config.step_scheduler.global_batch_size
-        return [whole[start : start + size] for start in range(0, len(whole), size)]
 
     def _by_set(self, values: Iterable[object]) -> list[list]:
         """One value for each reply."""
@@ -112,7 +107,7 @@ class Validation:
         ]
         if self.config.evaluation and "token_accuracy" in self.config.evaluation.metrics:
             good = [part.store[index] for part, index in good_rows(self.corpus.validation or (), self.corpus.kind)]
-            sums = [engine.evaluate(Batch(batch, 1), count_hits=True) for batch in self._in_batches(good)]
+            sums = [engine.evaluate(Batch(batch, 1), count_hits=True) for batch in in_batches(good, self._batch_size)]
             labels = sum(sample.num_label_tokens for sample in good)
             found |= {"token_accuracy": sum(one["token_accuracy"] for one in sums) / labels} if labels else {}
         return found, losses or [None]
@@ -125,7 +120,11 @@ class Validation:
         if not (mean := mean_of("reward", rewards)):
             raise UserError("method.rewards gave None for every validation row. Let one of them judge these rows.")
         losses = [mean_of("loss", 0 - np.array(own, float)).get("loss") for own in self._by_set(rewards)]
-        return {"loss": 0 - mean["reward"]} | mean | means_of(verdicts), losses
+        return {"loss": 0 - mean["reward"]} | mean | verdicts.means(OF_A_REWARD), losses
+
+
+def in_batches(samples: Sequence[Sample], size: int) -> list[list[Sample]]:
+    return [list(samples[start : start + size]) for start in range(0, len(samples), size)]
 
 
 def _as_sample(answer: Answer) -> Sample:

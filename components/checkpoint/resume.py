@@ -86,7 +86,9 @@ def find_start(run: RunFolder, current: Manifest, overwrite: bool, mesh: Mesh) -
     if own is None and not overwrite:
         _check_nothing_is_lost(run, current)
     if start is not None:
-        _check_same_run(start, current, mesh.device)
+        _check_same_run(start, current)
+        _check_validations_compare(start, current)
+        _check_can_go_on(start, current, mesh.device)
     return start
 
 
@@ -141,7 +143,7 @@ def _check_nothing_is_lost(run: RunFolder, current: Manifest) -> None:
         raise UserError(f"{results[0]} exists already. Choose another output_dir, or add --overwrite to replace it.")
 
 
-def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) -> None:
+def _check_same_run(start: Checkpoint, current: Manifest) -> None:
     before, now = start.manifest.config, current.config
     differences = _changes(before, now, _MAKE_IT_ANOTHER_RUN)
     # These go by content, so that files may move.
@@ -162,8 +164,12 @@ def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) 
         way_out = _WAY_OUT + next_stage * bool(_changes(before, now, ("method.name",)))
         raise UserError(f"{start.folder} belongs to a different run: {'; '.join(differences)}. {way_out}")
 
+
+def _check_validations_compare(start: Checkpoint, current: Manifest) -> None:
+    before, now = start.manifest.config, current.config
+    has_other_data = start.manifest.validation_fingerprint != current.validation_fingerprint
     compares_losses = before["checkpoint"]["keep_best"] and now["checkpoint"]["keep_best"]
-    if start.manifest.validation_fingerprint != current.validation_fingerprint and _is_from_an_earlier_version(before):
+    if has_other_data and _is_from_an_earlier_version(before):
         change = (
             f"{start.folder} is from an earlier meshtune, and validation_dataset has changed or gives other tokens: "
             "this version reads it as it does dataset, with its corrections. The earlier val_loss is not comparable."
@@ -174,20 +180,21 @@ def _check_same_run(start: Checkpoint, current: Manifest, device: torch.device) 
                 "folder, which keeps the keys that validation_dataset had."
             )
         logger.warning("%s", change)
-    if compares_losses and start.manifest.validation_fingerprint != current.validation_fingerprint:
-        raise UserError(f"validation_dataset has changed, so checkpoint.keep_best cannot compare losses. {_WAY_OUT}")
-    of_the_loss = [change for change in _changes(before, now, ("method",)) if not change.startswith(_SECOND_MODEL)]
-    if compares_losses and of_the_loss:
-        raise UserError(f"{'; '.join(of_the_loss)}, so checkpoint.keep_best cannot compare losses. {_WAY_OUT}")
 
     has_patience = (now.get("evaluation") or {}).get("patience")
     if (compares_losses or has_patience) and validate(before).has_validation_data:
-        of_the_measure = of_the_loss + _changes_of_the_measure(before, now)
-        if start.manifest.validation_fingerprint != current.validation_fingerprint:
-            of_the_measure.append("validation_dataset has changed")
-        if of_the_measure:
-            raise UserError(f"{'; '.join(of_the_measure)}, so the best step cannot be told any more. {_WAY_OUT}")
+        changes = [change for change in _changes(before, now, ("method",)) if not change.startswith(_SECOND_MODEL)]
+        changes += _changes_of_the_measure(before, now) + ["validation_dataset has changed"] * has_other_data
+        if changes:
+            key = "checkpoint.keep_best" if compares_losses else "evaluation.patience"
+            raise UserError(
+                f"{'; '.join(changes)}, so {key} cannot compare validations, and the best step cannot be told any "
+                f"more. {_WAY_OUT}"
+            )
 
+
+def _check_can_go_on(start: Checkpoint, current: Manifest, device: torch.device) -> None:
+    before, now = start.manifest.config, current.config
     if start.manifest.step > current.total_steps:
         raise UserError(
             f"{start.folder} is past this run's last step, {current.total_steps}. Raise max_steps or num_epochs, or "

@@ -52,10 +52,8 @@ class KeyValueCache:
         self._prompt_of, self._member_of = self._prompt_of[replies], self._member_of[replies]
         prompts = self._compact(1, np.isin(np.arange(len(self._lengths)), self._prompt_of))
         sorter = np.argsort(prompts)
-        self._prompt_of, self._lengths = (
-            sorter[np.searchsorted(prompts, self._prompt_of, sorter=sorter)],
-            self._lengths[prompts],
-        )
+        self._prompt_of = sorter[np.searchsorted(prompts, self._prompt_of, sorter=sorter)]
+        self._lengths = self._lengths[prompts]
         self._slots = on_device(self._prompt_of, self._device), slice(None), on_device(self._member_of, self._device)
         self._written += 1
         self._remaining = iter(self._layers)

@@ -31,6 +31,13 @@ class Verdicts(NamedTuple):
     extras: dict[str, list[Any]]
     """These two are what functions have given to `log_metric` and `log_extra`."""
 
+    def means(self, template: str = "{}") -> dict[str, float]:
+        """Each judge's, and what the functions have logged. That cannot take the place of the run's own metrics."""
+        means: dict[str, float] = {}
+        for name, values in self.values.items():
+            means |= mean_of(template.format(name), values)
+        return means | {f"extra/{name}": value for name, value in self.metrics.items()}
+
 
 class Judges:
     def __init__(self, names: tuple[str, ...], key: str, speech: Speech) -> None:

@@ -82,10 +82,8 @@ class Footprint:
         self._setting, self._path, self._tp_size = setting, model.path, dims.tp_size
         stock = model.model
         self._spread = tuple(f"{name}." for name in fused_experts(stock)) if dims.ep_size > 1 else ()
-        cut, block_of = (
-            all_cuts(stock, plan),
-            {weight: name for name, block in blocks(stock).items() for weight in block.parameters()},
-        )
+        cut = all_cuts(stock, plan)
+        block_of = {weight: name for name, block in blocks(stock).items() for weight in block.parameters()}
         sizes, of_experts = {}, defaultdict(list)
         for name, weight in stock.named_parameters():
             is_spread = name.startswith(self._spread)
