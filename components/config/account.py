@@ -1,4 +1,4 @@
-"""What became of each key of another tool's config."""
+"""What became of each key of another tool's config. `automodel/` and `switching/` both keep it here."""
 
 import logging
 from collections.abc import Collection
@@ -9,6 +9,9 @@ from meshtune.components.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+NO_LIMIT = 2**17
+"""The `max_length` of a file that has no limit on length."""
+
 
 @dataclass
 class Account:
@@ -17,10 +20,26 @@ class Account:
     overridden: Collection[str]
     """The keys that were set on the command line."""
     changes: list[str] = field(default_factory=list)
-    defaults: list[str] = field(default_factory=list)
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """Our keys that a default of the tool has set."""
     skipped: list[str] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
+
+    def carry(self, source: str, key: str, value: Any) -> None:
+        self.changes.append(f"{source} -> {key}: {brief(value)}")
+
+    def give_way(self, source: str, key: str) -> None:
+        self.changes.append(f"{source} gives way to {key}")
+
+    def differs(self, key: str, how: str) -> None:
+        self.differences.append(f"{key}: {how}.")
+
+    def refuse(self, key: str, why: str) -> None:
+        self.refusals.append(f"{key}: {why}.")
+
+    def lack(self, key: str, feature: str, instead: Any) -> None:
+        self.refuse(key, f"meshtune has no {feature}. To train without it, set {key}={brief(instead)}")
 
     def settle(self, heading: str, tool: str) -> None:
         """Refuse the file, or say what was changed."""
@@ -28,7 +47,8 @@ class Account:
             raise UserError("\n  ".join([f"{heading} with keys that cannot be translated:", *self.refusals]))
         lines = [f"{heading}. Translated:", *self.changes]
         if self.defaults:
-            lines.append(f"{tool}'s defaults: {', '.join(self.defaults)}")
+            defaults = ", ".join(f"{key}={brief(value)}" for key, value in self.defaults.items())
+            lines.append(f"{tool}'s defaults: {defaults}")
         if self.skipped:
             lines.append(f"Not used, and of no effect on the result: {', '.join(self.skipped)}")
         logger.info("%s", "\n  ".join(lines))
@@ -40,3 +60,8 @@ def brief(value: Any) -> str:
     text = {None: "null", True: "true", False: "false"}[value] if isinstance(value, bool | None) else str(value)
     text = repr(text) if text != text.strip() or not text.isprintable() else text
     return text if len(text) <= 70 else f"{text[:67]}..."
+
+
+def times(value: float, factor: float) -> float:
+    """Without the binary rounding's last digits, which the saved config would show."""
+    return float(f"{value * factor:.12g}")

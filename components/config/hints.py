@@ -19,6 +19,19 @@ _OTHER_NAMES = {
     **dict.fromkeys(("qlora", "quantization_config"), "quantization"),
     "epochs": "step_scheduler.num_epochs",
 }
+# For keys of ours into which another tool's value cannot simply be copied.
+_HOW = {
+    "step_scheduler.global_batch_size": "It is the batch of one device, times the accumulation steps, times the ranks.",
+    "precision": "It is bf16, fp32 or auto.",
+    "peft": "With that section, an adapter is trained.",
+    "wandb": "Each tracker is a section: wandb, tensorboard or mlflow.",
+    "model.freeze": "It names what is not trained.",
+    "lr_scheduler.min_lr": "It is a rate, and not a share of the peak.",
+    "packed_sequence.packed_sequence_size": "It is a number of tokens.",
+    "dataset.train_on": "It is replies, last_reply or all.",
+    **dict.fromkeys(("dataset.text", "dataset.chosen", "dataset.rejected"), 'It is a template, such as "{column}".'),
+    **dict.fromkeys(("quantization.load_in_4bit", "quantization.reference_in_4bit"), "It is a switch."),
+}
 _PREFIXES = ("lr_", "pp_", "use_", "max_", "num_")
 
 
@@ -38,9 +51,10 @@ def hint(key: str, siblings: Collection[str], all_keys: Collection[str]) -> str:
     for tool, rule in rules:
         match rule:
             case To(ours) if ours:
+                how = _HOW.get(ours, "")
                 if parent == "validation_dataset" and ours.startswith("dataset."):
                     ours = f"validation_{ours}"
-                return f"That is {tool}'s name. Did you mean '{ours}'? {getattr(rule, 'how', '')}".rstrip()
+                return f"That is {tool}'s name. Did you mean '{ours}'? {how}".rstrip()
             case Lacks(feature):
                 return f"That is {tool}'s key, and meshtune has no {feature}."
             case Differs(how):

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from meshtune.components.config.account import NO_LIMIT
 from meshtune.components.config.automodel import megatron
 from meshtune.components.config.automodel.dialect import PACKAGE
-from meshtune.components.config.automodel.keys import Keys
+from meshtune.components.config.automodel.keys import Keys, listed, target_of
 from meshtune.components.config.dataset import INHERITED_KEYS, DatasetConfig
 
-_NO_LIMIT = 2**17
 _DESCRIBE = "Describe this image."
 _MOCK = "meshtune.components.data.mock.random_rows"
 _DATA_FILE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|txt|parquet|xlsx)(\.gz)?|.*\*.*", re.IGNORECASE)
@@ -33,12 +34,12 @@ def translate_data(root: Keys) -> None:
             if is_automodels and name != "dataset":
                 _inherit_nothing(root.get(name, []))
     if validation_names not in ([], ["validation_dataset"]):
-        root.values["validation_dataset"] = [part for name in validation_names for part in _listed(root.take(name, []))]
+        root.values["validation_dataset"] = [part for name in validation_names for part in listed(root.take(name, []))]
         root.differs("validation_dataset", f"{', '.join(validation_names)} give one loss together")
 
     loader = root.take_section("dataloader")
     if (shuffle := loader.take("shuffle")) is not None:
-        for part in _listed(root.get("dataset", [])):
+        for part in listed(root.get("dataset", [])):
             Keys(part, "dataset", root.account).put("shuffle", shuffle, loader.name("shuffle"))
     for keys in (loader, root.take_section("validation_dataloader")):
         _translate_loader(keys)
@@ -49,19 +50,17 @@ def _inherit_nothing(sections: Any) -> None:
     defaults = DatasetConfig.model_validate({"path": "any"}).model_dump(
         include=set(INHERITED_KEYS) - {"chat_template_kwargs"}
     )
-    for keys in _listed(sections):
+    for keys in listed(sections):
         keys.update(defaults | keys)
 
 
 def _translate_loader(loader: Keys) -> None:
     if loader.get("_target_", _LOADERS[0]) not in _LOADERS:
         loader.refuse("_target_", f"meshtune forms the batches itself, and cannot use {loader.get('_target_')}")
-    collator = loader.get("collate_fn", {})
-    collator = collator.get("_target_") if isinstance(collator, dict) else collator
+    collator = target_of(loader.get("collate_fn"))
     if collator and str(collator).rpartition(".")[2] not in _COLLATORS:
         loader.refuse("collate_fn", f"meshtune forms the batches itself, and cannot use {collator}")
-    if loader.take("drop_last"):
-        loader.differs("drop_last", "a short last batch is used like any other")
+    loader.waive("drop_last", "a short last batch is used like any other")
     loader.lack("group_by_length", "batches of like lengths, and no padding for them to save")
     loader.skip("_target_", "collate_fn", "batch_size", "shuffle", "dataloader_type")
     loader.skip("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
@@ -90,7 +89,7 @@ def _translate_dataset(root: Keys, name: str) -> None:
     data.drop_nulls()
     if "max_length" not in data:
         pack_size = root.section("packed_sequence").get("packed_sequence_size")
-        data.put("max_length", pack_size or _NO_LIMIT, "no limit on length")
+        data.put("max_length", pack_size or NO_LIMIT, "no limit on length")
     if isinstance(paths := data.get("path"), list):
         root.values[name] = [data.values | {"path": path} for path in paths]
 
@@ -125,9 +124,7 @@ def _translate_common_keys(data: Keys) -> None:
     data.move("seq_length", "max_length")
     data.skip("padding", "pad_to_max_length", "fp8", "trust_remote_code", "start_of_turn_token")
     # We take slices only of hub datasets, and a single file has no splits.
-    is_file = all(
-        _DATA_FILE.fullmatch(path) and not Path(path).is_dir() for path in map(str, _listed(data.get("path")))
-    )
+    is_file = all(_DATA_FILE.fullmatch(path) and not Path(path).is_dir() for path in map(str, listed(data.get("path"))))
     if "shuffle_seed" in data and "[" not in str(data.get("split")):
         data.take("shuffle_seed")
         data.differs("shuffle_seed", "the order of the samples follows seed")
@@ -140,17 +137,13 @@ def _translate_common_keys(data: Keys) -> None:
         data.skip("split")
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
 def _word(data: Keys, **wording: Any) -> None:
     """Set a dataset's format and prompt, unless the user has asked for another format."""
     if data.get("format", wording["format"]) == wording["format"]:
         for key, value in wording.items():
             data.put(key, value, data.name("_target_"))
     else:
-        data.account.changes.append(f"{data.name('_target_')} gives way to {data.name('format')}")
+        data.account.give_way(data.name("_target_"), data.name("format"))
 
 
 def _squad(data: Keys, root: Keys) -> None:
@@ -193,22 +186,13 @@ def _chat(data: Keys, root: Keys) -> None:
     data.skip("unshifted")
 
 
-def _about_an_image(path: str, image: str, **wording: str) -> Callable[[Keys, Keys], None]:
-    def translate(data: Keys, root: Keys) -> None:
-        _word(data, **{"format": "prompt_completion", **wording}, image=image)
-        _from_the_hub(path)(data, root)
-
-    return translate
-
-
-def _from_the_hub(path: str) -> Callable[[Keys, Keys], None]:
-    def translate(data: Keys, root: Keys) -> None:
-        if "path_or_dataset" not in data:
-            data.default("path", path)
-        data.default("split", "train")
-        data.skip("pretokenize", "inject_fake_images", "truncate")
-
-    return translate
+def _from_the_hub(path: str, data: Keys, root: Keys, **wording: str) -> None:
+    if wording:
+        _word(data, **{"format": "prompt_completion", **wording})
+    if "path_or_dataset" not in data:
+        data.default("path", path)
+    data.default("split", "train")
+    data.skip("pretokenize", "inject_fake_images", "truncate")
 
 
 def _mock(data: Keys, root: Keys) -> None:
@@ -258,16 +242,21 @@ _DATASETS: dict[str, Callable[[Keys, Keys], None]] = {
     "build_unpacked_dataset": _mock,
     "build_packed_dataset": _mock_blocks,
     "MockIterableDataset": _mock_iterable,
-    "make_medpix_dataset": _about_an_image(
-        "medpix-dataset/medpix-dataset", "{image_id}", prompt="{question}", completion="{answer}"
+    "make_medpix_dataset": partial(
+        _from_the_hub, "medpix-dataset/medpix-dataset", prompt="{question}", completion="{answer}", image="{image_id}"
     ),
-    "make_rdr_dataset": _about_an_image("quintend/rdr-items", "{image}", prompt=_DESCRIBE, completion="{text}"),
-    "make_cord_v2_dataset": _about_an_image("naver-clova-ix/cord-v2", "{image}", format="donut", prompt=_DESCRIBE),
-    "make_shopify_product_catalogue_dataset": _about_an_image(
+    "make_rdr_dataset": partial(
+        _from_the_hub, "quintend/rdr-items", prompt=_DESCRIBE, completion="{text}", image="{image}"
+    ),
+    "make_cord_v2_dataset": partial(
+        _from_the_hub, "naver-clova-ix/cord-v2", format="donut", prompt=_DESCRIBE, image="{image}"
+    ),
+    "make_shopify_product_catalogue_dataset": partial(
+        _from_the_hub,
         "Shopify/product-catalogue",
-        "{product_image}",
         prompt="What product category does this item belong to?",
         completion="{ground_truth_category}",
+        image="{product_image}",
     ),
-    "make_tulu3_dataset": _from_the_hub("allenai/tulu-3-sft-mixture"),
+    "make_tulu3_dataset": partial(_from_the_hub, "allenai/tulu-3-sft-mixture"),
 }

@@ -4,7 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from meshtune.components.config.automodel.keys import Keys
-from meshtune.components.config.switching.families import family_of
+from meshtune.components.config.families import family_of
 
 _BIAS_RATE = 0.001
 _BALANCES_BIAS = r"deepseek-?(v3|v4|r1)(?!.*(distill|qwen))|moonlight|kimi-k2|glm-(5|moe-dsa)|mistral(4|-small-4)"

@@ -1,9 +1,9 @@
 """One section of an Automodel config while it is rewritten."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
-from meshtune.components.config.account import Account, brief
+from meshtune.components.config.account import Account
 from meshtune.components.errors import UserError
 
 
@@ -48,10 +48,10 @@ class Keys:
         """Set our key from Automodel's `source`. If ours is set too, it wins, unless only `source` was overridden."""
         if key in self and (self.is_overridden(key) or source not in self.account.overridden):
             if self.values[key] != value:
-                self.account.changes.append(f"{source} gives way to {self.name(key)}")
+                self.account.give_way(source, self.name(key))
         elif not self.is_overridden(key):
             self.values[key] = value
-            self.account.changes.append(f"{source} -> {self.name(key)}: {brief(value)}")
+            self.account.carry(source, self.name(key), value)
 
     def move(self, key: str, new_key: str, into: "Keys | None" = None) -> None:
         if (value := self.take(key)) is not None:
@@ -59,26 +59,28 @@ class Keys:
 
     def default(self, key: str, value: Any) -> None:
         if key not in self.values:
-            self.values[key] = value
-            self.account.defaults.append(f"{self.name(key)}={brief(value)}")
+            self.values[key] = self.account.defaults[self.name(key)] = value
 
     def skip(self, *keys: str) -> None:
         """Keys that choose a kernel or an implementation, and not the result."""
         self.account.skipped += [self.name(key) for key in keys if self.take(key) is not None]
 
     def differs(self, key: str, how: str) -> None:
-        self.account.differences.append(f"{self.name(key)}: {how}.")
+        self.account.differs(self.name(key), how)
+
+    def waive(self, key: str, how: str) -> None:
+        """A key that is not followed. If it is on, a warning says what happens instead."""
+        if self.take(key):
+            self.differs(key, how)
 
     def refuse(self, key: str, why: str) -> None:
         self.values.pop(key, None)
-        self.account.refusals.append(f"{self.name(key)}: {why}.")
+        self.account.refuse(self.name(key), why)
 
-    def lack(self, key: str, feature: str, harmless: Iterable[Any] = (False,)) -> None:
+    def lack(self, key: str, feature: str, harmless: Sequence[Any] = (False,)) -> None:
         """A key that changes the result in a way that we cannot, unless it has a harmless value."""
-        harmless = list(harmless)
         if key in self and self.values[key] not in harmless:
-            fix = str(harmless[0]).lower() if harmless else "null"
-            self.refuse(key, f"meshtune has no {feature}. To train without it, set {self.name(key)}={fix}")
+            self.account.lack(self.name(key), feature, harmless[0] if harmless else None)
         self.skip(key)
 
     def refuse_the_rest(self) -> None:
@@ -89,3 +91,12 @@ class Keys:
         """In Automodel, `none` asks for the default."""
         for key in [key for key in self.values if key not in self]:
             del self.values[key]
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def target_of(value: Any) -> Any:
+    """Code is named by a text, or by the `_target_` of a section."""
+    return value.get("_target_") if isinstance(value, dict) else value

@@ -79,8 +79,7 @@ def _translate_experts(keys: Keys, distributed: Keys) -> None:
     if keys.get("activation_checkpointing"):
         keys.move("activation_checkpointing", "activation_checkpointing", into=distributed)
     for key, part in (("lm_head_precision", "the output head computes"), ("mp_policy", "the experts compute")):
-        if keys.take(key):
-            keys.differs(key, f"{part} in the run's precision, and may round otherwise")
+        keys.waive(key, f"{part} in the run's precision, and may round otherwise")
     keys.skip(
         "_target_", "activation_checkpointing", "reshard_after_forward", "wrap_outer_model", "ignore_router_for_ac"
     )

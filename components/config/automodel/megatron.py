@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from meshtune.components.config.automodel.keys import Keys
+from meshtune.components.config.automodel.keys import Keys, listed
 from meshtune.components.errors import UserError, first_line
 
 _INDEXING = ("index_mapping_dir", "num_dataset_builder_threads", "mmap_bin_files", "create_attention_mask")
@@ -38,8 +38,7 @@ def translate_megatron(root: Keys, name: str) -> None:
         if held_out:
             data.put("validation_share", held_out, data.name("split"))
     else:
-        training = root.get("dataset")
-        trained = training if isinstance(training, list) else [training]
+        trained = listed(root.get("dataset"))
         shared = [part.get("path") for part in trained if isinstance(part, dict) and part.get("validation_share")]
         parts = [{"path": part["path"]} for part in parts if part["path"] not in shared]
         if not parts:
@@ -84,7 +83,7 @@ def _read_if_json(paths: Any, key: str) -> Any:
 
 def _blend(paths: Any) -> list[dict[str, Any]]:
     """A list is of paths, or of weights and paths in turn."""
-    items = paths if isinstance(paths, list) else [paths] if paths else []
+    items = listed(paths or [])
     if len(items) % 2 == 0 and all(str(weight).replace(".", "", 1).isdigit() for weight in items[::2]):
         return [{"path": path, "weight": float(weight)} for weight, path in zip(items[::2], items[1::2], strict=True)]
     return [{"path": path} for path in items]

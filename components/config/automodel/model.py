@@ -3,7 +3,6 @@
 import re
 
 from meshtune.components.config.automodel.keys import Keys
-from meshtune.components.config.quantization import EXACT_FP8_RECIPE
 
 _NAME = "pretrained_model_name_or_path"
 _MTP_LAYERS = "num_nextn_predict_layers"
@@ -77,20 +76,14 @@ def translate_teacher(root: Keys) -> None:
     loss.lack("ignore_index", "other ignored label than -100", harmless=[-100])
     loss.skip("fp32_upcast", "chunk_size")
     loss.refuse_the_rest()
-    if root.take("separate_meshes"):
-        root.differs(
-            "separate_meshes", "the teacher shares the student's ranks, so start only as many as `distributed` has"
-        )
+    root.waive("separate_meshes", "the teacher shares the student's ranks, so start only as many as `distributed` has")
     root.skip("teacher_distributed", "offload_teacher_model")
 
 
 def _translate_backend(model: Keys, root: Keys) -> None:
     backend = model.take_section("backend")
     backend.lack("fake_balanced_gate", "faked routing")
-    if backend.take("gate_precision"):
-        backend.differs(
-            "gate_precision", "a router has the precision that transformers gives it, and may round otherwise"
-        )
+    backend.waive("gate_precision", "a router has the precision that transformers gives it, and may round otherwise")
     if backend.get("experts") == "torch_mm_mxfp8":
         backend.take("experts")
         backend.differs("experts", "they compute in the run's precision, and not in MXFP8")
@@ -98,7 +91,6 @@ def _translate_backend(model: Keys, root: Keys) -> None:
         backend.lack("te_fp8", "FP8 for a teacher", harmless=())
     elif backend.take("te_fp8") is not None and not (root.is_overridden("fp8") and "fp8" not in root):
         root.section("fp8").put("enabled", True, backend.name("te_fp8"))
-        root.section("fp8").values.setdefault("recipe_name", EXACT_FP8_RECIPE)
         backend.differs(
             "te_fp8", "torchao's scaling of each row runs instead of this recipe, and only in linear layers"
         )
@@ -134,9 +126,9 @@ def _translate_config(model: Keys, load_weights: bool) -> None:
     is_whole = name is None and bool(target or "model_type" in config)
     is_overridden = any(key.startswith("model.config") for key in model.account.overridden)
     if is_whole and is_overridden and not model.is_overridden(_NAME) and model.take(_NAME):
-        model.account.changes.append(f"model.{_NAME} gives way to model.config")
+        model.account.give_way(model.name(_NAME), "model.config")
     if is_whole and _NAME in model:
-        model.account.changes.append(f"model.config gives way to model.{_NAME}")
+        model.account.give_way("model.config", model.name(_NAME))
     elif is_whole:
         if "model_type" not in config:
             config.put("model_type", _model_type(target), config.name("_target_"))

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from meshtune.components.config.automodel.experts import Model
 from meshtune.components.config.automodel.keys import Keys
-from meshtune.components.config.switching.families import PEFT_ADAPTS_EXPERTS
+from meshtune.components.config.families import PEFT_ADAPTS_EXPERTS
 
 _EXPERTS = tuple(f"model.layers.1.{block}.experts" for block in ("mlp", "moe", "mixer"))
 _BEYOND_TEXT = re.compile(r"\.?\*\.?(vision_tower|vision_model|visual|audio_tower|multi_modal_projector)\.?\*")

@@ -52,7 +52,7 @@ def _translate_config(keys: Keys, ours: str, root: Keys) -> None:
             keys.differs("dequantize", "the weights are dequantized as they load, and none is quantized")
         keys.account.skipped.append(keys.path)
     elif kind not in ("BitsAndBytesConfig", "bitsandbytes"):
-        keys.account.refusals.append(f"{keys.path}: meshtune has NF4, and no {kind}. Set {keys.path}=null.")
+        keys.account.refuse(keys.path, f"meshtune has NF4, and no {kind}. Set {keys.path}=null")
     elif not keys.take("load_in_4bit"):
         keys.lack("load_in_8bit", "8-bit weights")
         keys.account.skipped.append(keys.path)
@@ -99,8 +99,7 @@ def translate_qat(root: Keys) -> None:
         keys.move("groupsize", "groupsize", into=qat)
         keys.lack("padding_allowed", "padding of a row to whole groups")
         for key in ("precision", "scales_precision"):
-            if keys.take(key):
-                keys.differs(key, "it is not read, so the scales may be rounded otherwise")
+            keys.waive(key, "it is not read, so the scales may be rounded otherwise")
         keys.skip("inner_k_tiles")
         keys.refuse_the_rest()
     root.differs("qat", "the output head stays exact, where Automodel rounds it too")

@@ -1,7 +1,8 @@
 """Automodel's sections for the loop: seed, steps, loss, optimizer, schedule, checkpoints, trackers and Slurm."""
 
+from meshtune.components.config.account import times
 from meshtune.components.config.automodel.dialect import PACKAGE, SECRETS
-from meshtune.components.config.automodel.keys import Keys
+from meshtune.components.config.automodel.keys import Keys, listed
 from meshtune.components.config.schema import WEIGHT_DECAYS
 from meshtune.components.config.section import Section
 from meshtune.components.config.slurm import SlurmConfig
@@ -86,8 +87,8 @@ def _translate_schedule(root: Keys) -> None:
     schedule.skip("start_wd", "wd_incr_steps", "use_checkpoint_opt_param_scheduler", "override_opt_param_scheduler")
     schedule.default("lr_warmup_steps", "auto")
     if isinstance(rate := optimizer.get("lr"), int | float):
-        schedule.default("init_lr", float(f"{rate / 10:.12g}"))
-        schedule.default("min_lr", float(f"{rate / 100:.12g}"))
+        schedule.default("init_lr", times(rate, 0.1))
+        schedule.default("min_lr", times(rate, 0.01))
     # The schedule writes these over the optimizer's own at every step.
     for key, argument in (("max_lr", "lr"), ("end_wd", "weight_decay")):
         if key in schedule and not optimizer.is_overridden(argument):
@@ -98,17 +99,16 @@ def _translate_schedule(root: Keys) -> None:
 def _translate_groups(root: Keys) -> None:
     """Automodel's groups have multiples of the optimizer's values, which the schedule has settled by now."""
     optimizer, key = root.section("optimizer"), "param_group_overrides"
-    entries, groups = optimizer.take(key, []), []
-    for index, values in enumerate(entries if isinstance(entries, list) else [entries]):
+    groups, usual_decay = [], WEIGHT_DECAYS.get(str(optimizer.get("_target_", "torch.optim.AdamW")))
+    for index, values in enumerate(listed(optimizer.take(key, []))):
         entry = Keys(values, optimizer.name(f"{key}.{index}"), root.account)
         group = {"match": entry.take("pattern")}
-        usual_decay = WEIGHT_DECAYS.get(str(optimizer.get("_target_", "torch.optim.AdamW")))
         for name, ours, usual in (("lr_mult", "lr", None), ("wd_mult", "weight_decay", usual_decay)):
             factor, base = entry.take(name, 1), optimizer.get(ours, usual)
             if not all(isinstance(number, int | float) for number in (factor, base)):
                 entry.refuse(name, f"needs a number here, and one in optimizer.{ours}")
             elif factor != 1:
-                group[ours] = float(f"{factor * base:.12g}")
+                group[ours] = times(base, factor)
         entry.refuse_the_rest()
         groups.append(group)
     if groups:
@@ -145,8 +145,7 @@ def _translate_services(root: Keys) -> None:
 
 def _translate_slurm(slurm: Keys) -> None:
     for key in SECRETS:
-        if slurm.take(key):
-            slurm.differs(key, "no secret is written into a script. Export it in the shell that submits")
+        slurm.waive(key, "no secret is written into a script. Export it in the shell that submits")
     if "gpus_per_node" not in slurm:
         slurm.default("ntasks_per_node", 8)
     if isinstance(mounts := slurm.get("extra_mounts"), list):

@@ -6,14 +6,12 @@ from typing import Any
 from meshtune.components.config.account import Account
 from meshtune.components.config.automodel import data, experts, layout, model, peft, quantization, training, vision
 from meshtune.components.config.automodel.dialect import is_unread, read_literal
-from meshtune.components.config.automodel.keys import Keys
+from meshtune.components.config.automodel.keys import Keys, target_of
 from meshtune.components.config.tree import mapped
 
-_RECIPES = (
-    "TrainFinetuneRecipeForNextTokenPrediction",
-    "KnowledgeDistillationRecipeForNextTokenPrediction",
-    vision.RECIPE,
-)
+_FINE_TUNING = "TrainFinetuneRecipeForNextTokenPrediction"
+_DISTILLING = "KnowledgeDistillationRecipeForNextTokenPrediction"
+_RECIPES = (_FINE_TUNING, _DISTILLING, vision.RECIPE)
 
 
 def translate(
@@ -50,12 +48,12 @@ def _quantization_config(root: Keys, name: str) -> Keys:
 def _translate_recipe(root: Keys) -> bool:
     """Whether it is the one for images. Older files do not name theirs."""
     has_vision = "freeze_config" in root or "processor" in root
-    recipe = root.take("recipe", _RECIPES[1 if "teacher_model" in root else 2 if has_vision else 0])
-    recipe = str(recipe.get("_target_") if isinstance(recipe, dict) else recipe)
+    implied = _DISTILLING if "teacher_model" in root else vision.RECIPE if has_vision else _FINE_TUNING
+    recipe = str(target_of(root.take("recipe", implied)))
     if not recipe.endswith(_RECIPES):
         root.refuse("recipe", f"meshtune has only {', '.join(_RECIPES)}, and no {recipe}")
-    elif recipe.endswith(_RECIPES[1]) != ("teacher_model" in root):
-        root.refuse("recipe", f"{_RECIPES[1]} and teacher_model each need the other")
+    elif recipe.endswith(_DISTILLING) != ("teacher_model" in root):
+        root.refuse("recipe", f"{_DISTILLING} and teacher_model each need the other")
     return recipe.endswith(vision.RECIPE)
 
 
@@ -63,6 +61,5 @@ def _whole_sections(root: Keys) -> None:
     root.lack("neftune", "NEFTune noise", harmless=())
     root.lack("embedding_row_repair", "repair of embedding rows", harmless=())
     root.skip("nvtx", "prewarm", *filter(is_unread, root.values))
-    for name, what in (("tool_call_eval", "this evaluation is not run"), ("comet", "nothing is sent to Comet")):
-        if root.take(name):
-            root.differs(name, what)
+    root.waive("tool_call_eval", "this evaluation is not run")
+    root.waive("comet", "nothing is sent to Comet")

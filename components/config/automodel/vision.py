@@ -2,14 +2,14 @@
 
 import re
 
-from meshtune.components.config.automodel.keys import Keys
+from meshtune.components.config.automodel.keys import Keys, target_of
 
 RECIPE = "FinetuneRecipeForVLM"
 # Automodel freezes every module that has one of these in its name.
 _TOWER, _LANGUAGE_MODEL = ("vision", "visual", "image_encoder"), ("language", "text", "llm")
 _BEYOND_TEXT = re.compile("vision|visual|image|audio|sound|projector|merge|mlp1")
 _ANYWHERE = re.compile(r"\*([\w.]+)\*")
-_TEXT_DATASETS = (".make_tulu3_dataset",)
+_TEXT_DATASET = ".make_tulu3_dataset"
 _COLLATORS = ("default", "qwen2_5", "qwen3_omni", "llava_onevision", "kimi_vl", "kimi_k25_vl", "nemotron_omni")
 _NO_PREFIX = "no empty thought is put before a reply, unless the chat template writes one"
 _MTP_KEYS = ("mtp_num_hidden_layers", "num_mtp_modules", "num_nextn_predict_layers")
@@ -59,7 +59,7 @@ def _translate_freezing(root: Keys, model: Keys) -> None:
     # Automodel does not read the first. The others freeze what no image and no text reaches.
     keys.skip("freeze_embeddings", "freeze_audio_tower", "freeze_video_embedder")
     keys.refuse_the_rest()
-    if isinstance(data := root.get("dataset"), dict) and str(data.get("_target_")).endswith(_TEXT_DATASETS):
+    if str(target_of(root.get("dataset"))).endswith(_TEXT_DATASET):
         words = [word for word in words if not _BEYOND_TEXT.search(word)]
     elif not is_tower_frozen and all(re.search("audio|sound", word) for word in words):
         words = []
@@ -85,8 +85,7 @@ def _translate_packing(root: Keys) -> None:
     packing = root.section("packed_sequence")
     packing.move("pack_size", "packed_sequence_size")
     _move_length(packing, root, "dataset")
-    if packing.take("drop_long_samples"):
-        packing.differs("drop_long_samples", "longer samples are cut, and counted")
+    packing.waive("drop_long_samples", "longer samples are cut, and counted")
     if packing.take("packing_ratio", 1) != 1:
         packing.differs("packing_ratio", "lengths are exact, so packs are filled to their end and hold more samples")
     if str(packing.get("post_tokenize_hook_fn")).endswith(".gemma4_inject_thinking_prefix"):
@@ -99,17 +98,15 @@ def _translate_packing(root: Keys) -> None:
 def _translate_collator(loader: Keys, root: Keys, dataset: str) -> None:
     """These call the model's processor, as we do. Any other stays, and is refused with the loader."""
     written = loader.get("collate_fn")
-    target = written.get("_target_") if isinstance(written, dict) else written
-    kind = str(target).rpartition(".")[2].removesuffix("_collate_fn")
+    kind = str(target_of(written)).rpartition(".")[2].removesuffix("_collate_fn")
     if kind not in (*_COLLATORS, "gemma4_prefix"):
         return
-    loader.values["collate_fn"] = written if isinstance(written, dict) else {"_target_": target}
+    loader.values["collate_fn"] = written if isinstance(written, dict) else {"_target_": written}
     collator = loader.take_section("collate_fn")
     if kind == "gemma4_prefix":
         collator.differs("_target_", _NO_PREFIX)
     _move_length(collator, root, dataset)
-    if collator.take("drop_overlong"):
-        collator.differs("drop_overlong", "longer samples are cut, and counted")
+    collator.waive("drop_overlong", "longer samples are cut, and counted")
     collator.skip("_target_")
     collator.refuse_the_rest()
 

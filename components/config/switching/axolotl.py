@@ -38,7 +38,7 @@ TABLE = Table(
         "special_tokens.pad_token tokens.pad_token": To("model.pad_token"),
         "*tokens.bos_token *tokens.unk_token": Differs("the tokenizer keeps its own"),
         "tokenizer_use_mistral_common": Differs("the tokenizer is transformers', and not mistral-common's"),
-        "unfrozen_parameters": Into("model.freeze", how="It names what is not trained."),
+        "unfrozen_parameters": Into("model.freeze"),
         "base_model_config cls_model_config": Lacks("config from another source, but model.overrides"),
         "added_tokens_overrides fix_untrained_tokens shrink_embeddings": Lacks("such change to the vocabulary"),
         "reinit_weights": Into("model.config"),
@@ -67,7 +67,7 @@ TABLE = Table(
         "base_model_ignore_patterns bnb_config_kwargs.* gptq_* model_quantization_config_kwargs.*": Unused(),
         "quantization moe_bnb_fast moe_dequant_chunk_size": Unused(),
         # The adapter.
-        "adapter": Into("peft", how="With that section, an adapter is trained."),
+        "adapter": Into("peft"),
         "lora_model_dir": Into("model.pretrained_model_name_or_path"),
         "lora_r": To("peft.dim"),
         "lora_alpha": To("peft.alpha"),
@@ -96,7 +96,7 @@ TABLE = Table(
         "default_system_message": Into("dataset.system"),
         "streaming": To("dataset.streaming"),
         "curriculum_sampling": To("dataset.shuffle", choices={True: False, False: True}),
-        "sample_packing": Into("packed_sequence.packed_sequence_size", how="It is a number of tokens."),
+        "sample_packing": Into("packed_sequence.packed_sequence_size"),
         "pretrain_multipack_attn": Differs("the documents of a pack do not see each other", (True,)),
         "dataset_exact_deduplication": Differs("rows that repeat are kept"),
         "max_prompt_len eval_sequence_len": Differs("dataset.max_length is the only limit on length"),
@@ -108,16 +108,16 @@ TABLE = Table(
         "sample_packing_* eval_sample_packing pad_to_sequence_len *multipack_* batch_flattening eot_tokens": Unused(),
         "push_dataset_to_hub hf_use_auth_token total_num_tokens": Unused(),
         # The updates.
-        "micro_batch_size": Into(trainer.BATCH, 1, how=trainer.PER_DEVICE),
+        "micro_batch_size": Into(trainer.BATCH, 1),
         "batch_size": Into(trainer.BATCH),
         "num_epochs": Into("step_scheduler.num_epochs", 1),
         "learning_rate": Into("optimizer.lr"),
         "optimizer": Into("optimizer._target_", "adamw_torch_fused"),
         "lr_scheduler": Into("lr_scheduler.lr_decay_style", "cosine"),
-        "cosine_min_lr_ratio": Into("lr_scheduler.min_lr", how="It is a rate, and not a share of the peak."),
+        "cosine_min_lr_ratio": Into("lr_scheduler.min_lr"),
         "cosine_constant_lr_ratio lr_quadratic_warmup jagged_restart_steps": Lacks("such schedule"),
         "embedding_lr embedding_lr_scale lr_groups": Lacks("such rates, but param_groups"),
-        "bf16": Into("precision", "auto", how="It is bf16, fp32 or auto."),
+        "bf16": Into("precision", "auto"),
         "float32": Lacks("such key, but bf16=false", (False,)),
         "bfloat16 float16 torchdistx_path jagged_restart_*": Unused(),
         # axolotl's own code reads none of these.
@@ -141,7 +141,7 @@ TABLE = Table(
         # The ranks.
         "tensor_parallel_size": To("distributed.tp_size"),
         "context_parallel_size sequence_parallel_degree": To("distributed.cp_size"),
-        "dp_shard_size dp_replicate_size ray_num_workers": Into(trainer.BATCH, how=trainer.PER_DEVICE),
+        "dp_shard_size dp_replicate_size ray_num_workers": Into(trainer.BATCH),
         "expert_parallel_size": To("distributed.ep_size"),
         "expert_parallel_token_capacity": Differs("an expert takes every token that is sent to it"),
         "gradient_checkpointing": To(
@@ -183,14 +183,10 @@ DATASET = Table(
         "type.field_prompt type.prompt_format": Into("dataset.prompt"),
         "type.field_system type.system_prompt type.system_format": Into("dataset.system"),
         "type.field_output type.field_completion type.completion_format": Into("dataset.completion"),
-        "field text_column": Into("dataset.text", how='It is a template, such as "{body}".'),
+        "field text_column": Into("dataset.text"),
         "field_messages": Into("dataset.messages"),
-        "field_chosen type.field_chosen type.chosen_format": Into(
-            "dataset.chosen", how='It is a template, such as "{good}".'
-        ),
-        "field_rejected type.field_rejected type.rejected_format": Into(
-            "dataset.rejected", how='It is a template, such as "{bad}".'
-        ),
+        "field_chosen type.field_chosen type.chosen_format": Into("dataset.chosen"),
+        "field_rejected type.field_rejected type.rejected_format": Into("dataset.rejected"),
         "type.field_label": Into("dataset.label"),
         "chat_template chat_template_jinja": Into("dataset.chat_template"),
         "roles_to_train": Lacks("labels for other roles than the assistant's", (None, ["assistant"], ["gpt"])),
@@ -243,9 +239,7 @@ def _translate(run: Translation) -> None:
 
 def _translate_model(run: Translation) -> None:
     trainer.translate_random_weights(run, "reinit_weights")
-    sources = ("tokens", "special_tokens.additional_special_tokens")
-    if tokens := [token for key in sources for token in run.names(key)]:
-        run.set("model.new_tokens", tokens, *sources)
+    run.set_names("model.new_tokens", "tokens", "special_tokens.additional_special_tokens")
     if patterns := run.names("unfrozen_parameters"):
         if any(re.search(r"\[\d*:?\d*\]$", pattern) for pattern in patterns):
             run.lack("unfrozen_parameters", "training of some rows of a weight")
@@ -307,14 +301,13 @@ def _translate_adapter(run: Translation) -> None:
         if re.search("embed|lm_head|wte", str(targets)):
             run.lack("lora_target_linear", "all-linear beside an embedding. List every module instead", False)
         targets = "all-linear"
-    larger_models.translate_parameters(run)
+    run.set_names("peft.target_parameters", "lora_target_parameters")
     if targets is None and "peft.target_parameters" in run.ours:
         targets = []
     run.set("peft.target_modules", targets, "lora_target_modules", "lora_target_linear")
     if run.switch("lora_target_linear"):
         larger_models.check_all_linear(run, "lora_target_linear")
-    if saved := run.names("lora_modules_to_save"):
-        run.set("peft.modules_to_save", saved, "lora_modules_to_save")
+    run.set_names("peft.modules_to_save", "lora_modules_to_save")
 
 
 def _translate_loss(run: Translation) -> None:

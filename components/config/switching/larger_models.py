@@ -1,6 +1,6 @@
-"""The steps for 4-bit weights, FP8 and adapters on fused experts, which the tools spell in like ways."""
+"""The steps for 4-bit weights, FP8 and experts, which the tools spell in like ways."""
 
-from meshtune.components.config.switching.families import PEFT_ADAPTS_EXPERTS, family_of
+from meshtune.components.config.families import PEFT_ADAPTS_EXPERTS, family_of
 from meshtune.components.config.switching.translation import Translation
 
 EIGHT_BITS = "8-bit weights, but NF4"
@@ -28,9 +28,9 @@ def translate_fp8(run: Translation, recipe: str) -> None:
         run.set("fp8.recipe_name", recipe)
 
 
-def translate_parameters(run: Translation) -> None:
-    if names := run.names("lora_target_parameters"):
-        run.set("peft.target_parameters", names, "lora_target_parameters")
+def translate_balance_loss(run: Translation, key: str) -> None:
+    if coefficient := run.number(key):
+        run.set("model.overrides", {"output_router_logits": True, "router_aux_loss_coef": coefficient}, key)
 
 
 def check_all_linear(run: Translation, key: str) -> None:

@@ -1,6 +1,7 @@
 """The files of `llamafactory-cli train`."""
 
 import json
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,8 @@ TABLE = Table(
     {
         "stage": Into("method.name", "sft"),
         "learning_rate": Into("optimizer.lr", 5e-5),
-        "bf16": Into("precision", False, how="It is bf16, fp32 or auto."),
-        "pure_bf16": Into("precision", how="It is bf16, fp32 or auto."),
+        "bf16": Into("precision", False),
+        "pure_bf16": Into("precision"),
         "disable_gradient_checkpointing": To(
             "distributed.activation_checkpointing", False, choices={True: False, False: True}
         ),
@@ -46,8 +47,8 @@ TABLE = Table(
         # The model.
         "add_tokens add_special_tokens": Into("model.new_tokens"),
         "moe_aux_loss_coef": Into("model.overrides"),
-        "quantization_bit": Into("quantization.load_in_4bit", how="It is a switch."),
-        "ref_model_quantization_bit": Into("quantization.reference_in_4bit", how="It is a switch."),
+        "quantization_bit": Into("quantization.load_in_4bit"),
+        "ref_model_quantization_bit": Into("quantization.reference_in_4bit"),
         "quantization_method": Into("", "bnb"),
         "quantization_type": Into("quantization.bnb_4bit_quant_type", "nf4"),
         "double_quantization": Into("quantization.bnb_4bit_use_double_quant", True),
@@ -60,11 +61,11 @@ TABLE = Table(
         "export_dir infer_backend": Lacks("such key in a run, but `meshtune export` and `meshtune generate`"),
         "resize_vocab use_fast_tokenizer cache_dir *_hub_token flash_attn use_unsloth* enable_liger_kernel": Unused(),
         "use_v1_kernels use_kt kt_* use_reentrant_gc upcast_* quantization_* print_*": Unused(),
-        "freeze_vision_tower freeze_multi_modal_projector": Into("model.freeze", True, how="It names what is frozen."),
+        "freeze_vision_tower freeze_multi_modal_projector": Into("model.freeze", True),
         "media_dir": Into("dataset.image_folder"),
         "image_* video_* audio_*": Unused(),
         # The adapter.
-        "finetuning_type": Into("peft", "lora", how="With that section, an adapter is trained."),
+        "finetuning_type": Into("peft", "lora"),
         "adapter_name_or_path": Into("model.pretrained_model_name_or_path"),
         "lora_rank": To("peft.dim", 8),
         "lora_alpha": Into("peft.alpha"),
@@ -85,8 +86,8 @@ TABLE = Table(
         "val_size": Into("dataset.validation_share"),
         "streaming": To("dataset.streaming"),
         "default_system": Into("dataset.system"),
-        "train_on_prompt mask_history": Into("dataset.train_on", how="It is replies, last_reply or all."),
-        "packing neat_packing": Into("packed_sequence.packed_sequence_size", how="It is a number of tokens."),
+        "train_on_prompt mask_history": Into("dataset.train_on"),
+        "packing neat_packing": Into("packed_sequence.packed_sequence_size"),
         "disable_shuffling": To("dataset.shuffle", choices={True: False, False: True}),
         "enable_thinking": Into("dataset.chat_template_kwargs"),
         "mix_strategy": Lacks("interleaving until a dataset ends, but dataset.weight", ("concat",)),
@@ -95,7 +96,7 @@ TABLE = Table(
         "tokenized_path": Differs("the data is tokenised afresh, and cached in meshtune's own way"),
         "overwrite_cache preprocessing_* buffer_size data_shared_file_system eval_on_each_dataset": Unused(),
         # The ranks and the logs.
-        "ray_num_workers": Into(trainer.BATCH, how=trainer.PER_DEVICE),
+        "ray_num_workers": Into(trainer.BATCH),
         "tensor_model_parallel_size": To("distributed.tp_size"),
         "pipeline_model_parallel_size": To("distributed.pp_size"),
         "context_parallel_size": To("distributed.cp_size"),
@@ -120,7 +121,7 @@ _ENTRY = Table(
         "columns.tools": Lacks("other column for the tools", ("tools",)),
         "columns.history": Into("dataset"),
         "columns.images": Into("dataset.image"),
-        "columns.videos columns.audios": Lacks(trainer.VIDEO_OR_AUDIO),
+        "columns.videos columns.audios": Lacks("training on video or audio"),
         "num_samples": Lacks("random draw of rows, but dataset.limit"),
         "script_url cloud_file_name folder": Lacks("such source"),
         # Each usual spelling of a turn is read anyway, and any other stops the run.
@@ -145,9 +146,8 @@ def _translate(run: Translation) -> None:
     _translate_model(run)
     _translate_quantization(run)
     _translate_data(run)
-    per_replica = 1
-    for key in ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"):
-        per_replica *= run.count(key) or 1
+    axes = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
+    per_replica = math.prod(run.count(key) or 1 for key in axes)
     ranks = trainer.data_parallel_ranks(run, run.count("ray_num_workers"), per_replica)
     trainer.translate_batch(run, "per_device_train_batch_size", ranks)
     trainer.translate_length(run, "num_train_epochs")
@@ -184,16 +184,12 @@ def translate_targets(run: Translation, key: str) -> None:
 
 def _translate_model(run: Translation) -> None:
     trainer.translate_random_weights(run, "train_from_scratch")
-    if tokens := [*run.names("add_tokens"), *run.names("add_special_tokens")]:
-        run.set("model.new_tokens", tokens, "add_tokens", "add_special_tokens")
-    if coefficient := run.number("moe_aux_loss_coef"):
-        balance = {"output_router_logits": True, "router_aux_loss_coef": coefficient}
-        run.set("model.overrides", balance, "moe_aux_loss_coef")
+    run.set_names("model.new_tokens", "add_tokens", "add_special_tokens")
+    larger_models.translate_balance_loss(run, "moe_aux_loss_coef")
     if run.has_adapter:
         run.set("peft.alpha", run.number("lora_alpha") or 2 * run.count("lora_rank"), "lora_alpha")
         translate_targets(run, "lora_target")
-        if saved := run.names("additional_target"):
-            run.set("peft.modules_to_save", saved, "additional_target")
+        run.set_names("peft.modules_to_save", "additional_target")
     if adapters := run.names("adapter_name_or_path"):
         if len(adapters) > 1:
             run.refuse(

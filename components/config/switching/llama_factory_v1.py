@@ -14,7 +14,7 @@ TABLE = Table(
     {
         "model": To("model.pretrained_model_name_or_path"),
         "model_class": Lacks("other model than a causal language model", ("llm",)),
-        "quant_config.name quant_config.quantization_bit": Into("quantization.load_in_4bit", how="It is a switch."),
+        "quant_config.name quant_config.quantization_bit": Into("quantization.load_in_4bit"),
         "quant_config.quantization_type": Into("quantization.bnb_4bit_quant_type", "nf4"),
         "quant_config.double_quantization": Into("quantization.bnb_4bit_use_double_quant", True),
         "quant_config.compute_dtype": Into("", "float16"),
@@ -33,7 +33,7 @@ TABLE = Table(
         "cutoff_len": To("dataset.max_length", 2048),
         "batching_strategy": Into("packed_sequence.packed_sequence_size", "normal"),
         "global_batch_size": Into(trainer.BATCH),
-        "micro_batch_size": Into(trainer.BATCH, 1, how=trainer.PER_DEVICE),
+        "micro_batch_size": Into(trainer.BATCH, 1),
         "num_train_epochs": Into("step_scheduler.num_epochs", 3),
         "learning_rate": Into("optimizer.lr", 1e-4),
         "optim_config.name": Into("optimizer._target_"),

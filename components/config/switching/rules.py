@@ -19,12 +19,8 @@ class To:
     """The values that we have, and our spelling of each."""
 
 
-@dataclass(frozen=True)
 class Into(To):
     """One of the tool's steps works the value into `ours`. That is empty if the step only checks the value."""
-
-    how: str = ""
-    """For the hint in a file of ours, where the value cannot simply be copied."""
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,11 @@
 import re
 from collections.abc import Collection, Iterable
 
+from meshtune.components.config.account import times
 from meshtune.components.config.switching.rules import Differs, Into, Lacks, Rule, To, Unused
 from meshtune.components.config.switching.translation import Translation
 
-BATCH, NO_LIMIT = "step_scheduler.global_batch_size", 2**17
-PER_DEVICE = "It is the batch of one device, times the accumulation steps, times the ranks."
-VIDEO_OR_AUDIO = "training on video or audio"
+BATCH = "step_scheduler.global_batch_size"
 ALPACA_DIFFERS = (
     "Alpaca's opening sentence is left out, and an input follows its instruction after a blank line, with no heading"
 )
@@ -36,7 +35,7 @@ COMMON: dict[str, Rule] = {
     "output_dir": To("output_dir"),
     "seed": To("seed"),
     "trust_remote_code": To("model.trust_remote_code"),
-    "num_processes": Into(BATCH, how=PER_DEVICE),
+    "num_processes": Into(BATCH),
     "resume_from_checkpoint": Lacks("reader for this tool's checkpoints. It resumes its own from output_dir"),
     "save_total_limit": To("checkpoint.keep_last"),
     "max_steps": Into("step_scheduler.max_steps"),
@@ -45,7 +44,7 @@ COMMON: dict[str, Rule] = {
     "logging_steps logging_* full_determinism": Unused(),
 }
 ARGUMENTS: dict[str, Rule] = COMMON | {
-    "gradient_accumulation_steps": Into(BATCH, 1, how=PER_DEVICE),
+    "gradient_accumulation_steps": Into(BATCH, 1),
     "auto_find_batch_size": Lacks("search for a smaller batch", (False,)),
     "weight_decay": Into("optimizer.weight_decay", 0),
     "adam_beta1": Into("optimizer.betas", 0.9),
@@ -55,7 +54,7 @@ ARGUMENTS: dict[str, Rule] = COMMON | {
     "warmup_steps": Into("lr_scheduler.lr_warmup_steps"),
     "warmup_ratio": Into("lr_scheduler.lr_warmup_ratio"),
     "lr_scheduler_kwargs.min_lr lr_scheduler_kwargs.min_lr_rate": Into("lr_scheduler.min_lr"),
-    "bf16 fp16": Into("precision", how="It is bf16, fp32 or auto."),
+    "bf16 fp16": Into("precision"),
     "gradient_checkpointing": To("distributed.activation_checkpointing"),
     "torch_compile": To("compile.enabled", choices={True: True, False: False, "auto": False}),
     "save_strategy": Into("step_scheduler.ckpt_every_steps"),
@@ -78,14 +77,14 @@ ARGUMENTS: dict[str, Rule] = COMMON | {
 }
 """Those that axolotl has under the same names."""
 ALL_ARGUMENTS: dict[str, Rule] = ARGUMENTS | {
-    "per_device_train_batch_size": Into(BATCH, 8, how=PER_DEVICE),
+    "per_device_train_batch_size": Into(BATCH, 8),
     "num_train_epochs": Into("step_scheduler.num_epochs", 3),
     "optim": Into("optimizer._target_", "adamw_torch_fused"),
     "lr_scheduler_type": Into("lr_scheduler.lr_decay_style", "linear"),
     "save_steps": Into("step_scheduler.ckpt_every_steps", 500),
     "model_name_or_path": To("model.pretrained_model_name_or_path"),
     "model_revision": To("model.revision"),
-    "report_to": Into("wandb", how="Each tracker is a section: wandb, tensorboard or mlflow."),
+    "report_to": Into("wandb"),
     "run_name": Into("wandb.name"),
     "use_rslora": To("peft.use_rslora"),
     "use_dora": To("peft.use_dora"),
@@ -135,7 +134,7 @@ def translate_batch(run: Translation, per_device: str, ranks: int, samples_per_r
     run.mentioned.update((per_device, "gradient_accumulation_steps"))
     if BATCH not in run.overrides:
         per_row = f" / {samples_per_row} generations" if samples_per_row > 1 else ""
-        run.account.changes.append(f"{product}{per_row} -> {BATCH}: {rows}")
+        run.account.carry(product + per_row, BATCH, rows)
 
 
 def translate_length(run: Translation, epochs: str) -> None:
@@ -182,7 +181,7 @@ def translate_lora_plus(run: Translation) -> None:
 
 def _times_rate(run: Translation, factor: float) -> float | None:
     rate = run.final("optimizer.lr")
-    return float(f"{rate * factor:.12g}") if isinstance(rate, int | float) else None
+    return times(rate, factor) if isinstance(rate, int | float) else None
 
 
 def translate_schedule(run: Translation, key: str, floor_ratio: str = "lr_scheduler_kwargs.min_lr_rate") -> None:

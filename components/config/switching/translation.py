@@ -94,29 +94,35 @@ class Translation:
     def set(self, key: str, value: Any, *sources: str) -> None:
         """Set our key, which follows from the tool's `sources`, or from their defaults."""
         if key in self.ours:  # A default that a later step replaces was never in force.
-            self.account.defaults = [line for line in self.account.defaults if not line.startswith(f"{key}=")]
+            self.account.defaults.pop(key, None)
         self.ours[key] = value
         self.mentioned.update(sources)
         written = ", ".join(self.prefix + source for source in sources if source in self)
         if key in self.overrides:
-            self.account.changes += [f"{written} gives way to {key}"] if written else []
+            if written:
+                self.account.give_way(written, key)
         elif not written:
-            self.account.defaults.append(f"{key}={brief(value)}")
+            self.account.defaults[key] = value
         elif written != key:
-            self.account.changes.append(f"{written} -> {key}: {brief(value)}")
+            self.account.carry(written, key, value)
+
+    def set_names(self, key: str, *sources: str) -> None:
+        """Set our key to all the names that `sources` list, if there are any."""
+        if names := [name for source in sources for name in self.names(source)]:
+            self.set(key, names, *sources)
 
     def final(self, key: str) -> Any:
         return self.overrides.get(key, self.ours.get(key))
 
     def differs(self, key: str, how: str) -> None:
         self.mentioned.add(key)
-        self.account.differences.append(f"{self.prefix}{key}: {how}.")
+        self.account.differs(self.prefix + key, how)
 
     def refuse(self, key: str, why: str) -> None:
-        self.account.refusals.append(f"{self.prefix}{key}: {why}.")
+        self.account.refuse(self.prefix + key, why)
 
     def lack(self, key: str, feature: str, instead: Any = None) -> None:
-        self.refuse(key, f"meshtune has no {feature}. To train without it, set {self.prefix}{key}={brief(instead)}")
+        self.account.lack(self.prefix + key, feature, instead)
 
     def apply_table(self) -> None:
         """Everything that needs no step. The method, and whether there is an adapter, have to be known."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from meshtune.components.config.account import NO_LIMIT
 from meshtune.components.config.switching import larger_models, trainer
 from meshtune.components.config.switching.rules import Differs, Into, Lacks, Rule, Table, To, Unused
 from meshtune.components.config.switching.translation import Tool, Translation
@@ -51,7 +52,7 @@ TABLE = Table(
     GRPO,
     {
         "learning_rate": Into("optimizer.lr", {"sft": 2e-5, "reward": 1e-4, "*": 1e-6}),
-        "bf16": Into("precision", "auto", how="It is bf16, fp32 or auto."),
+        "bf16": Into("precision", "auto"),
         "gradient_checkpointing": To("distributed.activation_checkpointing", True),
         "dtype torch_dtype": Unused(),
         "model_init_kwargs": Lacks("arguments for from_pretrained, but model.overrides"),
@@ -59,7 +60,7 @@ TABLE = Table(
         "pad_token": To("model.pad_token"),
         "router_aux_loss_coef": Into("model.overrides"),
         # The adapter.
-        "use_peft": Into("peft", how="With that section, an adapter is trained."),
+        "use_peft": Into("peft"),
         "lora_r": To("peft.dim", 16),
         "lora_alpha": To("peft.alpha", 32),
         "lora_dropout": To("peft.dropout", 0.05),
@@ -79,11 +80,11 @@ TABLE = Table(
         "dataset_test_split": Into("validation_dataset.split", "test"),
         "test_split_size": Into("dataset.validation_share"),
         "dataset_streaming streaming": To("dataset.streaming"),
-        "dataset_text_field": Into("dataset.text", only="sft", how='It is a template, such as "{body}".'),
+        "dataset_text_field": Into("dataset.text", only="sft"),
         "chat_template_path": To("dataset.chat_template"),
-        "max_length max_seq_length": Into("dataset.max_length", {"grpo": trainer.NO_LIMIT, "*": 1024}),
-        "assistant_only_loss completion_only_loss": Into("dataset.train_on", only="sft", how="It is replies or all."),
-        "packing": Into("packed_sequence.packed_sequence_size", only="sft", how="It is a number of tokens."),
+        "max_length max_seq_length": Into("dataset.max_length", {"grpo": NO_LIMIT, "*": 1024}),
+        "assistant_only_loss completion_only_loss": Into("dataset.train_on", only="sft"),
+        "packing": Into("packed_sequence.packed_sequence_size", only="sft"),
         "packing_strategy": Lacks("samples that are cut in two to fill a pack", ("bfd",)),
         "train_sampling_strategy": To(
             "dataset.shuffle", {"kto": "sequential"}, choices={"random": True, "sequential": False}
@@ -137,16 +138,13 @@ def _translate(run: Translation) -> None:
         targets = run.names("lora_target_modules")
         one = targets[0] if len(targets) == 1 else None
         run.set("peft.target_modules", one or targets or None, "lora_target_modules")
-        if saved := run.names("lora_modules_to_save"):
-            run.set("peft.modules_to_save", saved, "lora_modules_to_save")
-        larger_models.translate_parameters(run)
+        run.set_names("peft.modules_to_save", "lora_modules_to_save")
+        run.set_names("peft.target_parameters", "lora_target_parameters")
     if run.switch("load_in_4bit"):
         larger_models.use_nf4(run, "load_in_4bit", "load_in_4bit", "bnb_4bit_quant_type", "use_bnb_nested_quant")
     larger_models.translate_fp8(run, "tensorwise")
-    if coefficient := run.number("router_aux_loss_coef"):
-        balance = {"output_router_logits": True, "router_aux_loss_coef": coefficient}
-        run.set("model.overrides", balance, "router_aux_loss_coef")
-    elif coefficient is None and run.method != "reward":
+    larger_models.translate_balance_loss(run, "router_aux_loss_coef")
+    if "router_aux_loss_coef" not in run and run.method != "reward":
         run.differs("router_aux_loss_coef", "for a mixture of experts, set it to 0.001 to have TRL's balance loss")
     _translate_loss(run)
     _translate_data(run)
@@ -225,7 +223,7 @@ def _translate_data(run: Translation) -> None:
         trainer.hold_out(run, "test_split_size")
     key = "max_seq_length" if "max_seq_length" in run.theirs else "max_length"
     is_off = key in run.theirs and key not in run
-    run.set("dataset.max_length", trainer.NO_LIMIT if is_off else run.count(key), key)
+    run.set("dataset.max_length", NO_LIMIT if is_off else run.count(key), key)
     if run.method == "sft":
         _translate_labels(run)
     if run.final("dataset.chat_template") is None:
