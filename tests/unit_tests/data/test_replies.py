@@ -49,6 +49,51 @@ TERMINATORS = {
     "phi3|phi4_mini": r"<\|end\|>",
     "lfm|nemotron|phi4|qwen|smollm": r"<\|im_end\|>",
 }
+# What a family's template writes for a call about CITY, up to and with its stop. The first match counts.
+_DEEPSEEK_CALL = "<|tool_calls_begin|><|tool_call_begin|>{}<|tool_call_end|><|tool_calls_end|><|end_of_sentence|>"
+_GEMMA_CALL = '<|tool_call>call:get_weather{city:<|"|>CITY<|"|>}<tool_call|>'
+_KEYED_CALL = "<tool_call>get_weather{0}<arg_key>city</arg_key>{0}<arg_value>CITY</arg_value>{0}</tool_call>"
+_XML_CALL = "<tool_call>\n<function=get_weather>\n<parameter=city>\nCITY\n</parameter>\n</function>\n</tool_call>"
+CALLS = {
+    "deepseekv3_v[24]": _DEEPSEEK_CALL.format('function<|tool_sep|>get_weather\n```json\n{"city": "CITY"}\n```'),
+    "deepseekv3_v[56]": _DEEPSEEK_CALL.format('get_weather<|tool_sep|>{"city": "CITY"}'),
+    "deepseekv4": '\n\n<|DSML| calls>\n<|DSML| invoke name="get_weather">\n'
+    '<|DSML| parameter name="city" string="true">CITY</|DSML| parameter>\n'
+    "</|DSML| invoke>\n</|DSML| calls><|end_of_sentence|>",
+    "gemma4_v[26]": f"{_GEMMA_CALL}<turn|>",
+    "diffusion_gemma|gemma4": f"{_GEMMA_CALL}<|tool_response>",
+    "glm4moe": _KEYED_CALL.format("\n") + "<|observation|>",
+    "glm": _KEYED_CALL.format("") + "<|observation|>",
+    "gptoss": ' to=functions.get_weather<|channel|>commentary json<|message|>{"city": "CITY"}<|call|>',
+    # The template writes the turn's empty text as a message of its own, which ends first.
+    "inkling": "<|end_message|><|message_model|>get_weather<|content_invoke_tool_json|>"
+    '{"name":"get_weather","args":{"city":"CITY"}}<|end_message|><|content_model_end_sampling|>',
+    "laguna_v[34]": _KEYED_CALL.format("") + "</assistant>",
+    "laguna": _KEYED_CALL.format("\n") + "\n</assistant>",
+    "lfm2_2_5_vl_v2": '<|tool_call_start|>[get_weather(city="CITY")]<|tool_call_end|><|im_end|>',
+    "lfm2_(2_5|v2)": "<|tool_call_start|>[get_weather(city='CITY')]<|tool_call_end|><|im_end|>",
+    "llama3_[12](?!_v2)": '{"name": "get_weather", "parameters": {"city": "CITY"}}<|eot_id|>',
+    "mistral_(large|medium)": '[TOOL_CALLS]get_weather[ARGS]{"city": "CITY"}<|eos|>',
+    "muse": 'get_weather<|message|><atem:function_calls>\n<atem:invoke name="get_weather">\n'
+    '<atem:parameter name="city">CITY</atem:parameter>\n</atem:invoke>\n</atem:function_calls><|eot|>',
+    "nemotron": f"\n{_XML_CALL}\n<|im_end|>",
+    "olmo3_instruct": '<function_calls>get_weather(city="CITY")</function_calls><|im_end|>',
+    r"qwen3_(\d|coder)": f"{_XML_CALL}<|im_end|>",
+    "qwen(3|2_5(?!_vl))": '<tool_call>\n{"name": "get_weather", "arguments": {"city": "CITY"}}\n</tool_call><|im_end|>',
+}
+# Where a family has several terminators, that of a reply inside a chat.
+INNER_ENDS = {"gptoss": "<|end|>", "olmo": "<|im_end|>", "laguna_v[34]": "</assistant>", "laguna": "\n</assistant>"}
+# Why each family that is not in CALLS cannot be trained on calls.
+CALL_REFUSALS = {
+    "cohere|gemma": "refuses this chat: Conversation roles must alternate",
+    "llava": "refuses this chat: Only user and assistant roles are supported",
+    "mistral_v2": "refuses this chat: Unexpected role 'tool' after role 'assistant'",
+    "mistral_v3": "refuses this chat: Conversation roles must alternate",
+    "mistral": "refuses this chat: After the optional system message, conversation roles must alternate",
+    # These write a header for a chat's first call alone.
+    "deepseek.*_training|deepseekv3$": "has no header that shows where the reply in turn 6 begins",
+    "deepseek|idefics|lfm2|llama3|olmo3_think|phi|qwen2|smol": "leaves out a tool call of turn 2",
+}
 TOOLS = [
     {
         "type": "function",
@@ -93,8 +138,12 @@ def labels(turns, tokenizer=TOKENIZER, **keys):
     return labelled(encode(labeller_of(tokenizer, **keys), turns), tokenizer)
 
 
+def of_family(table, name):
+    return next((value for family, value in table.items() if re.match(family, name)), None)
+
+
 def terminator(name):
-    return next(pattern for family, pattern in TERMINATORS.items() if re.match(family, name))
+    return of_family(TERMINATORS, name)
 
 
 @pytest.mark.parametrize("name", ALL_TEMPLATES)
@@ -111,17 +160,18 @@ def test_every_trl_template_labels_exactly_the_replies_and_their_terminators(nam
 @pytest.mark.parametrize("name", ALL_TEMPLATES)
 def test_every_trl_template_labels_tool_calls_exactly_or_refuses_them(name):
     turns = [user("Asking"), call("Paris"), result("Sunny"), assistant("Answering"), user("Asking"), call("Rome")]
-    try:
-        first, answer, second = stock_labels(name, turns, TOOLS)
-    except UserError as refusal:
-        assert re.match("the chat template (refuses this chat|leaves out a tool call|has no header)", str(refusal))
-        assert not re.match("qwen3(_training)?$|qwen2_5$|llama3_1$|glm|gptoss|gemma4|nemotron|muse", name)
+    if (written := of_family(CALLS, name)) is None:
+        with pytest.raises(UserError, match=f"^the chat template {of_family(CALL_REFUSALS, name)}"):
+            stock_labels(name, turns, TOOLS)
         return
-    assert re.fullmatch(f" ?Answering{terminator(name)}", answer)
-    ending = rf"({terminator(name)}|<\|observation\|>|<\|call\|>|<\|tool_response>)"
-    for run, city in ((first, "Paris"), (second, "Rome")):
-        assert re.fullmatch(f".*get_weather.*{city}.*{ending}", run, re.DOTALL)
-        assert not re.search("Asking|Sunny|Looks|assistant(?!>)|think>", run)
+    if name.startswith("deepseek"):  # Its markers have characters that only look like these.
+        written = re.sub(r"</?\|.*?\|", lambda marker: marker[0].replace("_", "\u2581"), written).replace("|", "\uff5c")
+    first, last = (written.replace("CITY", city) for city in ("Paris", "Rome"))
+    if re.fullmatch(r"olmo3_instruct(_v\d)?", name):  # It ends a chat's last turn with EOS.
+        last = last.replace("<|im_end|>", "<|eos|>")
+    answer = "Answering" + (of_family(INNER_ENDS, name) or terminator(name).replace("\\", ""))
+
+    assert stock_labels(name, turns, TOOLS) == [first, answer, last]
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen2_5", "qwen3", "gemma3", "glm4moe", "mistral", "gptoss"])
