@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from meshtune.components.config.distributed import DistributedConfig, ParallelDims
 from meshtune.components.config.method import GrpoConfig
 from meshtune.components.config.schema import Config, OptimizerConfig
-from meshtune.components.data.batching.sharing import common_prefix
 from meshtune.components.data.batching.split import GROUP_ALLOWANCE, BatchSplitter
+from meshtune.components.data.sample import common_prefix
 from meshtune.components.device.backends import own_backends
 from meshtune.components.engine.miniature import quietly
 from meshtune.components.engine.probe import Probe

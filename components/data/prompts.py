@@ -12,14 +12,14 @@ from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.config.method import RowKind
 from meshtune.components.data import dialects
 from meshtune.components.data.formats.columns import ColumnTemplate, Record, is_empty
-from meshtune.components.data.formats.converter import Converter
+from meshtune.components.data.formats.converter import Converter, template_options
 from meshtune.components.data.formats.examples import IMAGE, Chat, Document, Example, Message
 from meshtune.components.data.formats.images import ImageColumn
 from meshtune.components.data.formats.messages import parse_chat
 from meshtune.components.data.formats.prompts import before_last_reply
 from meshtune.components.data.formats.tool_calls import parse_tools
 from meshtune.components.data.reading.own_code import call_target
-from meshtune.components.data.reading.rows import BrokenRow, DataFile, Reading, excerpt, parse_json
+from meshtune.components.data.reading.rows import BrokenRow, DataFile, Reading, parse_json
 from meshtune.components.data.reading.sources import READERS, ending, find_source, read_file
 from meshtune.components.data.reading.text_files import bounded_lines, open_text
 from meshtune.components.data.sample import Image
@@ -32,7 +32,6 @@ from meshtune.components.errors import UserError
 logger = logging.getLogger(__name__)
 
 _ROWS_TO_LEARN_FROM = 100
-_OPTIONS = "chat_template_kwargs"
 
 
 class Prompt(NamedTuple):
@@ -117,9 +116,6 @@ class Prompter:
         """What would end the replies to the prompts so far."""
         return self._labeller.stop_token_ids
 
-    def ids(self, turns: Sequence[Message], record: Record | None = None) -> list[int]:
-        return self.prompt(turns, record).ids
-
     def prompt(self, turns: Sequence[Message], record: Record | None = None, folder: Path | None = None) -> Prompt:
         """A turn lists its `images`, as `user_turn` does. Their paths start in `folder`."""
         if not turns[-1]["content"].strip():
@@ -134,7 +130,7 @@ class Prompter:
         return Prompt(text, ids, sample.images)
 
     def text(self, turns: Sequence[Message], system: str) -> str:
-        """What `ids` spells, for a program that tokenizes by itself."""
+        """What a prompt's ids spell, for a program that tokenizes by itself."""
         rendering = self._draft(turns, system, {}).rendering
         return rendering.text[: rendering.spans[-1][0] if rendering.spans else None]
 
@@ -152,7 +148,7 @@ class Prompter:
                 if isinstance(cells, BrokenRow):
                     raise cells
                 if isinstance(cells, str):
-                    prompts.append(Prompt(cells, self.ids([self.user_turn(cells)])))
+                    prompts.append(Prompt(cells, self.prompt([self.user_turn(cells)]).ids))
                 else:
                     turns = self._turns(record := Record(cells))
                     prompts.append(self.prompt(turns, record, reading.folder))
@@ -197,9 +193,7 @@ class Prompter:
         return turns[:-1] if turns[1:] and turns[-1]["role"] == "assistant" else turns
 
     def _own_options(self, record: Record) -> dict[str, Any]:
-        options = {} if is_empty(record.get(_OPTIONS)) else record.nested(_OPTIONS)
-        if not isinstance(options, dict):
-            raise BrokenRow(f"the column {_OPTIONS!r} must be an object, but is {excerpt(options)}")
+        options = template_options(record)
         for column in dialects.TOOL_COLUMNS:
             # Beside a prompt template, a column called `tools` may be about anything.
             is_text = isinstance(record.structure(column), str) or column in self._template.columns

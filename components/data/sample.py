@@ -55,3 +55,9 @@ class Sample:
     def num_label_tokens(self) -> int:
         # Nothing predicts the first token, so its label never counts.
         return int(np.count_nonzero(self.labels[1:] != IGNORE_INDEX))
+
+
+def common_prefix(first: NDArray[np.int64], second: NDArray[np.int64]) -> int:
+    shorter = min(len(first), len(second))
+    (differences,) = np.nonzero(first[:shorter] != second[:shorter])
+    return int(differences[0]) if len(differences) else shorter

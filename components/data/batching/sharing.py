@@ -3,15 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from meshtune.components.data.sample import Image
+from meshtune.components.data.sample import Image, common_prefix
 
 Tokens = NDArray[np.int64]
-
-
-def common_prefix(first: Tokens, second: Tokens) -> int:
-    shorter = min(len(first), len(second))
-    (differences,) = np.nonzero(first[:shorter] != second[:shorter])
-    return int(differences[0]) if len(differences) else shorter
 
 
 def shared_length(first: Tokens, second: Tokens, of_first: tuple[Image, ...], of_second: tuple[Image, ...]) -> int:

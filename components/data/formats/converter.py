@@ -125,9 +125,7 @@ class Converter:
             for column in dialects.TOOL_COLUMNS:
                 if column_key(column) in present and not chat.tools:
                     chat = replace(chat, tools=parse_tools(record.nested(column)))
-        if _OPTIONS in present:
-            if not isinstance(options := record.nested(_OPTIONS), dict):
-                raise BrokenRow(f"the column {_OPTIONS!r} must be an object, but is {excerpt(options)}")
+        if options := template_options(record):
             chat = replace(chat, options=options)
         system = self._templates["system"].fill(record) if "system" in self._templates else self._own_system(record)
         if not system.strip() or chat.messages[0]["role"] == "system":
@@ -266,6 +264,14 @@ def check_method(config: DatasetConfig, section: str, kind: RowKind) -> None:
         raise UserError(f"{section}.{wrong[0]}, but the method takes no pairs. {misfit.USE_DPO} {fix}")
     if pairs and config.train_on != "replies":
         raise UserError(f"{section}.train_on is {config.train_on}, but a pair compares its whole replies. Remove it.")
+
+
+def template_options(record: Record) -> dict[str, Any]:
+    """The row's own `chat_template_kwargs`."""
+    options = {} if is_empty(record.get(_OPTIONS)) else record.nested(_OPTIONS)
+    if not isinstance(options, dict):
+        raise BrokenRow(f"the column {_OPTIONS!r} must be an object, but is {excerpt(options)}")
+    return options
 
 
 def _system_text(record: Record, column: str) -> str:

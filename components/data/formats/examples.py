@@ -35,6 +35,15 @@ class Chat:
     image_column: str = ""
     """For messages: the column that was taken for images because of its name."""
 
+    @property
+    def replies(self) -> list[int]:
+        """The positions of the assistant's turns."""
+        return [turn for turn, message in enumerate(self.messages) if message["role"] == "assistant"]
+
+    @property
+    def trained(self) -> list[int]:
+        return [turn for turn in self.replies if turn not in self.untrained]
+
 
 @dataclass(frozen=True)
 class Document:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from meshtune.components.data import dialects
 from meshtune.components.data.formats.columns import ColumnTemplate, Record, is_empty
 from meshtune.components.data.formats.examples import IMAGE, Chat, Example, ImageSource
-from meshtune.components.data.reading.rows import BrokenRow, column_key, excerpt
+from meshtune.components.data.reading.rows import BrokenRow, column_key, excerpt, parse_cell
 
 _TAG = "<image>"
 # LLaVA's data parts the tag from the text with a line break. A template that wants one writes its own.
@@ -89,7 +89,7 @@ def or_ignore(column: str, section: str) -> str:
 def _sources(cell: Any) -> list[ImageSource]:
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         with suppress(BrokenRow):  # A file's name may start so too.
-            cell = Record({"cell": cell}).nested("cell")
+            cell = parse_cell(cell, "the cell")
     items = [item for item in (cell if isinstance(cell, list) else [cell]) if not is_empty(item)]
     sources = [source for source in map(source_of, items) if source]
     if len(sources) < len(items):

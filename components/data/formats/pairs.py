@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from meshtune.components.data.formats.builtin import (
@@ -129,10 +130,9 @@ def _of_whole_chats(sides: list[TextOrTurns]) -> Pair:
 def _checked(chats: list[Chat]) -> Pair:
     prompts = []
     for name, chat in zip(SIDES, chats, strict=True):
-        replies = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        if not (trained := [turn for turn in replies if turn not in chat.untrained]):
+        if not chat.trained:
             raise BrokenRow(f"{name} has no assistant's reply to train on after the prompt")
-        prompts.append(chat.messages[: trained[0]])
+        prompts.append(chat.messages[: chat.trained[0]])
     if prompts[0] != prompts[1] or not prompts[0]:
         raise BrokenRow(_NO_PROMPT)
     if chats[0].images != chats[1].images:
@@ -162,10 +162,6 @@ def _letters(text: str) -> int:
     return len(text) - len(_LETTERS.sub("", text, count=1))
 
 
-def _column(name: str) -> Callable[[Record, Templates], TextOrTurns]:
-    return lambda record, templates: text_or_turns(name, record, templates)
-
-
 # `auto` takes the first that fits, but `tokenized` by its cells.
 PAIR_FORMATS = {
     "tokenized": Format(_from_tokenized, SIDES, has_turns=False),
@@ -173,7 +169,7 @@ PAIR_FORMATS = {
     "messages": Format(_explicit(chat_column), ("messages", *SIDES), has_tools=True),
     "sharegpt": Format(_explicit(lambda row, _: row.items("conversations")), ("conversations", *SIDES), has_tools=True),
     "alpaca": Format(_explicit(alpaca_prompt, "\n\n"), ("instruction", *SIDES), ("input", "history"), has_tools=True),
-    "explicit": Format(_explicit(_column("prompt")), ("prompt", *SIDES), has_tools=True),
-    "orca": Format(_explicit(_column("question"), "\n\n"), ("question", *SIDES), has_tools=True),
+    "explicit": Format(_explicit(partial(text_or_turns, "prompt")), ("prompt", *SIDES), has_tools=True),
+    "orca": Format(_explicit(partial(text_or_turns, "question"), "\n\n"), ("question", *SIDES), has_tools=True),
     "implicit": Format(_from_implicit, SIDES, has_tools=True),
 }

@@ -38,6 +38,12 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+def file_stamp(path: Path) -> str:
+    """For a file that is too large to read at every start. No write leaves its change time as it was."""
+    status = path.stat()
+    return f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
 def cached(key: Any, build: Callable[[Path], None], load: Callable[[Path], T]) -> T:
     """Loads the folder that `key` stands for, after having `build` fill it if it is missing or damaged."""
     digest = hashlib.sha256(json.dumps([key, _code_version()], sort_keys=True).encode())

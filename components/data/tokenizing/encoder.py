@@ -8,9 +8,11 @@ from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
 
+import numpy as np
 from tokenizers import AddedToken, Tokenizer, models
 from transformers import PreTrainedTokenizerBase
 
+from meshtune.components.data.sample import common_prefix
 from meshtune.components.data.tokenizing.replies import Rendering
 
 Span = tuple[int, int]
@@ -166,8 +168,7 @@ class TextEncoder:
         ids = self._ids(rendering.text)
 
         def tokens_before(position: int) -> int:
-            head = self._ids(rendering.text[:position])
-            return next((i for i, pair in enumerate(zip(head, ids, strict=False)) if pair[0] != pair[1]), len(head))
+            return common_prefix(np.array(self._ids(rendering.text[:position])), np.array(ids))
 
         return Encoded(ids, [(tokens_before(start), tokens_before(end)) for start, end in rendering.spans])
 

@@ -14,7 +14,7 @@ from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.data.formats.examples import Chat, Document
 from meshtune.components.data.formats.tool_calls import parse_tools
 from meshtune.components.data.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, excerpt
-from meshtune.components.data.sample import IGNORE_INDEX, Image, Sample
+from meshtune.components.data.sample import IGNORE_INDEX, Image, Sample, common_prefix
 from meshtune.components.data.tokenizing.chat_template import ChatTemplate, Templates, choose_template
 from meshtune.components.data.tokenizing.encoder import NEW_TOKENS, Encoded, TextEncoder
 from meshtune.components.data.tokenizing.placeholders import Placeholders
@@ -103,8 +103,7 @@ class Labeller:
         return [self._shortened(draft, self._config.max_length) for draft in drafts]
 
     def _of_each_reply(self, chat: Chat) -> Iterator[Draft]:
-        replies = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        for turn in [turn for turn in replies if turn not in chat.untrained] or [len(chat.messages) - 1]:
+        for turn in chat.trained or [len(chat.messages) - 1]:
             whole = self.draft(replace(chat, messages=chat.messages[: turn + 1]))
             yield (draft := self._shortened(whole, self._config.max_length))
             if any(start >= len(draft.rendering.text) for start, _ in whole.rendering.spans):
@@ -135,10 +134,8 @@ class Labeller:
         return ReplyFinder(template, self._encoder.added_tokens, literal)
 
     def _render(self, chat: Chat) -> Rendering:
-        replies = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        if not (replies or self._prompts) and not self._labels_all(chat):
+        if not (chat.replies or self._prompts) and not self._labels_all(chat):
             raise BrokenRow("the chat has no assistant turn to train on")
-        trained = [turn for turn in replies if turn not in chat.untrained]
         options = self._config.chat_template_kwargs | chat.options
         tools = chat.tools or parse_tools(options.get("tools"))
         chat = replace(chat, tools=tools, options={key: value for key, value in chat.options.items() if key != "tools"})
@@ -146,7 +143,7 @@ class Labeller:
         assert self._chat_template is not None
         source = choose_template(self._chat_template, bool(tools), f"{self._section}.chat_template")
         finder = self._finder(source, json.dumps(options, default=str))
-        trained = trained[-1:] if self._config.train_on in ("last_reply", "each_reply") else trained
+        trained = chat.trained[-1:] if self._config.train_on in ("last_reply", "each_reply") else chat.trained
         history = len(chat.messages) - 1 if self._config.train_on == "each_reply" else 0
         rendering = finder.render_prompt(chat) if self._prompts else finder.render(chat, set(trained), history)
         if self._has_images or chat.images:  # Text keeps the labels that runs under way were started with.
@@ -251,7 +248,6 @@ def align_replies(pair: list[Sample]) -> None:
     A reply's first token may merge with the prompt's last, or a template may put more before one reply than the other.
     """
     starts = [int(np.argmax(sample.labels != IGNORE_INDEX)) for sample in pair]
-    differs = np.not_equal(*(sample.input_ids[: min(starts)] for sample in pair))
-    shared = int(np.argmax(np.append(differs, True)))
+    shared = common_prefix(*(sample.input_ids[: min(starts)] for sample in pair))
     for sample, start in zip(pair, starts, strict=True):
         sample.labels[shared:start] = sample.input_ids[shared:start]

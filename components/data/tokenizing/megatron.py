@@ -14,7 +14,7 @@ from meshtune.components.data.progress import progress
 from meshtune.components.data.reading.rows import BrokenRow, DataFile
 from meshtune.components.data.reading.sources import Source
 from meshtune.components.data.sample import Sample
-from meshtune.components.data.tokenizing.cache import cached
+from meshtune.components.data.tokenizing.cache import cached, file_stamp
 from meshtune.components.data.tokenizing.fitting import check_vocabulary, split_document
 from meshtune.components.data.tokenizing.store import Summary, TokenStore, write_store
 from meshtune.components.errors import UserError
@@ -102,8 +102,6 @@ def open_megatron(source: Source, config: DatasetConfig, vocab_size: int) -> Tok
             if not writer.label_count:
                 raise UserError(f"{config.path} holds no document of two or more tokens.")
 
-    # Such files can be too large to read at every start. No write leaves a file's change time as it was.
-    stats = [(str(path.resolve()), path.stat()) for pair in pairs for path in pair.paths]
-    identity = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
-    key = [[pair.name for pair in pairs], identity, config.max_length, config.limit, vocab_size]
+    stamps = [file_stamp(path) for pair in pairs for path in pair.paths]
+    key = [[pair.name for pair in pairs], stamps, config.max_length, config.limit, vocab_size]
     return cached(key, build, lambda folder: MegatronStore(folder, pairs))

@@ -21,7 +21,7 @@ from meshtune.components.data.reading.rows import BrokenRow, Row, excerpt
 from meshtune.components.data.reading.sources import Source
 from meshtune.components.data.sample import Sample
 from meshtune.components.data.tokenizing.blocks import Demand, block_sizes
-from meshtune.components.data.tokenizing.cache import cached, file_digest
+from meshtune.components.data.tokenizing.cache import cached, file_digest, file_stamp
 from meshtune.components.data.tokenizing.chat_template import Templates
 from meshtune.components.data.tokenizing.encoder import tokenizer_digest
 from meshtune.components.data.tokenizing.fitting import check_vocabulary, cut, split_document
@@ -65,15 +65,8 @@ class Preparation:
         if wanted != "auto" and (wanted == "megatron") != found:
             kind = "is" if found else "is not"
             raise UserError(f"{self.section}.format is {wanted}, but {self.config.path} {kind} a .bin and .idx pair.")
-        if found and not self.kind.is_plain:
-            need = "The method needs prompts." if self.kind.prompts else "KTO needs replies with a label."
-            need = needs_pairs(self.section) if self.kind.pairs else need
-            raise UserError(f"{self.config.path} is Megatron data, which holds documents. {need}")
         if found:
-            if self.config.streaming:
-                raise UserError(f"{self.section}.streaming does nothing for Megatron data, which is mapped. Remove it.")
-            if templates := [key for key in _NEED_COLUMNS if getattr(self.config, key)]:
-                raise UserError(f"{self.section}.{templates[0]} is set, but Megatron data has no columns. Remove it.")
+            self._check_megatron()
             return open_megatron(self.source, self.config, self.vocab_size)
 
         contents = self._contents()
@@ -101,6 +94,16 @@ class Preparation:
         key += [placeholders.digest, self._folders()]
         return cached(key, partial(build, placeholders=placeholders), _if_images_are_unchanged)
 
+    def _check_megatron(self) -> None:
+        if not self.kind.is_plain:
+            need = "The method needs prompts." if self.kind.prompts else "KTO needs replies with a label."
+            need = needs_pairs(self.section) if self.kind.pairs else need
+            raise UserError(f"{self.config.path} is Megatron data, which holds documents. {need}")
+        if self.config.streaming:
+            raise UserError(f"{self.section}.streaming does nothing for Megatron data, which is mapped. Remove it.")
+        if templates := [key for key in _NEED_COLUMNS if getattr(self.config, key)]:
+            raise UserError(f"{self.section}.{templates[0]} is set, but Megatron data has no columns. Remove it.")
+
     def _folders(self) -> list[str]:
         """Where the paths of images start."""
         if self.config.image_folder:
@@ -112,7 +115,7 @@ class Preparation:
         if self.source.version is not None:
             return [self.source.version]
         try:
-            identify = _file_stamp if self.config.streaming else file_digest
+            identify = file_stamp if self.config.streaming else file_digest
             return [(file.name, identify(file.path)) for file in self.source.files]
         except OSError as error:
             raise UserError(f"{self.section}.path: {error.filename} cannot be read: {error.strerror}.") from None
@@ -129,12 +132,6 @@ def _unless_it_has_images(folder: Path) -> TokenStore | None:
 def _if_images_are_unchanged(folder: Path) -> TokenStore:
     check_stamps(folder)
     return TokenStore(folder)
-
-
-def _file_stamp(path: Path) -> str:
-    """Unlike a digest, it reads nothing."""
-    status = path.stat()
-    return f"{path.resolve()} {status.st_size} {status.st_ctime_ns}"
 
 
 class _Fault(NamedTuple):

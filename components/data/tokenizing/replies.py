@@ -59,7 +59,6 @@ class ReplyFinder:
 
         The first `history` turns have samples of their own, so their reasoning is not missed here.
         """
-        chat = replace(chat, messages=list(map(self._template.with_reasoning_apart, chat.messages)))
         rendering, placed = self._render_marked(chat, history=history)
         runs = [list(run) for _, run in groupby(placed, key=lambda item: item[1].turn)]
         for index, run in enumerate(runs):
@@ -85,7 +84,6 @@ class ReplyFinder:
 
     def render_prompt(self, chat: Chat) -> Rendering:
         """With the template's generation prompt, and the markers that may end the reply."""
-        chat = replace(chat, messages=list(map(self._template.with_reasoning_apart, chat.messages)))
         rendering, _ = self._render_marked(chat, generation_prompt=True)
         endings = self._grammar.reply_ending, *([self._grammar.call_ending] if chat.tools else [])
         rendering.stops = {
@@ -96,6 +94,7 @@ class ReplyFinder:
     def _render_marked(
         self, chat: Chat, generation_prompt: bool = False, history: int = 0
     ) -> tuple[Rendering, list[tuple[int, Mark]]]:
+        chat = replace(chat, messages=list(map(self._template.with_reasoning_apart, chat.messages)))
         render = partial(self._template.render, generation_prompt=generation_prompt)
         # Some templates read switches out of the system turn. It borders no reply, so it can do without marks.
         for unmarked in range(1 + (chat.messages[0]["role"] == "system")):

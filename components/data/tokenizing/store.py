@@ -134,9 +134,8 @@ class StoreWriter:
         }
         for key, value in values.items():
             self._pending[key].append(value)
-        self._pending_tokens += (
-            len(sample) + len(sample.row) // 8 + 64
-        )  # A sample's bookkeeping weighs about as much as 64 tokens.
+        # A sample's bookkeeping weighs about as much as 64 tokens.
+        self._pending_tokens += len(sample) + len(sample.row) // 8 + 64
         if self._pending_tokens >= _TOKENS_PER_BATCH:
             self.flush()
 

@@ -349,7 +349,7 @@ def test_a_typed_prompt_gets_the_tokens_of_training(rows, tmp_path, row, typed, 
     chosen, _ = samples_of(rows(row, tokenizer=tokenizer, **keys).train)
     dataset = DatasetConfig(path=str(tmp_path / "rows.jsonl"), **keys)
     prompter = Prompter(dataset, tokenizer, tokenizer.chat_template, None, RowKind(pairs=True))
-    assert prompter.ids([prompter.user_turn(typed)]) == before_last_reply(chosen) != []
+    assert prompter.prompt([prompter.user_turn(typed)]).ids == before_last_reply(chosen) != []
 
 
 def test_a_dpo_run_is_evaluated_on_its_chosen_replies(tmp_path):

@@ -210,4 +210,4 @@ def test_a_prompt_has_the_tokens_that_training_had(tmp_path, tokenizer, row, ove
     sample = corpus.train[0].store[0]
     prompter = Prompter(config.datasets[0], source.tokenizer, source.tokenizer.chat_template, None, RowKind())
     expected = sample.input_ids[:-1].tolist() if "text" in row else before_last_reply(sample)
-    assert prompter.ids([prompter.user_turn(TYPED)]) == expected
+    assert prompter.prompt([prompter.user_turn(TYPED)]).ids == expected

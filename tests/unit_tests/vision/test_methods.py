@@ -7,7 +7,7 @@ import torch
 
 from meshtune import load_config
 from meshtune.components.data.batching import prefix_tree
-from meshtune.components.data.batching.sharing import common_prefix
+from meshtune.components.data.sample import common_prefix
 from meshtune.components.generation import draws
 from meshtune.components.generation.requests import Decoding, Request
 from meshtune.components.generation.sampler import LocalSampler
