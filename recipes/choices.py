@@ -72,8 +72,7 @@ def corpus_of(config: Config, source: ModelSource) -> Corpus:
         kind=kind,
         positions=positions,
         units=_units_to_stream(config),
-        processor=source.processor,
-        is_image_model=source.is_image_model,
+        image_support=source.image_support,
     )
     method_class(config.method).check_data(config.method, corpus)
     for key in ("val_every_steps", "ckpt_every_steps"):

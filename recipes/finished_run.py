@@ -25,8 +25,8 @@ from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.config.method import RowKind
 from meshtune.components.config.schema import Config, ModelConfig
 from meshtune.components.config.validation import validate
+from meshtune.components.data.images import TEXT_ONLY, ImageSupport
 from meshtune.components.data.prompts import Prompter
-from meshtune.components.data.tokenizing.placeholders import Processor
 from meshtune.components.data.tokenizing.template_sources import find_chat_template
 from meshtune.components.errors import UserError, import_extra
 from meshtune.components.model.balance import for_inference
@@ -161,13 +161,12 @@ def prompter_of(
     tokenizer: PreTrainedTokenizerBase,
     system: str | None = None,
     options: dict[str, Any] | None = None,
-    processor: Processor | None = None,
-    is_image_model: bool = False,
+    image_support: ImageSupport = TEXT_ONLY,
 ) -> Prompter:
     """For the tokenizer that the run has exported."""
     template = find_chat_template(final_template(config), tokenizer, "dataset.chat_template")
     kind = RowKind.of(config.method)
-    return Prompter(config.datasets[0], tokenizer, template, system, kind, options, processor, is_image_model)
+    return Prompter(config.datasets[0], tokenizer, template, system, kind, options, image_support)
 
 
 def final_template(config: Config) -> str | None:

@@ -146,8 +146,7 @@ class TrainedRun:
             vocab_size=self._source.vocab_size,
             seed=config.seed,
             kind=kind,
-            processor=self._source.processor,
-            is_image_model=self._source.is_image_model,
+            image_support=self._source.image_support,
         )
 
         def changed(dataset: DatasetConfig, keys: dict[str, Any]) -> DatasetConfig:
@@ -177,8 +176,8 @@ class TrainedRun:
         return [speech.text(reply.said, skip_special_tokens=False).strip() for reply in replies]
 
     def _prompter(self) -> Prompter:
-        of_images = self._source.processor, self._source.is_image_model
-        return prompter_of(self._config, self._tokenizer, self._options.system, self._template_options, *of_images)
+        support = self._source.image_support
+        return prompter_of(self._config, self._tokenizer, self._options.system, self._template_options, support)
 
     def _sampler(self, has_images: bool, other: ModelSource | None = None) -> LocalSampler:
         source = other or self._source

@@ -55,8 +55,7 @@ def _score(trained: TrainedModel, folder: Path, path: str, output: Path | None, 
         vocab_size=source.vocab_size,
         seed=0,
         kind=kind,
-        processor=source.processor,
-        is_image_model=source.is_image_model,
+        image_support=source.image_support,
     ).train
     store, limit = part.store, setting(source.config.get_text_config(), "max_position_embeddings") or _ANY_LENGTH
     too_long = np.isin(store.rows, store.rows[store.lengths > limit])

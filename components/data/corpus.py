@@ -15,11 +15,11 @@ from meshtune.components.config.method import PLAIN_ROWS, RowKind
 from meshtune.components.data.batching.global_batch import Mix, Part, permutation
 from meshtune.components.data.batching.units import digest_of, packed, part_of, streamed, unit_lengths
 from meshtune.components.data.formats.converter import check_method
+from meshtune.components.data.images import TEXT_ONLY, ImageSupport
 from meshtune.components.data.reading.own_code import call_target
 from meshtune.components.data.reading.sources import find_source
 from meshtune.components.data.tokenizing.blocks import ROWS_TO_HOLD_OUT_FROM, Demand
 from meshtune.components.data.tokenizing.chat_template import Templates
-from meshtune.components.data.tokenizing.placeholders import Processor
 from meshtune.components.data.tokenizing.prepare import Preparation
 from meshtune.components.data.tokenizing.store import TokenStore
 from meshtune.components.data.tokenizing.template_sources import find_chat_template
@@ -75,8 +75,7 @@ def load_corpus(
     kind: RowKind = PLAIN_ROWS,
     positions: int | None = None,
     units: int = 1,
-    processor: Processor | None = None,
-    is_image_model: bool = False,
+    image_support: ImageSupport = TEXT_ONLY,
 ) -> Corpus:
     """Every rank calls this by itself and gets the same result. One process per node does the tokenising.
 
@@ -97,8 +96,7 @@ def load_corpus(
         source = call_target(config, section, tokenizer, seed) if config.target else find_source(config, section)
         if section == "validation_dataset":
             config = fitted(config, source, train, kind)
-        settings = tokenizer, template, vocab_size, length_key, kind, None, processor, is_image_model
-        return Preparation(config, section, source, *settings)
+        return Preparation(config, section, source, tokenizer, template, vocab_size, length_key, kind, image_support)
 
     # All paths are checked before the first long preparation starts.
     inherited = next((config.chat_template for config in train if config.chat_template), None)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -83,18 +82,16 @@ class ImageProcessor:
             self._replacements[sizes] = self._find_replacements([self._picture(image) for image in images])
         return self._replacements[sizes]
 
-    def expand(
-        self, input_ids: Sequence[int] | NDArray[np.int64], files: Sequence[Any]
-    ) -> tuple[NDArray[np.int64], tuple[Image, ...]]:
-        """The tokens and images of a one-off sample. `files` are paths or PIL images, one for each placeholder."""
-        images = [self._described(file) for file in files]
+    def expand(self, input_ids: Sequence[int], pictures: Sequence[Any]) -> tuple[NDArray[np.int64], tuple[Image, ...]]:
+        """The tokens and images of a one-off sample. There is a PIL image for each placeholder."""
+        images = [self._described(picture) for picture in pictures]
         (token,) = self._ids(self.token)[-1:]
-        if (places := list(input_ids).count(token)) != len(images):
+        if (places := input_ids.count(token)) != len(images):
             raise UserError(f"The prompt has {places} places for an image, but there are {len(images)} images.")
-        waiting = zip(images, self.replacements(images) if images else (), strict=True)
+        waiting = zip(images, self.replacements(images), strict=True)
         ids: list[int] = []
         placed = []
-        for index in map(int, input_ids):
+        for index in input_ids:
             if index != token:
                 ids.append(index)
                 continue
@@ -130,14 +127,9 @@ class ImageProcessor:
         """Starts to load what `inputs` will be asked for, in that order. Call it once a step, at most a step ahead."""
         self._loaded.announce(filter(None, images_of_samples))
 
-    def _described(self, file: Any) -> Image:
-        try:
-            if not pixels.is_picture(file):
-                path = os.path.abspath(os.path.expanduser(file))  # noqa: PTH100, PTH111  These raise for no path.
-                return pixels.describe(pixels.read_bytes(path), path, repr(path))
-            image = pixels.describe(data := pixels.as_png(file), "", "that was given")
-        except pixels.BadImage as fault:
-            raise _as_sentence(fault) from None
+    def _described(self, picture: Any) -> Image:
+        data = pixels.as_png(picture)
+        image = pixels.describe(data, "", "that was given")
         self._given[image.digest] = data
         return image
 
@@ -194,7 +186,7 @@ class ImageProcessor:
         try:
             output = self._call([self._picture(image) for image in images])
         except pixels.BadImage as fault:
-            raise _as_sentence(fault) from None
+            raise UserError(f"T{str(fault)[1:].rstrip('.')}.") from None
         ids, per_token = output["input_ids"][0].tolist(), {}
         for key, of_text in self._text_values.items():
             pairs = set(zip(ids, output[key][0].tolist(), strict=True))
@@ -218,8 +210,20 @@ class ImageProcessor:
         )
 
 
-def _as_sentence(fault: pixels.BadImage) -> UserError:
-    return UserError(f"T{str(fault)[1:].rstrip('.')}.")
+def _no_processor() -> ImageProcessor:
+    raise UserError("The model takes no images.")
+
+
+class ImageSupport(NamedTuple):
+    """What preparing data has to know of the model."""
+
+    processor: Callable[[], ImageProcessor]
+    """Called only once a row has an image. It raises a `UserError` if the model takes none."""
+    is_image_model: bool = False
+    """Its chats are written as its processor would, also in a dataset that has no image."""
+
+
+TEXT_ONLY = ImageSupport(_no_processor)
 
 
 def _bytes_of(loaded: _Loaded) -> int:

@@ -1,4 +1,4 @@
-"""Image files to upright RGB pixels. Pillow is imported on use, since text needs none."""
+"""Image files to upright RGB pixels. Pillow is imported on use: text needs none, and `load_processor` asks for it."""
 
 import base64
 import hashlib
@@ -52,7 +52,9 @@ def load(image: Image, data: bytes | None = None) -> Any:
 
 
 def blank(size: tuple[int, int]) -> Any:
-    return _pillow().Image.new("RGB", size)
+    import PIL.Image
+
+    return PIL.Image.new("RGB", size)
 
 
 def is_picture(value: Any) -> bool:
@@ -70,38 +72,33 @@ def as_data_url(picture: Any) -> str:
     return f"data:image/png;base64,{base64.b64encode(as_png(picture)).decode()}"
 
 
-def _pillow() -> Any:
-    try:
-        import PIL.Image
-        import PIL.ImageOps
-    except ImportError:
-        raise UserError("Images need Pillow. Run `pip install pillow`, or install meshtune[images].") from None
-    return PIL
-
-
 @contextmanager
 def _opened(data: bytes, name: str) -> Iterator[Any]:
-    pillow = _pillow()
-    pillow.Image.init()
-    formats = [kind for kind in pillow.Image.ID if kind != "EPS"]  # That is a program, which Pillow would run.
+    import PIL.Image
+
+    PIL.Image.init()
+    formats = [kind for kind in PIL.Image.ID if kind != "EPS"]  # That is a program, which Pillow would run.
     try:
-        yield pillow.Image.open(io.BytesIO(data), formats=formats)
-    except pillow.UnidentifiedImageError:
+        yield PIL.Image.open(io.BytesIO(data), formats=formats)
+    except PIL.UnidentifiedImageError:
         raise BadImage(f"the image {name} is in no format that Pillow reads. Save it as PNG or JPEG") from None
     except Exception as error:  # Each format's decoder has its own errors.
         raise BadImage(f"the image {name} cannot be decoded: {first_line(error)}") from None
 
 
 def _upright(picture: Any) -> Any:
-    return _pillow().ImageOps.exif_transpose(picture)
+    import PIL.ImageOps
+
+    return PIL.ImageOps.exif_transpose(picture)
 
 
 def _as_rgb(picture: Any) -> Any:
-    pillow = _pillow()
+    import PIL.Image
+
     if picture.mode.startswith(("I", "F")):  # Pillow would clip these at 255, which makes a scan white.
         values = np.nan_to_num(np.asarray(picture, dtype=np.float64))
         low, high = (0, 65535) if picture.mode.startswith("I;16") else (values.min(), values.max())
-        picture = pillow.Image.fromarray(np.round((values - low) * 255 / (high - low or 1)).astype(np.uint8))
+        picture = PIL.Image.fromarray(np.round((values - low) * 255 / (high - low or 1)).astype(np.uint8))
     if picture.has_transparency_data:  # What lies under a clear pixel is arbitrary, and often as black as the drawing.
-        picture = pillow.Image.alpha_composite(pillow.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+        picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")

@@ -18,15 +18,15 @@ from meshtune.components.data.formats.images import ImageColumn
 from meshtune.components.data.formats.messages import parse_chat
 from meshtune.components.data.formats.prompts import before_last_reply
 from meshtune.components.data.formats.tool_calls import parse_tools
+from meshtune.components.data.images import TEXT_ONLY, ImageSupport
 from meshtune.components.data.reading.own_code import call_target
 from meshtune.components.data.reading.rows import BrokenRow, DataFile, Reading, parse_json
 from meshtune.components.data.reading.sources import READERS, ending, find_source, read_file
 from meshtune.components.data.reading.text_files import bounded_lines, open_text
 from meshtune.components.data.sample import Image
 from meshtune.components.data.tokenizing.chat_template import Templates
-from meshtune.components.data.tokenizing.image_files import ImageFiles
 from meshtune.components.data.tokenizing.labelling import Draft, Labeller
-from meshtune.components.data.tokenizing.placeholders import Placeholders, Processor
+from meshtune.components.data.tokenizing.placeholders import Placeholders
 from meshtune.components.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -49,8 +49,7 @@ class Prompter:
         system: str | None,
         kind: RowKind,
         options: dict[str, Any] | None = None,
-        processor: Processor | None = None,
-        is_image_model: bool = False,
+        image_support: ImageSupport = TEXT_ONLY,
     ) -> None:
         """`system` replaces the run's system prompt, and `options` its template's options, among which are `tools`."""
         self._is_open_ended = kind.prompts
@@ -60,8 +59,8 @@ class Prompter:
         examples = _first_examples(dataset, tokenizer, kind)
         chats = [example for example in examples if isinstance(example, Chat)]
         labelling = dataset.model_copy(update={"train_on": "last_reply"})
-        placeholders = Placeholders(processor, ImageFiles(dataset, "dataset"), "dataset")
-        has_images = is_image_model or (any(chat.images for chat in chats) and placeholders.is_possible)
+        placeholders = Placeholders(image_support, dataset, "dataset")
+        has_images = image_support.is_image_model or (any(chat.images for chat in chats) and placeholders.is_possible)
         self._labeller = Labeller(
             labelling, "dataset", tokenizer, chat_template, kind.prompts, placeholders, has_images
         )

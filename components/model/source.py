@@ -29,7 +29,7 @@ from transformers.utils import CHAT_TEMPLATE_FILE
 from meshtune.components.config.quantization import Fp8Config, QatConfig, QuantizationConfig
 from meshtune.components.config.schema import ModelConfig
 from meshtune.components.config.targets import check_model_keys
-from meshtune.components.data.images import ImageProcessor
+from meshtune.components.data.images import ImageProcessor, ImageSupport
 from meshtune.components.errors import UserError, first_line, is_missing_path
 from meshtune.components.model.adapter import Adapter
 from meshtune.components.model.hub import ADAPTER_CONFIG, Home
@@ -169,9 +169,10 @@ class ModelSource:
         )
 
     @property
-    def is_image_model(self) -> bool:
-        """Whether it has no class for text. Stock code then gives even its text to the processor."""
-        return _takes_images(self.config) and type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    def image_support(self) -> ImageSupport:
+        # Of a type that has no class for text, stock code gives even the text to the processor.
+        is_causal = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        return ImageSupport(self.processor, is_image_model=_takes_images(self.config) and not is_causal)
 
     @property
     def drops_tower(self) -> bool:

@@ -1,14 +1,14 @@
 """Putting each image's tokens into a rendered chat. That is done on the text, as processors do, since tokens merge."""
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.data.formats.examples import IMAGE, Chat
 from meshtune.components.data.formats.images import or_ignore
-from meshtune.components.data.images import ImageProcessor
+from meshtune.components.data.images import ImageProcessor, ImageSupport
 from meshtune.components.data.pixels import BadImage
 from meshtune.components.data.reading.rows import BrokenRow
 from meshtune.components.data.sample import Image
@@ -16,18 +16,16 @@ from meshtune.components.data.tokenizing.image_files import ImageFiles
 from meshtune.components.data.tokenizing.replies import Rendering
 from meshtune.components.errors import UserError
 
-Processor = Callable[[], ImageProcessor]
-"""Called only once a row has an image. It raises a `UserError` if the model takes none."""
-
 
 class Placeholders:
-    def __init__(self, processor: Processor | None, files: ImageFiles, section: str) -> None:
-        self._load, self.files, self._section = processor, files, section
+    def __init__(self, support: ImageSupport, config: DatasetConfig, section: str) -> None:
+        self._support, self._section = support, section
+        self.files = ImageFiles(config, section)
 
     @cached_property
     def _outcome(self) -> ImageProcessor | str:
         try:
-            return self._load() if self._load else "The model takes no images."
+            return self._support.processor()
         except UserError as error:
             return str(error)
 

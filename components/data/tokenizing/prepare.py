@@ -16,6 +16,7 @@ from meshtune.components.config.method import RowKind
 from meshtune.components.data.formats.converter import Converter
 from meshtune.components.data.formats.examples import Chat
 from meshtune.components.data.formats.misfit import needs_pairs
+from meshtune.components.data.images import ImageSupport
 from meshtune.components.data.progress import progress
 from meshtune.components.data.reading.rows import BrokenRow, Row, excerpt
 from meshtune.components.data.reading.sources import Source
@@ -25,10 +26,10 @@ from meshtune.components.data.tokenizing.cache import cached, file_digest, file_
 from meshtune.components.data.tokenizing.chat_template import Templates
 from meshtune.components.data.tokenizing.encoder import tokenizer_digest
 from meshtune.components.data.tokenizing.fitting import check_vocabulary, cut, split_document
-from meshtune.components.data.tokenizing.image_files import ImageFiles, check_stamps
+from meshtune.components.data.tokenizing.image_files import check_stamps
 from meshtune.components.data.tokenizing.labelling import Draft, Labeller, align_replies
 from meshtune.components.data.tokenizing.megatron import open_megatron
-from meshtune.components.data.tokenizing.placeholders import Placeholders, Processor
+from meshtune.components.data.tokenizing.placeholders import Placeholders
 from meshtune.components.data.tokenizing.store import StoreWriter, TokenStore, write_store
 from meshtune.components.errors import UserError
 
@@ -54,11 +55,9 @@ class Preparation:
     length_key: str
     """The key that `config.max_length` came from, to name it in messages."""
     kind: RowKind
+    image_support: ImageSupport
     demand: Demand | None = None
     """Without one, all rows are read."""
-    processor: Processor | None = None
-    is_image_model: bool = False
-    """Its chats are written as its processor would, also in a dataset that has no image."""
 
     def open(self) -> TokenStore:
         wanted, found = self.config.format, self.source.is_megatron
@@ -86,11 +85,12 @@ class Preparation:
         options |= {"demand": self.demand, "shards": self.source.shard_order}
         tokenizer = None if self.tokenizer is None else tokenizer_digest(self.tokenizer)
         wording = [self.section, self.length_key, self.source.label]  # Stored origins and notes hold these.
-        key = [contents, options, tokenizer, self.chat_template, self.vocab_size, wording, self.is_image_model]
+        key = [contents, options, tokenizer, self.chat_template, self.vocab_size, wording]
+        key.append(self.image_support.is_image_model)
         if (store := cached(key, build, _unless_it_has_images)) is not None:
             return store
         # Only now is the processor loaded, and only now does it matter where the files are.
-        placeholders = Placeholders(self.processor, ImageFiles(self.config, self.section), self.section)
+        placeholders = Placeholders(self.image_support, self.config, self.section)
         key += [placeholders.digest, self._folders()]
         return cached(key, partial(build, placeholders=placeholders), _if_images_are_unchanged)
 
@@ -230,8 +230,11 @@ class _Build:
         job = self._job
         if job.tokenizer is None:
             raise UserError(f"{job.config.origin} holds text, but the model has no tokenizer. Set model.tokenizer.")
-        images = self._placeholders, job.is_image_model or bool(self._placeholders and self._placeholders.is_possible)
-        return Labeller(job.config, job.section, job.tokenizer, job.chat_template, job.kind.prompts, *images)
+        placeholders = self._placeholders
+        has_images = job.image_support.is_image_model or bool(placeholders and placeholders.is_possible)
+        return Labeller(
+            job.config, job.section, job.tokenizer, job.chat_template, job.kind.prompts, placeholders, has_images
+        )
 
     def _tokenise(self, batch: list[tuple[_Place, list[Draft]]]) -> None:
         finished = iter(self._labeller.finish([draft for _, drafts in batch for draft in drafts]))

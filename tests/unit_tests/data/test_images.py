@@ -24,7 +24,7 @@ from meshtune.components.config.method import RowKind
 from meshtune.components.data import pixels
 from meshtune.components.data.corpus import load_corpus
 from meshtune.components.data.formats.prompts import KeptRow
-from meshtune.components.data.images import ImageProcessor
+from meshtune.components.data.images import ImageProcessor, ImageSupport
 from meshtune.components.data.prefetch import Prefetcher
 from meshtune.components.data.prompts import Prompter
 from tests.tiny_vision import _BUILDERS, FAMILIES, image_rows, save_tiny_vlm, stock_inputs
@@ -51,6 +51,10 @@ def stock(family="qwen2_5_vl"):
     return processor
 
 
+def support_of(processor):
+    return ImageSupport(partial(ImageProcessor, processor))
+
+
 def noise(seed, size=(24, 16)):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), dtype=np.uint8))
 
@@ -69,7 +73,7 @@ def load(folder):
         path = write_jsonl(folder / "rows.jsonl", rows) if isinstance(rows, list) else rows
         config, packing = DatasetConfig(path=str(path), **keys), PackedSequenceConfig(packed_sequence_size=pack)
         options = {"tokenizer": processor.tokenizer, "vocab_size": len(processor.tokenizer), "seed": 0, "kind": kind}
-        return load_corpus([config], [], packing, **options, processor=partial(ImageProcessor, processor), units=4)
+        return load_corpus([config], [], packing, **options, image_support=support_of(processor), units=4)
 
     return load
 
@@ -104,13 +108,10 @@ def test_tokens_labels_and_tensors_are_the_stock_processors(load, folder, family
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
-def test_a_one_off_sample_can_be_extended_by_a_reply(folder, family):
-    images, picture = ImageProcessor(stock(family)), noise(5)
-    ids, placed = images.expand(
-        [7, *images.placeholder_ids, 8, *images.placeholder_ids], [picture, folder / "wide.png"]
-    )
+def test_a_one_off_sample_can_be_extended_by_a_reply(family):
+    images, pictures = ImageProcessor(stock(family)), [noise(5), noise(2, (48, 16))]
+    ids, placed = images.expand([7, *images.placeholder_ids, 8, *images.placeholder_ids], pictures)
     ids = np.append(ids, [9, 10])
-    pictures = [picture, Image.open(folder / "wide.png")]
     first, middle, last = map(images.processor.decode, ([7], [8], [9, 10]))
     words = first + images.placeholder + middle + images.placeholder + last
     expected = dict(images.processor(text=[words], images=[pictures], add_special_tokens=False, return_tensors="pt"))
@@ -224,9 +225,7 @@ def test_a_prompt_is_what_came_before_the_reply(load, folder, family, monkeypatc
     samples = samples_of(load([ROW, {"messages": [user("What?"), REPLY]}], processor).train)
     expected = [("What?", sample.input_ids[: sample.prompt_length].tolist(), sample.images) for sample in samples]
     config = DatasetConfig(path=str(folder / "rows.jsonl"))
-    prompter = Prompter(
-        config, processor.tokenizer, processor.chat_template, None, PLAIN, None, lambda: ImageProcessor(processor)
-    )
+    prompter = Prompter(config, processor.tokenizer, processor.chat_template, None, PLAIN, None, support_of(processor))
     assert prompter.read(folder / "rows.jsonl") == expected
     monkeypatch.chdir(folder)
     assert prompter.prompt([prompter.user_turn("What?", ["a.png"])]) == expected[0]
@@ -372,11 +371,11 @@ def test_a_text_model_skips_rows_with_images_only_if_asked(load, folder):
         load([{"text": "A cat.", "image": "a.png"}])
 
 
-def test_a_processor_that_rewrites_the_text_is_refused(folder):
+def test_a_processor_that_rewrites_the_text_is_refused():
     images = transformers.SiglipImageProcessorPil(size={"height": 8, "width": 8}, image_seq_length=4)
     processor = ImageProcessor(transformers.PaliGemmaProcessor(images, _BUILDERS["llava"]()[1].tokenizer))
     with pytest.raises(UserError, match="PaliGemmaProcessor does more to a text"):
-        processor.expand(processor.placeholder_ids, [folder / "a.png"])
+        processor.expand(processor.placeholder_ids, [noise(0)])
 
 
 def test_a_url_is_fetched_only_if_allowed(load, folder, monkeypatch):
