@@ -24,6 +24,7 @@ from meshtune.components.model.patching.last_block import last_mlp
 from meshtune.components.model.patching.wrappers import called_by, run_inside
 from meshtune.components.model.settings import dropout_settings
 from meshtune.components.model.structure import blocks, output_head
+from meshtune.components.model.tower import decoder_name
 
 logger = logging.getLogger(__name__)
 
@@ -57,10 +58,8 @@ class KeyedDropout:
         """`cuts` names the layers whose "input" or "output" is a rank's share of the features, or whose adapter's
         input alone is ("adapter"). Call it after blocks are compiled, and before they are set to be recomputed."""
         model, self._tp_rank, self._token_shards = self._model, tp_rank, token_shards
-        all_blocks = blocks(model)
-        decoder = ".".join(next(iter(all_blocks), "").split(".")[:-2])
-        head = output_head(model)
-        own = {*model.get_submodule(decoder).modules(), *(head.modules() if head else ())}
+        all_blocks, decoder, head = blocks(model), model.get_submodule(decoder_name(model)), output_head(model)
+        own = {*decoder.modules(), *(head.modules() if head else ())}
         for name, module in model.named_modules():
             if type(module) is nn.Dropout and module.p and module in own:
                 layer, is_lora, _ = name.partition(".lora_dropout.")
@@ -72,7 +71,9 @@ class KeyedDropout:
         if mlp := self._last_mlp:
             mlp.register_forward_pre_hook(lambda *_: setattr(self, "_in_last_mlp", True))
             mlp.register_forward_hook(lambda *_: setattr(self, "_in_last_mlp", False))
-        for name, module in (all_blocks | {decoder: model.get_submodule(decoder)}).items():
+        # The decoder's site is named after the holder of the list of blocks, which in BERT is only a part of it.
+        holder = ".".join(next(iter(all_blocks), "").split(".")[:-2])
+        for name, module in (all_blocks | {holder: decoder}).items():
             run_inside(module, partial(self._run_scope, module, name))
         for setting in self._settings:
             if "layerdrop" in setting:  # Some models draw for it in Python, where no mode would see it.

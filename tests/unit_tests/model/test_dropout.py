@@ -35,6 +35,8 @@ KINDS = {
     # Its soft cap takes attention to the general kernel.
     "capped": ("gemma2", {"attention_dropout": 0.1}, ""),
     "jitter": ("mixtral", {"router_jitter_noise": 0.1}, ""),
+    # Its blocks lie in a module of their own, and the embedding's dropout beside that.
+    "nested": ("bert", {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}, ""),
 }
 
 
@@ -42,7 +44,9 @@ def job_of(kind, folder, **options):
     model, changes, overrides = KINDS[kind]
     with pytest.MonkeyPatch.context() as patch:
         sizes = {"vocab_size": 127, "d_model": 64, "num_layers": 2, "attention_heads": 2, "ffn_dim": 92}
-        patch.setattr("tests.tiny_models.VARIANTS", {"xglm": ("xglm", sizes)})
+        of_bert = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 96}
+        variants = {"xglm": ("xglm", sizes), "bert": ("bert", {"vocab_size": 127, "is_decoder": True, **of_bert})}
+        patch.setattr("tests.tiny_models.VARIANTS", variants)
         return Job.create(folder, model, **options, **changes), overrides
 
 
@@ -100,6 +104,7 @@ def test_every_layout_trains_as_the_reference(tmp_path):
         "lora": ["", SP, OWN_PLAN, f"{CP} {AC}", PP],
         "capped": [CP],
         "jitter": [EP, TP, CP, PP],
+        "nested": [TP, PP],
     }
     jobs = {kind: job_of(kind, tmp_path / kind) for kind in layouts}
     cases = [(job, f"{own} {TRIPLES} {layout}") for kind, (job, own) in jobs.items() for layout in layouts[kind]]
