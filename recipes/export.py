@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -170,6 +170,7 @@ def write_model(
     dtype_name: str | None = None,
     base_model: str | None = None,
 ) -> None:
+    """From the checkpoint in `folder`. What that lacks comes from the model that the run started from."""
     peft = PeftConfig.model_validate(manifest.config["peft"]) if manifest.config["peft"] else None
     if manifest.adapter_settings is not None:
         peft = lora.StoredLora(**manifest.config["peft"], others=manifest.adapter_settings)
@@ -189,19 +190,17 @@ def write_model(
     is_adapter = peft is not None and not merge
     names = [name for name, tensor in tensors.items() if not is_adapter or tensor.requires_grad]
 
+    adapter = manifest.adapter
+    if adapter and base_model and Path(base_model, ADAPTER_CONFIG).is_file():  # It is the adapter that has moved.
+        adapter = base_model
+    elif base_model:
+        manifest = replace(manifest, base_model=base_model)
+    section = started_from(replace(manifest, adapter=adapter)) | {"trust_remote_code": trust_remote_code}
+
     frozen: dict[str, Tensor] = {}
     initial: Iterator[tuple[str, Tensor]] = iter(())
-    is_moved_adapter = manifest.adapter and base_model and Path(base_model, ADAPTER_CONFIG).is_file()
-    adapter = base_model if is_moved_adapter else manifest.adapter
-    manifest = replace(manifest, base_model=base_model if base_model and not is_moved_adapter else manifest.base_model)
-    section = started_from(replace(manifest, adapter=adapter)) | {"trust_remote_code": trust_remote_code}
     if any(weight_key(name) not in stored for name in names):
-        own_tokenizer = {"tokenizer": str(folder / "model") if saved.tokenizer else None}
-        source = _base_model(ModelConfig.model_validate(section | own_tokenizer), manifest)
-        source = source.resized(saved.vocab_size)
-        if manifest.new_rows:  # That tokenizer has the new tokens already, so it does not tell which they are.
-            source = replace(source, new_rows=range(*manifest.new_rows))
-        source = source.as_reward_model(saved.dtype) if saved.has_scalar_head else source
+        source = _with_the_frozen_weights(saved, section, manifest)
         shapes, seed = {name: tensor.shape for name, tensor in tensors.items()}, manifest.config["seed"]
         initial, held = initial_weights(source, seed, peft=peft), packings(model, manifest.nf4, peft)
         initial = as_training_sees(lora.with_adapter_weights(model, initial, stock_ties, shapes, seed, held), held)
@@ -226,6 +225,16 @@ def write_model(
         assets = Assets(saved, model)
     layers, metrics = map(read, by_layer(names).values()), RunFolder(folder).metrics.read_bytes()
     export.write(output.resolve(), layers, assets, dtype, None if merge else peft, manifest, metrics)
+
+
+def _with_the_frozen_weights(saved: ModelSource, section: dict[str, Any], manifest: Manifest) -> ModelSource:
+    """The model that the run started from, with the tokenizer, the rows and the head of its checkpoint's."""
+    tokenizer = saved.weights if saved.tokenizer else None
+    source = _base_model(ModelConfig.model_validate(section | {"tokenizer": tokenizer}), manifest)
+    source = source.resized(saved.vocab_size)
+    if manifest.new_rows:  # That tokenizer has the new tokens already, so it does not tell which they are.
+        source = replace(source, new_rows=range(*manifest.new_rows))
+    return source.as_reward_model(saved.dtype) if saved.has_scalar_head else source
 
 
 def _from_the_source(saved: ModelSource, model: PreTrainedModel, section: ModelConfig) -> tuple[Assets, dict[str, str]]:

@@ -50,6 +50,8 @@ from meshtune.recipes.validation import Validation, in_batches
 
 logger = logging.getLogger(__name__)
 
+_ROWS_NAMED = 64
+
 
 class Trainer:
     @own_backends()
@@ -260,6 +262,7 @@ class Trainer:
         return Engine(source, self.mesh, layout, splitter, *settings)
 
 
-def _rows(samples: Sequence[Sample], most: int = 64) -> str:
+def _rows(samples: Sequence[Sample]) -> str:
     origins = list(dict.fromkeys(sample.origin for sample in samples))
-    return ", ".join(origins[:most]) + (f" and {len(origins) - most} more" if len(origins) > most else "")
+    others = len(origins) - _ROWS_NAMED
+    return ", ".join(origins[:_ROWS_NAMED]) + (f" and {others} more" if others > 0 else "")

@@ -87,7 +87,7 @@ class Manifest:
         except (OSError, ValueError, KeyError, TypeError):
             raise DamagedCheckpointError(f"{path} is {'corrupted' if os.path.lexists(path) else 'missing'}") from None
 
-    def damage(self, folder: Path, rank: int = 0, world_size: int = 1) -> str | None:
+    def damage(self, folder: Path, rank: int, world_size: int) -> str | None:
         """What is wrong with this rank's share of the files, if anything."""
         for name, (size, checksum) in sorted(self.files.items())[rank::world_size]:
             path = folder / name

@@ -36,7 +36,7 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._failure: RunError | None = None
 
-    def save(self, manifest: Manifest, records: dict[str, bytes], best_step: int | None = None) -> None:
+    def save(self, manifest: Manifest, records: dict[str, bytes], best_step: int | None) -> None:
         """Every rank calls this at the same step. Rank 0's `records` become files of the checkpoint."""
         self.wait()
         self._best = None if best_step is None else self._run.checkpoint(best_step)
