@@ -29,7 +29,7 @@ from meshtune.components.model.build import build_empty
 from meshtune.components.model.hub import ADAPTER_CONFIG
 from meshtune.components.model.quantization.layers import as_training_sees, packings
 from meshtune.components.model.source import ModelSource
-from meshtune.components.model.structure import layer_of, stored_tensors, tied_names
+from meshtune.components.model.structure import layer_of, stored_tensors
 from meshtune.components.model.weights import by_layer, fingerprint, initial_weights, source_keys
 from meshtune.components.run.folder import RunFolder, model_facts, usable_path
 from meshtune.recipes.export_gguf import write_gguf
@@ -182,9 +182,7 @@ def write_model(
     if (manifest.config.get("method") or {}).get("name") == "reward":
         saved = saved.as_reward_model(saved.dtype)
     dtype = getattr(torch, dtype_name) if dtype_name else saved.dtype
-    model = build_empty(saved)
-    stock_ties = tied_names(model)
-    lora.add_adapters(model, peft)
+    model = build_empty(saved, peft)
     tensors, reader = dict(stored_tensors(model)), Reader(folder)
     stored = reader.described()
     is_adapter = peft is not None and not merge
@@ -203,7 +201,7 @@ def write_model(
         source = _with_the_frozen_weights(saved, section, manifest)
         shapes, seed = {name: tensor.shape for name, tensor in tensors.items()}, manifest.config["seed"]
         initial, held = initial_weights(source, seed, peft=peft), packings(model, manifest.nf4, peft)
-        initial = as_training_sees(lora.with_adapter_weights(model, initial, stock_ties, shapes, seed, held), held)
+        initial = as_training_sees(lora.with_adapter_weights(model, initial, shapes, seed, held), held)
 
     def read(layer: Iterable[str]) -> dict[str, Tensor]:
         found = {

@@ -50,8 +50,7 @@ def warn_of_frozen_rows(source: ModelSource, peft: PeftConfig | None, trained: C
     """New rows all start alike, so only training tells them apart."""
     if not (new := _without_a_row(source)):
         return
-    model = build_empty(source)  # A pipeline rank's own has lost its ties.
-    lora.add_adapters(model, peft)
+    model = build_empty(source, peft)  # A pipeline rank's own has lost its ties.
     for table, skill in zip(token_tables(model), ("what {} mean", "to write {}"), strict=False):
         is_trained = any(name.startswith(f"{table}.") and name != f"{table}.bias" for name in trained)
         if not is_trained and f"{table}.weight" not in tied_names(model):
@@ -113,8 +112,7 @@ def _choose_rows(
 
 def _indices(peft: PeftConfig, source: ModelSource, tokens: set[int]) -> Indices | None:
     """peft's setting that trains these rows. None if the adapter does that already."""
-    stock, model = build_empty(source), build_empty(source)
-    lora.add_adapters(model, peft)
+    stock, model = build_empty(source), build_empty(source, peft)
     tables, frozen = token_tables(stock), lora.frozen_tables(model, peft)
     in_full = [name for name in tables if lora.is_trained_in_full(model, peft, f"{name}.weight")]
     if len(in_full) == len(tables) or (isinstance(peft, lora.Lora) and tokens <= tokens_in(peft.others.get(SETTING))):

@@ -24,7 +24,6 @@ from meshtune.components.model import lora
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.hub import ADAPTER_CONFIG
 from meshtune.components.model.source import ModelSource
-from meshtune.components.model.structure import tied_names
 from meshtune.components.model.weights import by_layer, initial_weights, with_checkpoint_keys
 from meshtune.components.parallel.sharder import Sharder
 from meshtune.components.run import atomic
@@ -56,13 +55,9 @@ def final_layers(sharder: Sharder, names: list[str], source: ModelSource, peft: 
         name for name in held_in_bf16 if stored_dtype(stock, name, everything[name], source.dtype) != torch.bfloat16
     }
     if rounded and sharder.mesh.rank == 0:
-        model = build_empty(source)  # A pipeline rank's own is not whole.
-        ties = tied_names(model)
-        lora.add_adapters(model, peft)
+        model = build_empty(source, peft)  # A pipeline rank's own is not whole.
         try:
-            initial = lora.with_adapter_weights(
-                model, initial_weights(source, seed, peft=peft), ties, sharder.shapes, seed
-            )
+            initial = lora.with_adapter_weights(model, initial_weights(source, seed, peft=peft), sharder.shapes, seed)
             exact = {name: tensor for name, tensor in initial if name in rounded}
         except (RunError, OSError, SafetensorError) as error:
             logger.warning("Frozen weights are exported rounded to bf16, as the source is unreadable: %s", error)
@@ -72,8 +67,7 @@ def final_layers(sharder: Sharder, names: list[str], source: ModelSource, peft: 
 
 def merged_layers(sharder: Sharder, source: ModelSource, peft: PeftConfig, dtype: torch.dtype | None = None) -> Layers:
     """The same for all of the model, with its adapters folded in."""
-    model, dtype = build_empty(source), dtype or source.dtype
-    lora.add_adapters(model, peft)
+    model, dtype = build_empty(source, peft), dtype or source.dtype
     for layer in gathered_layers(sharder, sharder.everything, torch.float32):
         merged = lora.merged(model, layer) if sharder.mesh.rank == 0 else {}
         yield {name: tensor.to(stored_dtype(model, name, tensor, dtype)) for name, tensor in merged.items()}

@@ -1,8 +1,8 @@
 """A sharded model and its optimizer. Every rank calls every method, with the same global batch."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -33,6 +33,7 @@ from meshtune.components.model.language_model import cross_entropy
 from meshtune.components.model.lora import adapts_weights, with_adapter_weights
 from meshtune.components.model.patching.rounding import Rounding
 from meshtune.components.model.quantization.layers import noting_new_rounding
+from meshtune.components.model.seeding import seeded
 from meshtune.components.model.settings import dropout_settings
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import blocks
@@ -86,12 +87,6 @@ class Engine:
             model.dropout = KeyedDropout(model.model, mesh.device)
         self.own_draws = probe.draws
         """The random functions that the model calls in training whatever its settings are."""
-        if updates and self.own_draws:
-            logger.warning(
-                "The model draws random numbers that none of its settings turns off (%s). The results may differ "
-                "between layouts and micro-batch sizes.",
-                ", ".join(self.own_draws),
-            )
         self.sharder, self.step = parallelize(model, distributed, mesh, dtype, tp_plan, pipeline, compile_blocks)
         self.splitter = replace(splitter, flat=path.flat)
         self.replica = Replica(source, path, peft, self.sharder, self.rounding)
@@ -103,22 +98,31 @@ class Engine:
         """With those that `model.freeze` keeps as they are. They are a part of an adapter all the same."""
         if updates is not None:
             self.optimizer = self.updates.optimizer(self.sharder)
-        if self.rounding and updates:
-            self.rounding.announce()
-        if updates and peft and peft.dropout and adapts_weights(model.model):
-            logger.warning("peft.dropout leaves out the adapters of fused experts and routers. peft has none for them.")
+            self._announce_training()
         if model.packings:
             count = sum(packing.shape.numel() for packing in model.packings.values())
             logger.info("%s frozen parameters are held in NF4.", f"{count:,}")
         if model.balance:
             logger.info("Balance loss with weight %g, over the whole global batch.", model.balance.weight)
 
+    def _announce_training(self) -> None:
+        if self.own_draws:
+            logger.warning(
+                "The model draws random numbers that none of its settings turns off (%s). The results may differ "
+                "between layouts and micro-batch sizes.",
+                ", ".join(self.own_draws),
+            )
+        if self.rounding:
+            self.rounding.announce()
+        if self._peft and self._peft.dropout and adapts_weights(self.model.model):
+            logger.warning("peft.dropout leaves out the adapters of fused experts and routers. peft has none for them.")
+
     def load_initial_weights(self, seed: int) -> None:
         stock = self.model.model
         skipped = [name for name, block in blocks(stock).items() if not list(block.parameters())]
         weights = initial_weights(self._source, seed, skipped, self._peft)
         held = self.model.packings
-        weights = with_adapter_weights(stock, weights, self.model.stock_ties, self.sharder.shapes, seed, held)
+        weights = with_adapter_weights(stock, weights, self.sharder.shapes, seed, held)
         self.sharder.load(noting_new_rounding(weights, held) if self._source.stored_nf4 else weights)
 
     def learn_from(self, teacher: "Engine") -> None:
@@ -209,13 +213,7 @@ class Engine:
         passes = partial(self.step.evaluate, unlabelled, training=self.model.dropout is not None)
         return self.model.balance.count(passes, self.mesh.total, tokens, scale)
 
-    @contextmanager
-    def _seeded(self, seed: Sequence[int]) -> Iterator[None]:
+    def _seeded(self, seed: Sequence[int]) -> AbstractContextManager[None]:
         """Seeded anew each time, there is no generator state to save. A TP group has to draw alike."""
         number = int(np.random.SeedSequence([*seed, self.mesh.rank // self.mesh.tp_size]).generate_state(1)[0])
-        gpus = [self.mesh.device] if self.mesh.device.type == "cuda" else []
-        with torch.random.fork_rng(gpus):
-            torch.default_generator.manual_seed(number)
-            if gpus:
-                torch.cuda.manual_seed(number)
-            yield
+        return seeded(number, self.mesh.device)

@@ -1,12 +1,13 @@
 """What the start-up trials need of a model that is given images."""
 
 from collections import Counter
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from meshtune.components.data.images import ImageProcessor
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
@@ -14,7 +15,6 @@ from meshtune.components.errors import UserError
 from meshtune.components.model.settings import settings
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.tower import tower_parts
-from meshtune.components.model.vision import model_inputs
 
 # Far from square, which is the fewest tiles for a processor that scales every image up.
 _SIZES = (160, 40), (30, 120)
@@ -41,27 +41,31 @@ def samples(source: ModelSource, processor: ImageProcessor) -> list[Sample]:
     return found
 
 
-@torch.no_grad()
-def examine(model: Any, processor: ImageProcessor, sample: Sample) -> dict[str, float]:
-    """Refuses a model that cannot be trained on images. Returns each tower layer's rows for each image token."""
-    if any(
-        value and name.startswith(("cross_attention_layers", "cross_layer"))
-        for _, name, value in settings(model.config)
-    ):
+def refuse_cross_attention(config: PreTrainedConfig) -> None:
+    if any(value and name.startswith(("cross_attention_layers", "cross_layer")) for _, name, value in settings(config)):
         raise UserError("model: it reads images by cross-attention, which meshtune does not train. Choose another.")
+
+
+@torch.no_grad()
+def check_causal(model: nn.Module, inputs: dict[str, Any], logits: Tensor) -> None:
+    """`logits` are what the model makes of `inputs`. Another last token has to leave the earlier ones alone."""
+    ids = inputs["input_ids"].clone()
+    ids[0, -1] = ids[0, 0]
+    changed = model(**inputs | {"input_ids": ids}).logits
+    if logits.shape[1] != ids.shape[1] or not torch.allclose(logits[0, -2], changed[0, -2], atol=1e-4, rtol=1e-3):
+        raise UserError("model: beside an image, it does not predict each token from those before. Choose another.")
+
+
+def tower_rows(model: nn.Module, sample: Sample, inputs: dict[str, Any]) -> dict[str, float]:
+    """Leaves its hooks on the model."""
     rows: Counter[str] = Counter()
-    inputs = model_inputs(processor, sample.input_ids, sample.images, model.dtype, model.device)
-    ids = torch.tensor(sample.input_ids, device=model.device)[None]
-    with ExitStack() as hooks:
-        for prefix, part in tower_parts(model).items():
-            for name, layer in part.eval().named_modules(prefix=prefix):
-                if type(layer) is nn.Linear:
-                    count = lambda _, given, name=name: rows.update({name: given[0].shape[:-1].numel()})  # noqa: E731
-                    hooks.enter_context(layer.register_forward_pre_hook(count))
-        logits = model(input_ids=ids, use_cache=False, **inputs).logits
-    if logits.ndim == 3:
-        ids[0, -1] = ids[0, 0]
-        changed = model(input_ids=ids, use_cache=False, **inputs).logits
-        if logits.shape[1] != len(sample) or not torch.allclose(logits[0, -2], changed[0, -2], atol=1e-4, rtol=1e-3):
-            raise UserError("model: beside an image, it does not predict each token from those before. Choose another.")
-    return {name: count / sum(image.stop - image.start for image in sample.images) for name, count in rows.items()}
+
+    def count(name: str, _layer: nn.Module, given: tuple[Tensor, ...]) -> None:
+        rows[name] += given[0].shape[:-1].numel()
+
+    for prefix, part in tower_parts(model).items():
+        for name, layer in part.named_modules(prefix=prefix):
+            if type(layer) is nn.Linear:
+                layer.register_forward_pre_hook(partial(count, name))
+    model(**inputs)
+    return {name: total / sum(image.stop - image.start for image in sample.images) for name, total in rows.items()}

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.data.batching.micro_batch import MicroBatch
-from meshtune.components.engine.probe import Gradients, Probe, local_gradients
+from meshtune.components.engine.miniature import Gradients, gradients_of
+from meshtune.components.engine.probe import Probe
 from meshtune.components.errors import UserError
 from meshtune.components.model.language_model import ForwardPath, LanguageModel
 from meshtune.components.model.patching.stages import Stage
@@ -104,7 +105,7 @@ class _Trials:
     def _collect(
         self, model: LanguageModel, loss: Tensor, expert_parallel: bool, context_parallel: bool
     ) -> tuple[Tensor, Gradients]:
-        mesh, found = self._mesh, local_gradients(model)
+        mesh, found = self._mesh, gradients_of(model.model)
         prefixes = tuple(f"{name}." for name in fused_experts(model.model)) if expert_parallel else ()
         of_experts: dict[str, Any] = {name: found.pop(name) for name in list(found) if name.startswith(prefixes)}
         gradients = {name: shards.whole(gradient) for name, gradient in found.items()}

@@ -1,10 +1,10 @@
 """A narrow, random-weight copy of a model, on which a way of running it can be tried in about a second."""
 
-import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,15 +21,18 @@ from meshtune.components.engine import image_trials
 from meshtune.components.engine.narrowing import Level, narrowed
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.balance import coefficient, trial_loss
-from meshtune.components.model.build import allocate, attention_by_part
+from meshtune.components.model.build import allocate, stock_model
 from meshtune.components.model.dropout import draws_of
 from meshtune.components.model.language_model import ForwardPath, LanguageModel, build_model
 from meshtune.components.model.lora import add_adapters
 from meshtune.components.model.quantization.layers import as_training_sees, packings
+from meshtune.components.model.seeding import seeded
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import UnsupportedModelError
+from meshtune.components.model.tower import tower_parts
 from meshtune.components.model.vision import model_inputs
 
+Gradients = dict[str, Tensor]
 # Rounding stays far below this through a hundred layers, and a real difference far above.
 TOLERANCE = 1e-3
 _MAX_PARAMETERS = 200_000_000
@@ -46,6 +49,7 @@ class Miniature:
         self.samples = _samples(source.vocab_size)
         if source.images:
             self.samples = image_trials.samples(source, source.images) + self.samples[2:]
+            image_trials.refuse_cross_attention(source.config)
         if source.has_scalar_head:
             self.samples = [sample.scored_at_the_end() for sample in self.samples]
         failure = f"it would have over {_MAX_PARAMETERS:,} parameters"
@@ -54,7 +58,7 @@ class Miniature:
                 with quietly():
                     self.source = replace(source, config=narrowed(source.config, level, divisor))
                     with torch.device("meta"):
-                        size = self._stock_model().num_parameters()
+                        size = stock_model(self.source).num_parameters()
                     if size <= _MAX_PARAMETERS:
                         self._run_own_forward()
                         return
@@ -73,7 +77,7 @@ class Miniature:
     def micro_batches(self, path: ForwardPath) -> list[MicroBatch]:
         return BatchSplitter(flat=path.flat, whole_samples=bool(coefficient(self.source.config))).split(self.samples)[0]
 
-    def difference(self, loss: float, gradients: dict[str, Tensor]) -> str | None:
+    def difference(self, loss: float, gradients: Gradients) -> str | None:
         """How a result differs from that of the model's own forward, if it does."""
         if not math.isclose(loss, self._loss, rel_tol=TOLERANCE, abs_tol=TOLERANCE):
             return f"the loss is off by {abs(loss / self._loss - 1):.0e}"
@@ -85,21 +89,34 @@ class Miniature:
                 return f"the gradient of {name} is off by {error:.0e}"
         return None
 
-    def _stock_model(self) -> PreTrainedModel:
-        return self.source.auto_class.from_config(
-            copy.deepcopy(self.source.config),
-            dtype=torch.float32,
-            attn_implementation=attention_by_part(self.source, "eager"),
-            trust_remote_code=self.source.trust_remote_code,
-        )
+    @torch.no_grad()
+    def tower_rows(self) -> dict[str, float]:
+        """How many rows each linear layer of the tower gets, for each token that stands for an image."""
+        if not self.source.images:
+            return {}
+        with quietly():
+            model = self._adapted_model()
+            model.load_state_dict(self._weights)
+            return image_trials.tower_rows(model, self.samples[0], self._inputs(self.samples[0]))
+
+    def _adapted_model(self) -> PreTrainedModel:
+        model = stock_model(self.source)
+        add_adapters(model, self._peft)
+        model.to(self.device).train()
+        for part in tower_parts(model).values() if self.source.images else ():
+            part.eval()
+        return model
+
+    def _inputs(self, sample: Sample) -> dict[str, Any]:
+        inputs = {"input_ids": torch.tensor(sample.input_ids, device=self.device)[None], "use_cache": False}
+        if processor := self.source.images:
+            inputs |= model_inputs(processor, sample.input_ids, sample.images, torch.float32, self.device)
+        return inputs
 
     def _run_own_forward(self) -> None:
-        model = self._stock_model()
-        add_adapters(model, self._peft)
-        perturb_weights(model.to(self.device).train())
-        self._weights, processor = model.state_dict(), self.source.images
-        self.tower_rows = image_trials.examine(model, processor, self.samples[0]) if processor else {}
-        """How many rows each linear layer of the tower gets, for each token that stands for an image."""
+        model = self._adapted_model()
+        perturb_weights(model)
+        self._weights = model.state_dict()
         held = packings(model, self.source.nf4, self._peft)
         for name, weight in as_training_sees(((name, self._weights[name]) for name in held), held):
             model.get_parameter(name).requires_grad_(False).copy_(weight)
@@ -107,11 +124,10 @@ class Miniature:
         if self.source.has_scalar_head:
             model.config.get_text_config().pad_token_id = None  # So that it scores the last token, whichever it is.
         for sample in self.samples:
-            input_ids, labels = (torch.tensor(array, device=self.device) for array in (sample.input_ids, sample.labels))
-            pixels = (
-                model_inputs(processor, sample.input_ids, sample.images, model.dtype, self.device) if processor else {}
-            )
-            output = model(input_ids=input_ids[None], use_cache=False, **pixels)
+            inputs, labels = self._inputs(sample), torch.tensor(sample.labels, device=self.device)
+            output = model(**inputs)
+            if sample.images and not losses and not self.source.has_scalar_head:
+                image_trials.check_causal(model, inputs, output.logits)
             if self.source.has_scalar_head:
                 losses.append(-output.logits.sum())
             else:
@@ -120,9 +136,13 @@ class Miniature:
         loss = torch.stack(losses).sum()
         (loss + sum(auxiliary)).backward()
         self._loss = loss.item()
-        self.gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+        self.gradients = gradients_of(model)
         self.unused = {name for name, weight in model.named_parameters() if weight.grad is None}
-        self.draws = draws_of(lambda: model(input_ids=input_ids[None], use_cache=False).logits)
+        self.draws = draws_of(lambda: model(**inputs).logits)
+
+
+def gradients_of(model: nn.Module) -> Gradients:
+    return {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
 
 
 @contextmanager
@@ -131,8 +151,7 @@ def quietly() -> Iterator[None]:
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with seeded(0):
             yield
     finally:
         transformers.logging.set_verbosity(verbosity)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from meshtune.components.config.schema import PeftConfig
 from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.device.kernels import compiles_kernels
-from meshtune.components.engine.miniature import Miniature, quietly
+from meshtune.components.engine.miniature import Gradients, Miniature, gradients_of, quietly
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model.attention import FLAT_ATTENTION
 from meshtune.components.model.balance import WAY_OUT, coefficient
@@ -26,12 +26,7 @@ from meshtune.components.parallel.packed import hold_packed
 
 logger = logging.getLogger(__name__)
 
-Gradients = dict[str, Tensor]
 _BYTES_PER_LOGIT = 20  # The logits, their fp32 copy, its exponential and their gradients.
-
-
-def local_gradients(model: LanguageModel) -> Gradients:
-    return {name: weight.grad for name, weight in model.model.named_parameters() if weight.grad is not None}
 
 
 class Probe:
@@ -61,7 +56,8 @@ class Probe:
 
     @property
     def tower_rows(self) -> dict[str, float]:
-        return self._miniature.tower_rows if self._miniature else {}
+        """For `meshtune plan`. It takes a pass."""
+        return self._miniature.tower_rows() if self._miniature else {}
 
     def checked_model(self, path: ForwardPath) -> LanguageModel:
         """The data may never reach parts such as a vision tower. They are frozen, because they would only decay."""
@@ -140,7 +136,7 @@ class Probe:
             return str(error)
         except Exception as error:  # Model code that is run in a way it was not written for may raise anything.
             return f"a small copy of the model fails that way ({type(error).__name__}: {first_line(error)})"
-        loss, gradients = collect(model, loss.detach()) if collect else (loss, local_gradients(model))
+        loss, gradients = collect(model, loss.detach()) if collect else (loss, gradients_of(model.model))
         difference = self._miniature.difference(loss.item(), gradients)
         return difference and f"on a small copy of the model, run that way, {difference}"
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import torch
@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from meshtune.components.config.schema import Config, OptimizerConfig, ParamGroupConfig, PeftConfig
 from meshtune.components.errors import UserError
 from meshtune.components.model.build import build_empty
-from meshtune.components.model.lora import add_adapters
 from meshtune.components.model.selection import hidden_matrices, matching, such_as
 from meshtune.components.model.source import ModelSource
 from meshtune.components.optim.muon import Matrices
@@ -75,10 +74,9 @@ class Updates:
 
 def _uncut(model: nn.Module, source: ModelSource, peft: PeftConfig | None) -> nn.Module:
     """`verify` may check only the first layers, and a pattern may be for later ones."""
-    if source.opened_config is None or source.config is source.opened_config:
+    if source.uncut() is source:
         return model
-    whole = build_empty(replace(source, config=source.opened_config))
-    add_adapters(whole, peft)
+    whole = build_empty(source.uncut(), peft)
     kept = dict(model.named_parameters())
     for name, weight in whole.named_parameters():
         weight.requires_grad_(kept.get(name, weight).requires_grad)

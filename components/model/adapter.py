@@ -2,20 +2,17 @@
 
 import hashlib
 import json
-import pickle
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from meshtune.components.config.quantization import QuantizationConfig
-from meshtune.components.errors import UserError, first_line
+from meshtune.components.errors import UserError
 from meshtune.components.model.file_names import TRAINING_FACTS
 from meshtune.components.model.hub import ADAPTER_CONFIG, Home
+from meshtune.components.model.tensor_files import read_tensors
 from meshtune.components.model.token_rows import SETTING, is_well_formed, tokens_in
 
 # The settings that we follow, and those that do not change what a trained adapter computes. Any other that is on is
@@ -66,14 +63,7 @@ class Adapter:
         return f"the adapter '{self.home.name}'"
 
     def tensors(self) -> dict[str, Tensor]:
-        """Under their keys in the file. They are views of it, and take no memory until they are read."""
-        try:
-            if self.file.suffix == ".bin":
-                return torch.load(self.file, map_location="cpu", weights_only=True, mmap=True)
-            return load_file(self.file)
-        except (SafetensorError, OSError, RuntimeError, pickle.UnpicklingError, EOFError) as error:
-            cause = first_line(error)
-            raise UserError(f"model: cannot read {self.file} ({cause}). Download or copy it again.") from None
+        return read_tensors(self.file)
 
     def digest(self) -> bytes:
         with self.file.open("rb") as file:

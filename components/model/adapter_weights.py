@@ -19,7 +19,7 @@ from meshtune.components.model.adapter import MERGE_ELSEWHERE, Adapter
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.patching.token_rows import rows_of
 from meshtune.components.model.source import ModelSource
-from meshtune.components.model.structure import SCALAR_HEAD, output_head, stored_tensors, tied_names
+from meshtune.components.model.structure import SCALAR_HEAD, head_name, stored_tensors, tied_names
 
 logger = logging.getLogger(__name__)
 
@@ -88,9 +88,7 @@ def with_stored_adapter(
     }
     if f"{SCALAR_HEAD}.weight" in stored:
         logger.info("The scalar head of %s replaces the base model's, or the one that is drawn.", adapter)
-    own_names = defaultdict(list)
-    for name, _ in stored_tensors(model):
-        own_names[ties.get(lora.stock_name(name), lora.stock_name(name))].append(name)
+    own_names = lora.names_by_stock_name(model, ties)
 
     def unmerged() -> Iterator[tuple[str, Tensor]]:
         for stock, tensor in base_weights:
@@ -164,21 +162,13 @@ def _structure(adapter: Adapter, source: ModelSource) -> lora.StoredLora:
         raise UserError(f"model: {adapter} has a bad {key}: {problem}. Correct its adapter_config.json.") from None
 
 
-def _whole(source: ModelSource) -> PreTrainedModel:
-    """So that a check of the first layers has the same verdict as the run."""
-    return build_empty(replace(source, config=source.opened_config))
-
-
 def _vocabulary_head(source: ModelSource) -> str:
     """Its name. A reward model leaves it out of an adapter, as it does out of a model's own files."""
-    causal = _whole(replace(source, has_scalar_head=False))
-    return next(name for name, module in causal.named_modules() if module is output_head(causal))
+    return head_name(build_empty(replace(source, has_scalar_head=False)))
 
 
 def _adapted(source: ModelSource, structure: PeftConfig) -> PreTrainedModel:
-    model = _whole(source)
-    lora.add_adapters(model, structure)
-    return model
+    return build_empty(source.uncut(), structure)
 
 
 def _trained(model: PreTrainedModel) -> dict[str, Size]:

@@ -9,26 +9,24 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from meshtune.components.config.schema import PeftConfig
 from meshtune.components.errors import UserError, first_line
+from meshtune.components.model.lora import add_adapters
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import retie, scalar_head, set_tensor, tied_names
 
 _HUGE = 2**28  # Elements. No buffer has that many.
 
 
-def build_empty(source: ModelSource, attention: str = "eager") -> PreTrainedModel:
+def build_empty(source: ModelSource, peft: PeftConfig | None = None, attention: str = "eager") -> PreTrainedModel:
     """An fp32 model with its parameters on the meta device.
 
     Its buffers are real. Some, such as the rotary frequencies, are in no checkpoint and only the constructor
-    knows them.
+    knows them. Its `stock_ties` are those of the source, some of which adapters undo.
     """
-    config = copy.deepcopy(source.config)
-    kinds = attention_by_part(source, attention)
     with register_module_parameter_registration_hook(_to_meta), _HugeOnMeta():  # type: ignore[arg-type]
         try:
-            model = source.auto_class.from_config(
-                config, dtype=torch.float32, attn_implementation=kinds, trust_remote_code=source.trust_remote_code
-            )
+            model = stock_model(source, attention)
         except Exception as error:  # A constructor fails in any way on a setting that it cannot use.
             raise UserError(
                 f"model: transformers cannot build this model ({type(error).__name__}: {first_line(error)}). "
@@ -39,10 +37,22 @@ def build_empty(source: ModelSource, attention: str = "eager") -> PreTrainedMode
             f"method.name: reward needs a linear head at the last token, and {type(model).__name__} has another kind. "
             "Choose another model."
         )
+    model.stock_ties = tied_names(model)
+    add_adapters(model, peft)
     return model.train()
 
 
-def attention_by_part(source: ModelSource, attention: str) -> dict[str, str | None] | str:
+def stock_model(source: ModelSource, attention: str = "eager") -> PreTrainedModel:
+    """In fp32, with random weights."""
+    return source.auto_class.from_config(
+        copy.deepcopy(source.config),
+        dtype=torch.float32,
+        attn_implementation=_attention_by_part(source, attention),
+        trust_remote_code=source.trust_remote_code,
+    )
+
+
+def _attention_by_part(source: ModelSource, attention: str) -> dict[str, str | None] | str:
     """A vision tower keeps the attention that transformers chooses for it."""
     config, text = source.config, source.config.get_text_config()
     if text is config or not source.has_tower:

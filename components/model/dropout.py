@@ -23,7 +23,7 @@ from meshtune.components.model.forward_context import ForwardContext, current_co
 from meshtune.components.model.patching.last_block import last_mlp
 from meshtune.components.model.patching.wrappers import called_by, run_inside
 from meshtune.components.model.settings import dropout_settings
-from meshtune.components.model.structure import blocks, output_head
+from meshtune.components.model.structure import blocks, kind_of, output_head
 from meshtune.components.model.tower import decoder_name
 
 logger = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ class KeyedDropout:
         if is_square and has_heads:
             return draws.dropped(values, self._attention_keys(values.shape[:-2].numel()), 0, rate)
         if (found := self._keys(values, name, is_cut)) is None:
-            self._name_unkeyed(name or f"dropout in {self._scope}")
+            self._name_unkeyed(kind_of(name or f"dropout in {self._scope}"))
             return torch.native_dropout(values, rate, True)[0]
         return draws.dropped(values, *found, rate)
 
@@ -173,11 +173,11 @@ class KeyedDropout:
         result = function(*args, **kwargs)
         # A model with layerdrop draws a number for each block, also where the rate is 0.
         if name != "rand" or result.ndim:
-            self._name_unkeyed(f"{name} in {self._scope}")
+            self._name_unkeyed(f"{name} in {kind_of(self._scope)}")
         return result
 
     def _name_unkeyed(self, source: str) -> None:
-        if (source := re.sub(r"(?<!\d)\.\d+(?=\.|$)", ".*", source)) not in self.unkeyed:
+        if source not in self.unkeyed:
             self.unkeyed.add(source)
             logger.warning(
                 "The randomness of %s cannot be keyed, because it is not one draw for each token and feature. The "

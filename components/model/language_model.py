@@ -19,7 +19,6 @@ from meshtune.components.model.balance import BalanceLoss
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.dropout import KeyedDropout
 from meshtune.components.model.forward_context import ForwardContext, on_device, using_context
-from meshtune.components.model.lora import add_adapters
 from meshtune.components.model.patching import take_shortcuts
 from meshtune.components.model.patching.head import DeferredHead, output_during
 from meshtune.components.model.patching.stages import Stage
@@ -27,7 +26,7 @@ from meshtune.components.model.quantization.layers import packings
 from meshtune.components.model.quantization.packing import Packing
 from meshtune.components.model.settings import has_rope
 from meshtune.components.model.source import ModelSource
-from meshtune.components.model.structure import output_head, scalar_head, tied_names
+from meshtune.components.model.structure import output_head, scalar_head
 from meshtune.components.model.vision import Vision
 
 
@@ -56,11 +55,9 @@ def cross_entropy(logits: Tensor | LazyLogits, batch: MicroBatch) -> Tensor:
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, model: PreTrainedModel, ties: dict[str, str], path: ForwardPath, device: torch.device) -> None:
+    def __init__(self, model: PreTrainedModel, path: ForwardPath, device: torch.device) -> None:
         super().__init__()
         self.model, self.path, self.device = model, path, device
-        self.stock_ties = ties
-        """Those of the source, some of which adapters undo."""
         self.packings: dict[str, Packing] = {}
         """The weights that are to be held in NF4."""
         self.deferred_head = (
@@ -123,10 +120,8 @@ class LanguageModel(nn.Module):
 
 def build_model(source: ModelSource, path: ForwardPath, peft: PeftConfig | None, device: torch.device) -> LanguageModel:
     """For a run, for its estimate and for its small copy alike. The weights are still on the meta device."""
-    model = build_empty(source, path.attention)
-    ties = tied_names(model)
-    add_adapters(model, peft)
-    built = LanguageModel(model, ties, path, device)
+    model = build_empty(source, peft, path.attention)
+    built = LanguageModel(model, path, device)
     built.packings = packings(model, source.nf4, peft)
     built.vision = Vision(model, source.images, device) if source.images else None
     return built.train()

@@ -3,7 +3,7 @@
 import copy
 import re
 import warnings
-import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from meshtune.components.device.backends import own_backends
 from meshtune.components.errors import UserError, first_line, import_extra, suggest
 from meshtune.components.model.patching.token_rows import TOKEN_ROWS
 from meshtune.components.model.quantization.packing import Packing
+from meshtune.components.model.seeding import seed_of
 from meshtune.components.model.settings import setting
 from meshtune.components.model.structure import (
     EXPERT_MATRICES,
@@ -178,10 +179,18 @@ def stock_name(name: str) -> str:
     return name.replace(".base_layer", "")
 
 
+def names_by_stock_name(model: nn.Module, ties: Mapping[str, str]) -> dict[str, list[str]]:
+    """The base weights that start from each of the stock model's. Adapters may have undone some of its `ties`."""
+    names = defaultdict(list)
+    for name, _ in stored_tensors(model):
+        if not is_adapter_weight(name):
+            names[ties.get(stock_name(name), stock_name(name))].append(name)
+    return names
+
+
 def with_adapter_weights(
     model: PreTrainedModel,
     stock_weights: Iterable[tuple[str, Tensor]],
-    stock_ties: dict[str, str],
     shapes: dict[str, torch.Size],
     seed: int,
     held: Mapping[str, Packing] | None = None,
@@ -190,16 +199,14 @@ def with_adapter_weights(
 
     A stored adapter's weights end `stock_weights`, and so replace the drawn ones. `held` are those in NF4.
     """
-    own_names: dict[str, list[str]] = {}
+    own_names = names_by_stock_name(model, model.stock_ties)
     for name, _ in stored_tensors(model):
-        if not is_adapter_weight(name):
-            own_names.setdefault(stock_ties.get(stock_name(name), stock_name(name)), []).append(name)
-        elif "lora_magnitude_vector" not in name and not are_token_rows(name):
+        if is_adapter_weight(name) and "lora_magnitude_vector" not in name and not are_token_rows(name):
             yield name, _initial_adapter(name, shapes[name], seed)
     for stock, tensor in stock_weights:
         if is_adapter_weight(stock) and stock in shapes:
             yield stock, tensor
-        for name in own_names.get(stock, ()):
+        for name in own_names[stock]:
             yield name, tensor
             if (rows := f"{name.removesuffix('.weight')}.{TOKEN_ROWS}") in shapes:
                 yield rows, tensor[model.get_submodule(name.removesuffix(".weight")).row_tokens]
@@ -213,7 +220,7 @@ def with_adapter_weights(
 
 def _initial_adapter(name: str, shape: torch.Size, seed: int) -> Tensor:
     """peft's distributions, with each factor seeded by its name."""
-    generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), seed))
+    generator = torch.Generator().manual_seed(seed_of(name, seed))
     if ".lora_A." in name:
         return nn.init.kaiming_uniform_(torch.empty(shape), a=5**0.5, generator=generator)
     return torch.randn(shape, generator=generator) if ".lora_embedding_B." in name else torch.zeros(shape)

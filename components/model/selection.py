@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from meshtune.components.errors import UserError
 from meshtune.components.model.lora import stock_name
-from meshtune.components.model.structure import output_head, tied_names
+from meshtune.components.model.structure import kind_of, output_head, tied_names
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def matching(model: nn.Module, pattern: str, key: str) -> list[str]:
 
 def such_as(names: list[str]) -> str:
     """One name of each kind."""
-    kinds = list({re.sub(r"\d+", "", name): name for name in names}.values())
+    kinds = list({kind_of(name): name for name in names}.values())
     return f"Names are such as {', '.join(kinds if len(kinds) <= 16 else kinds[:12] + kinds[-4:])}."
 
 

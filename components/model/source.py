@@ -191,6 +191,11 @@ class ModelSource:
         source = self if size == self.vocab_size else self._changed(lambda config: with_vocab_size(config, size))
         return replace(source, new_rows=rows)
 
+    def uncut(self) -> Self:
+        """With all its layers, so that a check of the first few has the same verdict as the run."""
+        is_whole = self.opened_config is None or self.config is self.opened_config
+        return self if is_whole else replace(self, config=self.opened_config)
+
     def without_new_rows(self) -> Self:
         return replace(self.resized(self.stored_rows), new_rows=range(0))
 

@@ -10,6 +10,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from meshtune.components.errors import UserError
+from meshtune.components.model.structure import kind_of
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +70,6 @@ def _refusal(home: str, sign: str) -> UserError:
 
 
 def _listed(keys: Collection[str]) -> str:
-    kinds = sorted({re.sub(r"\.\d+\.", ".*.", key): key for key in sorted(keys, reverse=True)}.values())
+    kinds = sorted({kind_of(key): key for key in sorted(keys, reverse=True)}.values())
     more = " and others" if len(keys) > len(kinds[:_NAMES_SHOWN]) else ""
     return f"{len(keys)} extra tensor(s) ({', '.join(kinds[:_NAMES_SHOWN])}{more})"

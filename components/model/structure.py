@@ -42,6 +42,10 @@ def output_head(model: nn.Module) -> nn.Module | None:
     return scalar_head(model) or model.get_output_embeddings()  # type: ignore[operator]
 
 
+def head_name(model: nn.Module) -> str:
+    return next(name for name, module in model.named_modules() if module is output_head(model))
+
+
 def token_tables(model: nn.Module) -> dict[str, nn.Module]:
     """The embedding, and then the head if that has a row for each token."""
     names = {module: name for name, module in model.named_modules()}
@@ -106,6 +110,11 @@ def retie(model: nn.Module, ties: dict[str, str]) -> None:
 def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
     owner, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(owner), attribute, tensor)
+
+
+def kind_of(name: str) -> str:
+    """`model.layers.*.mlp` for the MLP of any layer."""
+    return re.sub(r"\.\d+(?=\.|$)", ".*", name)
 
 
 def layer_of(name: str) -> str:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map, tree_map_only
 
 from meshtune.components.data.batching.micro_batch import MicroBatch
@@ -110,10 +111,10 @@ class Vision:
     def anchored(self, states: Tensor) -> Tensor:
         """Plus a zero that depends on the tower, so that a rank with no image has the same backward pass as any."""
         weights = map(self._model.get_parameter, self._weights) if torch.is_grad_enabled() else ()
-        local = [getattr(weight, "to_local", lambda same=weight: same)() for weight in weights if weight.requires_grad]
-        return (
-            states + torch.cat([weight.flatten()[:0] for weight in local]).sum().to(states.dtype) if local else states
-        )
+        local = [one.to_local() if isinstance(one, DTensor) else one for one in weights if one.requires_grad]
+        if not local:
+            return states
+        return states + torch.cat([weight.flatten()[:0] for weight in local]).sum().to(states.dtype)
 
     def _laid_out(self, batch: MicroBatch, context: ForwardContext) -> Callable[..., Any]:
         """The hook that gives the decoder the images of this rank's tokens."""

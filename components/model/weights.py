@@ -7,10 +7,7 @@ which is what knows how a checkpoint's keys map to a module's (Mixtral's experts
 import hashlib
 import json
 import logging
-import pickle
 import re
-import zipfile
-import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
@@ -18,7 +15,6 @@ from itertools import chain
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -27,22 +23,29 @@ from transformers.modeling_utils import LoadStateDictConfig
 from transformers.pytorch_utils import Conv1D
 
 from meshtune.components.config.schema import PeftConfig
-from meshtune.components.errors import UserError, first_line
+from meshtune.components.errors import UserError
 from meshtune.components.model.adapter_weights import with_stored_adapter
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.lora import StoredLora
 from meshtune.components.model.new_tokens import with_new_rows
 from meshtune.components.model.quantization.layers import as_training_sees, packings
 from meshtune.components.model.quantization.packing import Packing
+from meshtune.components.model.seeding import seed_of, seeded
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.stored_keys import check_stored_keys, renamed_keys
-from meshtune.components.model.structure import SCALAR_HEAD, layer_of, output_head, set_tensor, tied_names, token_tables
+from meshtune.components.model.structure import (
+    SCALAR_HEAD,
+    head_name,
+    layer_of,
+    set_tensor,
+    tied_names,
+    token_tables,
+)
+from meshtune.components.model.tensor_files import read_tensors, stored_dtypes
 
 logger = logging.getLogger(__name__)
 
 NamedTensors = Iterator[tuple[str, Tensor]]
-
-_FULL_FLOATS = {"F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16"}
 
 
 def initial_weights(
@@ -63,8 +66,7 @@ def initial_weights(
         tables = [f"{name}.weight" for name in token_tables(model)]
         return with_new_rows(initial_weights(source.without_new_rows(), seed, skipped), shapes, tables, source.new_rows)
     # Buffers that the constructor draws at random must not differ between ranks either.
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         scratch = build_empty(source)
     return _pretrained(scratch, source, seed, skipped) if source.weights else _random(scratch, seed, skipped)
 
@@ -97,7 +99,7 @@ def fingerprint(source: ModelSource) -> str:
 
 def source_keys(source: ModelSource) -> dict[str, str]:
     """Each tensor's key in the source's files, where that is just another name."""
-    return renamed_keys(build_empty(source), [key for file in source.weight_files() for key in _contents(file)])
+    return renamed_keys(build_empty(source), [key for file in source.weight_files() for key in stored_dtypes(file)])
 
 
 def with_checkpoint_keys(model: PreTrainedModel, tensors: dict[str, Tensor], keys: dict[str, str]) -> dict[str, Tensor]:
@@ -114,13 +116,12 @@ def by_layer(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _pretrained(scratch: PreTrainedModel, source: ModelSource, seed: int, skipped: Collection[str]) -> NamedTensors:
-    home, contents = str(source.name), {file: _contents(file) for file in source.weight_files()}
+    home, contents = str(source.name), {file: stored_dtypes(file) for file in source.weight_files()}
     file_of = {key: file for file, keys in contents.items() for key in keys}
     read_as = {key: key for key in file_of} | (_vocabulary_head(source, file_of) if source.has_scalar_head else {})
     file_of = {key: file for key, file in file_of.items() if read_as[key]}
     # Against the whole model, so that every pipeline rank, and a check of the first layers, has the same verdict.
-    is_whole = source.config is source.opened_config
-    whole = scratch if is_whole else build_empty(replace(source, config=source.opened_config))
+    whole = scratch if source.uncut() is source else build_empty(source.uncut())
     dtype_of = {read_as[key]: contents[file][key] for key, file in file_of.items()}
     parts = source.stored_as.parts(dtype_of) if source.stored_as else {}
     taken = set(chain(*parts.values()))
@@ -180,7 +181,7 @@ def _transposed(model: nn.Module) -> tuple[str, ...]:
 def _vocabulary_head(source: ModelSource, keys: Collection[str]) -> dict[str, str]:
     """Its keys, which a reward model leaves out: "". If one is all that is stored of the embedding, that one's name."""
     model = build_empty(replace(source, has_scalar_head=False))
-    head = next(name for name, module in model.named_modules() if module is output_head(model))
+    head = head_name(model)
     renamed = renamed_keys(model, keys)
     stand_ins = {name: tied for name, tied in tied_names(model).items() if renamed.get(tied, tied) not in keys}
     return {
@@ -191,7 +192,7 @@ def _vocabulary_head(source: ModelSource, keys: Collection[str]) -> dict[str, st
 def _new_head(name: str, model: PreTrainedModel, seed: int) -> Tensor:
     """As transformers draws a linear layer."""
     spread = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
-    generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), seed))
+    generator = torch.Generator().manual_seed(seed_of(name, seed))
     return torch.randn(model.get_parameter(name).shape, generator=generator) * spread * name.endswith("weight")
 
 
@@ -204,35 +205,12 @@ def _check_tie(seen: dict[str, Tensor], name: str, tensor: Tensor, home: str) ->
         )
 
 
-def _contents(file: Path) -> dict[str, str | None]:
-    """Each key, with its dtype unless that is a float of 16 bits or more."""
-    try:
-        if file.suffix == ".bin":
-            dtypes = {key: str(tensor.dtype) for key, tensor in _unpickle(file).items() if isinstance(tensor, Tensor)}
-        else:
-            with safe_open(file, "pt") as tensors:
-                dtypes = {key: tensors.get_slice(key).get_dtype() for key in tensors.keys()}  # noqa: SIM118
-    except (SafetensorError, RuntimeError, pickle.UnpicklingError, EOFError) as error:
-        raise UserError(f"model: {file} is damaged ({first_line(error)}). Download or copy it again.") from None
-    return {key: None if dtype in _FULL_FLOATS else dtype for key, dtype in dtypes.items()}
-
-
 def _read(keys: list[str], file_of: dict[str, Path]) -> dict[str, Tensor]:
     # Files are mapped anew for each layer, so that pages already read stop counting as this process's memory.
     found: dict[str, Tensor] = {}
     for file in {file_of[key] for key in keys}:
-        wanted = [key for key in keys if file_of[key] == file]
-        if file.suffix == ".bin":
-            everything = _unpickle(file)
-            found |= {key: everything[key] for key in wanted}
-        else:
-            with safe_open(file, "pt") as tensors:
-                found |= {key: tensors.get_tensor(key) for key in wanted}
+        found |= read_tensors(file, [key for key in keys if file_of[key] == file])
     return found
-
-
-def _unpickle(file: Path) -> dict[str, Tensor]:
-    return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
 
 
 def _random(scratch: PreTrainedModel, seed: int, skipped: Collection[str]) -> NamedTensors:
@@ -248,8 +226,7 @@ def _random(scratch: PreTrainedModel, seed: int, skipped: Collection[str]) -> Na
         for path, module in scratch.named_modules():
             related = f"{path}.".startswith(f"{layer}.") or f"{layer}.".startswith(f"{path}.") or not path
             module._is_hf_initialized = not related
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(zlib.crc32(layer.encode(), seed))
+        with seeded(seed_of(layer, seed)):
             scratch.initialize_weights()
         for name in names:
             tensor = scratch.get_parameter(name).detach()

@@ -85,8 +85,8 @@ class Sharder:
 
     def rescale_expert_gradients(self) -> None:
         """They are averaged over the ranks that hold the same experts, and the loss is scaled for dp x cp ranks."""
-        if self.mesh.tp_size != self.mesh.ep_size and (gradients := self._gradients(self.trained_experts)):
-            torch._foreach_mul_(gradients, self.mesh.tp_size / self.mesh.ep_size)
+        if self.mesh.tp_size != self.mesh.ep_size:
+            self.scale_gradients(self.mesh.tp_size / self.mesh.ep_size, self.trained_experts)
 
     def after_evaluation(self) -> None:
         """Called after forward passes that no backward pass follows."""
@@ -106,10 +106,10 @@ class Sharder:
     ) -> Tensor:
         """A copy of a weight, or of its gradient. A collective; valid on rank 0, or with `to_all` on every rank."""
         if packing := self.packings.get(name):
-            return packing.unpack(self._gather(name, None, False, to_all), dtype or torch.float32).view(
-                self.shapes[name]
-            )
-        return self._gather(name, dtype, gradient, to_all).view(self.shapes[name])
+            found = packing.unpack(self._gather(name, None, False, to_all), dtype or torch.float32)
+        else:
+            found = self._gather(name, dtype, gradient, to_all)
+        return found.view(self.shapes[name])
 
     def _gather(self, name: str, dtype: torch.dtype | None, gradient: bool, to_all: bool) -> Tensor:
         weight, values = self._held[name], None
@@ -137,8 +137,8 @@ class Sharder:
             square += _sum_of_squares(gradients)
         return self.mesh.sum(square).sqrt()
 
-    def scale_gradients(self, factor: float) -> None:
-        if gradients := self._gradients(self.trainable):
+    def scale_gradients(self, factor: float, names: Iterable[str] | None = None) -> None:
+        if gradients := self._gradients(self.trainable if names is None else names):
             torch._foreach_mul_(gradients, factor)
 
     def _gradients(self, names: Iterable[str]) -> list[Tensor]:

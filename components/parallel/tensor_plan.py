@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.errors import UserError, suggest
 from meshtune.components.model.settings import setting
-from meshtune.components.model.structure import blocks, fused_experts, is_attention, output_head, scalar_head
+from meshtune.components.model.structure import blocks, fused_experts, is_attention, kind_of, output_head, scalar_head
 from meshtune.components.parallel.tensor_styles import (
     CUTS_INPUT,
     CUTS_OUTPUT,
@@ -154,7 +154,7 @@ def _derived_plan(model: PreTrainedModel, mismatch: Callable[[TpPlan], str | Non
     options: dict[tuple[str, ...], list[TpPlan]] = {("vocabulary",): [_vocabulary_plan(model)]}
     for block_name, block in blocks(model).items():
         for name, module in block.named_modules(prefix=block_name):
-            kind = (*_kinds([name]), type(module).__name__)
+            kind = kind_of(name), type(module).__name__
             for rank, option in enumerate(_ways_to_cut(name, module, own, width)):
                 ranked = options.setdefault(kind, [])
                 ranked += [{}] * (rank == len(ranked))
@@ -236,7 +236,7 @@ def _heads_divide(model: PreTrainedModel, name: str, plan: TpPlan, size: int) ->
 
 
 def _kinds(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(re.sub(r"\.\d+(?=\.|$)", ".*", name) for name in names))
+    return list(dict.fromkeys(map(kind_of, names)))
 
 
 def _report(
