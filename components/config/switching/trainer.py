@@ -208,14 +208,20 @@ def translate_precision(run: Translation) -> None:
     run.set("precision", precision, "bf16", "fp16")
 
 
+def eval_strategy(run: Translation) -> object:
+    """None if the file does not validate. Older files have the longer name."""
+    strategy = run.get("eval_strategy") or run.get("evaluation_strategy")
+    return None if strategy in ("no", False) else strategy
+
+
 def translate_intervals(run: Translation) -> None:
     """When to save and to validate. YAML reads the strategy `no` as false."""
-    saving, validating = run.get("save_strategy"), run.get("eval_strategy") or run.get("evaluation_strategy")
+    saving, validating = run.get("save_strategy"), eval_strategy(run)
     if saving in ("no", False):
         run.set("checkpoint.enabled", False, "save_strategy")
     else:
         _set_interval(run, "step_scheduler.ckpt_every_steps", saving, "save_strategy", "save_steps")
-    if validating not in (None, "no", False) or "eval_steps" in run:
+    if validating or "eval_steps" in run:
         steps = "eval_steps" if "eval_steps" in run or validating != "steps" else "logging_steps"
         _set_interval(run, "step_scheduler.val_every_steps", validating, "eval_strategy", steps)
     if not run.ours.get("checkpoint.keep_last"):  # A limit of 0 is none.

@@ -216,7 +216,7 @@ def _translate_data(run: Translation) -> None:
     run.datasets = run.dataset_list("datasets", _DATASET, translate_files)
     if not run.datasets and "dataset_name" in run:
         run.set("dataset.path", run.get("dataset_name"), "dataset_name")
-        if run.get("eval_strategy") not in (None, "no", False):
+        if trainer.eval_strategy(run):
             source = {"path": run.final("dataset.path"), "split": run.get("dataset_test_split")}
             run.set("validation_dataset", source, "eval_strategy", "dataset_test_split")
     elif run.datasets:

@@ -79,6 +79,7 @@ def value_at(config, key):
             "",
             "{step_scheduler.val_every_steps: 7, checkpoint.keep_last: null}",
         ),
+        (TRL + "evaluation_strategy: epoch", "", "{validation_dataset.split: test}"),
         (TRL + "desirable_weight: 2", "", "{method.name: kto, method.beta: 0.1, dataset.shuffle: false}"),
         (
             TRL + "reward_funcs: [accuracy_reward, my.reward]\nscale_rewards: false\nnum_processes: 4",
