@@ -128,7 +128,7 @@ class DatasetConfig(Section):
     def _other_keys_go_to_the_target(cls, keys: Any) -> Any:
         if not isinstance(keys, dict) or not keys.get("_target_") or not isinstance(keys.get("arguments", {}), dict):
             return keys
-        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known = set(cls.by_key())
         known -= {key for key in _FILE_KEYS if keys.get(key) is not None}  # The target is what opens files.
         if keys.get("streaming") or "arguments" not in keys:  # In a saved config, false is only our default.
             known.remove("streaming")

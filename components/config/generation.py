@@ -4,23 +4,15 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from meshtune.components.config.section import Section
+from meshtune.components.config.section import ONE_IS_A_LIST, Section
 from meshtune.components.config.vllm import VllmConfig
 from meshtune.components.errors import suggest
 
 OF_A_REPLY = ("exact_match", "final_number", "token_f1", "valid_json")
 METRICS = (*OF_A_REPLY, "macro_f1", "token_accuracy")
-Names = Annotated[tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
+Names = Annotated[tuple[str, ...], ONE_IS_A_LIST]
 
 
 def is_reward_model(name: str) -> bool:

@@ -24,7 +24,7 @@ from meshtune.components.config.distributed import DistEnvConfig, DistributedCon
 from meshtune.components.config.generation import EvaluationConfig, GenerationConfig
 from meshtune.components.config.method import MethodConfig, RowKind, SftConfig, method_section
 from meshtune.components.config.quantization import Fp8Config, QatConfig, QuantizationConfig
-from meshtune.components.config.section import Section
+from meshtune.components.config.section import ONE_IS_A_LIST, Section, seconds_of
 from meshtune.components.config.slurm import SlurmConfig
 from meshtune.components.config.trackers import MlflowConfig, TensorBoardConfig, WandbConfig
 
@@ -32,15 +32,17 @@ from meshtune.components.config.trackers import MlflowConfig, TensorBoardConfig,
 WEIGHT_DECAYS = {"torch.optim.AdamW": 0.01, "torch.optim.Muon": 0.1, "torch.optim.Adam": 0.0, "torch.optim.SGD": 0.0}
 
 
-def _regular_expression(pattern: str) -> str:
+def _regular_expression(pattern: str, example: str) -> str:
     try:
         re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"is no regular expression ({error}). Write a part of a name, such as embed_tokens") from None
+        raise ValueError(f"is no regular expression ({error}). Write {example}") from None
     return pattern
 
 
-NamePattern = Annotated[str, AfterValidator(_regular_expression)]
+NamePattern = Annotated[
+    str, AfterValidator(lambda text: _regular_expression(text, "a part of a name, such as embed_tokens"))
+]
 
 
 def _share_of(steps: int, share: float) -> int:
@@ -72,7 +74,7 @@ class ModelConfig(Section):
     """The exported tokenizer's padding token. Training itself does not pad."""
     trust_remote_code: bool = False
     """Whether to run Python code that comes with the model."""
-    freeze: tuple[NamePattern, ...] | None = None
+    freeze: Annotated[tuple[NamePattern, ...] | None, ONE_IS_A_LIST] = None
     """Regular expressions, searched in the names of weights. Those that match are not trained, and neither are those
     that the data never reaches. The default freezes a vision tower, and `[]` trains it."""
     processor: dict[str, Any] | None = None
@@ -80,11 +82,6 @@ class ModelConfig(Section):
     router_bias_rate: NonNegativeFloat = 0
     """Bias balancing: after each step, an expert's routing bias moves this far towards an even load. DeepSeek-V3 was
     trained with 0.001."""
-
-    @field_validator("freeze", mode="before")
-    @classmethod
-    def _one_pattern_is_a_list(cls, patterns: Any) -> Any:
-        return [patterns] if isinstance(patterns, str) else patterns
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -101,13 +98,11 @@ class ModelConfig(Section):
 
 
 def _seconds(duration: Any) -> Any:
-    if not isinstance(duration, str):
+    if not isinstance(duration, str) or re.fullmatch(r"[\d. ]+", duration):
         return duration
-    if match := re.fullmatch(r"(\d+\.?\d*) *([smhd]?)", duration):
-        return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
-    if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", duration):
-        return int(match[1]) * 3600 + int(match[2]) * 60 + int(match[3])
-    raise ValueError(f"cannot read '{duration}' as a duration. Use seconds, 90m, 4h or 04:00:00")
+    if (seconds := seconds_of(duration)) is None:
+        raise ValueError(f"cannot read '{duration}' as a duration. Use seconds, 90m, 4h or 04:00:00")
+    return seconds
 
 
 class StepSchedulerConfig(Section):
@@ -278,10 +273,7 @@ class PeftConfig(Section):
     def _one_name_is_a_list(cls, modules: str | tuple[str, ...] | None) -> str | tuple[str, ...] | None:
         if not isinstance(modules, str):
             return modules
-        try:
-            re.compile(modules)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"is no regular expression ({error}). Write .*_proj, or [q_proj, v_proj]") from None
+        _regular_expression(modules, ".*_proj, or [q_proj, v_proj]")
         return tuple(modules.split(",")) if re.fullmatch(r"[\w,]+", modules) else modules
 
     @model_validator(mode="after")

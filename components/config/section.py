@@ -1,9 +1,22 @@
-"""The base of every config section."""
+"""The base of every config section, and the kinds of value that several have."""
 
+import re
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, field_validator
+from pydantic.fields import FieldInfo
+
+ONE_IS_A_LIST = BeforeValidator(lambda names: [names] if isinstance(names, str) else names)
+
+
+def seconds_of(duration: str) -> float | None:
+    """Reads `90s`, `90m`, `4h`, `2d`, `04:00:00` and `2-00:00:00`."""
+    if match := re.fullmatch(r"(\d+\.?\d*) *([smhd])", duration):
+        return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    if match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", duration):
+        return int(match[1] or 0) * 86400 + int(match[2]) * 3600 + int(match[3]) * 60 + int(match[4])
+    return None
 
 
 def alternatives(annotation: Any) -> list[Any]:
@@ -28,6 +41,11 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
         serialize_by_alias=True,
     )
+
+    @classmethod
+    def by_key(cls) -> dict[str, FieldInfo]:
+        """The fields under the names that a file has for them."""
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
 
     @field_validator("*", mode="before")
     @classmethod

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from meshtune.components.config.section import Section
+from meshtune.components.config.section import Section, seconds_of
 
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE|WANDB)_?KEY)(_ID)?$", re.IGNORECASE)
 _SIGNAL_SECONDS = 300
@@ -113,8 +113,6 @@ class SlurmConfig(Section):
 
 
 def _seconds(time: str) -> int:
-    if match := re.fullmatch(r"(\d+\.?\d*) *([mhd])", time):
-        return round(float(match[1]) * {"m": 60, "h": 3600, "d": 86400}[match[2]])
-    if match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", time):
-        return int(match[1] or 0) * 86400 + int(match[2]) * 3600 + int(match[3]) * 60 + int(match[4])
-    raise ValueError(f"cannot read '{time}' as a time limit. Use 90m, 4h, 2d, 04:00:00 or 2-00:00:00")
+    if (seconds := seconds_of(time)) is None:
+        raise ValueError(f"cannot read '{time}' as a time limit. Use 90m, 4h, 2d, 04:00:00 or 2-00:00:00")
+    return round(seconds)
