@@ -1,9 +1,10 @@
 """What OmegaConf and Hydra add to a config, `${..}` and `defaults:`, with each addition counted against the limits."""
 
 import copy
+import json
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -26,6 +27,7 @@ from meshtune.components.errors import UserError
 SCHEME = "meshtune"
 """Hydra reads the folders of its search path that start with this through `_Source`."""
 _REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{")
+_REFERENCE_TO_A_KEY = re.compile(r"(?<!\\)\$\{([\w.]+)\}")
 _LONG_TEXT = 1000
 
 
@@ -34,9 +36,10 @@ class Expansion:
     something is replaced by a call of our own resolver, which counts and then has OmegaConf read the text in its place.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, default_of: Callable[[str], Any]) -> None:
         self.budget = Budget(name)
         self.refusal: UserError | None = None
+        self._default_of = default_of
         self._texts: list[str] = []
         self._chain = 0
 
@@ -52,8 +55,12 @@ class Expansion:
     def _as_a_call(self, _key: str, value: Any) -> Any:
         if not isinstance(value, str) or ("${" not in value and len(value) < _LONG_TEXT):
             return value
-        self._texts.append(value)
+        self._texts.append(_REFERENCE_TO_A_KEY.sub(self._or_its_default, value))
         return f"${{{SCHEME}:{len(self._texts) - 1}}}"
+
+    def _or_its_default(self, reference: re.Match[str]) -> str:
+        default = self._default_of(reference[1])
+        return reference[0] if default is None else f"${{oc.select:{reference[1]},{json.dumps(default)}}}"
 
     def resolve(self, index: int, *, _parent_: Any, _node_: Any) -> Any:
         text, key, call = self._texts[index], _node_._key(), _node_._value()
@@ -79,11 +86,11 @@ _REGISTRIES_ARE_GLOBAL = threading.RLock()
 
 
 @contextmanager
-def expanding(name: str) -> Iterator[Expansion]:
+def expanding(name: str, default_of: Callable[[str], Any]) -> Iterator[Expansion]:
     """Our resolver, and those that Hydra adds, go into a copy of OmegaConf's registry."""
     with _REGISTRIES_ARE_GLOBAL:
         found, BaseContainer._resolvers = BaseContainer._resolvers, dict(BaseContainer._resolvers)
-        token = _current.set(expansion := Expansion(name))
+        token = _current.set(expansion := Expansion(name, default_of))
         try:
             OmegaConf.register_new_resolver(SCHEME, expansion.resolve, replace=True)
             yield expansion

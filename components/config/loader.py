@@ -27,7 +27,7 @@ from meshtune.components.config.switching.tools import tool_of
 from meshtune.components.config.switching.translate import translate as translate_switched
 from meshtune.components.config.targets import check_library_keys
 from meshtune.components.config.tree import leaves, replaced
-from meshtune.components.config.validation import check_values, keeps_spelling, validate
+from meshtune.components.config.validation import check_values, keeps_spelling, plain_default, validate
 from meshtune.components.errors import UserError, explaining_os_errors, first_line, suggest
 
 logger = logging.getLogger(__name__)
@@ -63,15 +63,16 @@ def load_for_ranks(
     pairs = split_overrides(overrides, allow_flags=is_automodel or tool is not None)
     defaults = {"output_dir": f"runs/{_name_after(written, pairs) if path is _DICT else path.stem}"}
     if is_automodel:
-        keys = _expand(path, dialect.respell(written), pairs, {}, dialect.keeps_spelling)
+        # Automodel's defaults are not ours, and are known only after the translation.
+        keys = _expand(path, dialect.respell(written), pairs, {}, dialect.keeps_spelling, lambda _: None)
         keys = defaults | translate(keys, written, [key for key, _ in pairs], path.name)
     elif tool:
         if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "").isdigit():
             ranks = int(os.environ["WORLD_SIZE"])
         keys, pairs = translate_switched(tool, written, pairs, path, ranks)
-        keys = _expand(path, _escape_interpolations(keys), pairs, defaults, keeps_spelling)
+        keys = _expand(path, _escape_interpolations(keys), pairs, defaults)
     else:
-        keys = _expand(path, written, pairs, defaults, keeps_spelling)
+        keys = _expand(path, written, pairs, defaults)
     check_values(keys)
     config = validate(keys)
     if check:
@@ -149,12 +150,13 @@ def _expand(
     written: dict[Any, Any],
     pairs: list[tuple[str, str]],
     defaults: dict[str, Any],
-    is_text: Callable[[str, Any], bool],
+    is_text: Callable[[str, Any], bool] = keeps_spelling,
+    default_of: Callable[[str], Any] = plain_default,
 ) -> dict[str, Any]:
     """The file with its `defaults:` and the overrides merged in, and every `${..}` replaced."""
     groups = {key: value for key, value in pairs if _selects_group(key, value, path.parent)}
     try:
-        with expanding(str(path)) as expansion:
+        with expanding(str(path), default_of) as expansion:
             keys = _compose(path, expansion.counted_file(written), groups)
             for key, text in pairs:
                 if key.startswith("method.") and isinstance(keys.get("method"), str):

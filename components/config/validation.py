@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any, get_args, get_origin
 
@@ -76,6 +76,16 @@ def keeps_spelling(key: str, reading: Any) -> bool:
     return str in _kinds(key) and key != "slurm.time"  # That one reads YAML's base-60 numbers itself.
 
 
+def plain_default(key: str) -> str | float | None:
+    """The default of a dotted key, if that is one value, whatever the other keys are."""
+    parent, _, name = key.rpartition(".")
+    sections = _sections(_kinds(parent)) if parent else [Config]
+    # Validation data inherits its keys, and a list may not have that entry.
+    if len(sections) != 1 or name not in sections[0].by_key() or re.search(r"^validation_dataset|\.\d", parent):
+        return None
+    return default if isinstance(default := sections[0].by_key()[name].default, str | int | float) else None
+
+
 def _kinds(key: str) -> list[Any]:
     """The types that a dotted key admits. None for a key that the schema does not have."""
     path = [int(part) if re.fullmatch(r"[0-9]{1,9}", part) else part for part in key.split(".")]
@@ -95,7 +105,7 @@ def _locate(location: Sequence[int | str]) -> tuple[list[str], list[Any]]:
     kinds: list[Any] = [Config]
     for part in location:
         section = next((kind for kind in _sections(kinds) if part in kind.model_fields), _section_among(kinds))
-        fields = {field.alias or name: field for name, field in section.model_fields.items()} if section else {}
+        fields = section.by_key() if section else {}
         if isinstance(part, int):
             kinds = [get_args(kind)[0] for kind in kinds if get_origin(kind) is tuple]
         elif part in fields:
@@ -117,11 +127,10 @@ def _section_among(kinds: Sequence[Any]) -> type[Section] | None:
 
 
 def _all_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
-    for name, field in section.model_fields.items():
-        key = prefix + (field.alias or name)
-        yield key
+    for key, field in section.by_key().items():
+        yield prefix + key
         for inner in _sections(alternatives(field.annotation)):
-            yield from _all_keys(inner, f"{key}.")
+            yield from _all_keys(inner, f"{prefix}{key}.")
 
 
 def _describe(key: str, findings: list[ErrorDetails]) -> str:
@@ -143,9 +152,9 @@ def _describe(key: str, findings: list[ErrorDetails]) -> str:
 
 
 def _nearest_key(key: str, location: Sequence[int | str]) -> str:
-    sections = list(_sections(_locate(location[:-1])[1])) or [Config]  # `method` has one for each name.
-    return key_hint(key, list({other for section in sections for other in _all_keys(section) if "." not in other}))
+    sections = _sections(_locate(location[:-1])[1]) or [Config]  # `method` has one for each name.
+    return key_hint(key, {other for section in sections for other in section.by_key()})
 
 
-def key_hint(key: str, siblings: Sequence[str]) -> str:
+def key_hint(key: str, siblings: Collection[str]) -> str:
     return hint(key, siblings, list(_all_keys(Config)))

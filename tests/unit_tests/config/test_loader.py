@@ -115,6 +115,20 @@ def test_groups_come_from_beside_the_file_and_from_the_package(load, tmp_path):
     assert (config.distributed.strategy, config.output_dir) == ("ddp", "runs/3")
 
 
+def test_a_reference_sees_a_default_that_follows_from_no_other_key(load):
+    name = r"output_dir=${seed}_${optimizer.lr}_${precision}_${dataset.shuffle}_${dataset.limit}_\${seed}"
+    assert load(name, "dataset.limit=3").output_dir == "42_2e-05_auto_True_3_${seed}"
+    assert load("output_dir=${seed}", "seed=0").output_dir == "0"
+    packing = "packed_sequence.packed_sequence_size=${dataset.max_length}"
+    assert load(packing).packed_sequence.packed_sequence_size == 2048
+    assert load("checkpoint.keep_last=null", "dataset.limit=${checkpoint.keep_last}").dataset.limit is None
+    for key in ("step_scheduler.num_epochs", "method.beta", "validation_dataset.max_length", "dataset.0.max_length"):
+        with pytest.raises(UserError, match="not found"):
+            load(f"output_dir=${{{key}}}")
+    with pytest.raises(UserError):
+        load(packing, "dataset=[{path: a, max_length: 9}]")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_load(load, encoding):
     assert load(text=MINIMAL.replace("train.csv", "café.csv"), encoding=encoding).dataset.path == "café.csv"
