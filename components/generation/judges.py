@@ -69,7 +69,7 @@ class Judges:
 
     def __call__(self, answers: Sequence[Answer], mesh: Mesh, **state: float) -> Verdicts:
         """A collective. Functions run once, on rank 0 and on the whole batch, so that no layout can change them."""
-        values = {name: scorer(answers) for name, scorer in self.reward_models.items() if scorer}
+        values: dict[str, Any] = {name: scorer(answers) for name, scorer in self.reward_models.items() if scorer}
         found = on_rank_0(mesh, lambda: self._on_one_rank(answers, state))
         values |= found.values
         return found._replace(values={short: np.array(values[name], float) for name, short in self._names.items()})
