@@ -2,10 +2,9 @@
 
 import copy
 import logging
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,13 +12,10 @@ from typing import Any, Self
 
 import torch
 import transformers
-from omegaconf import OmegaConf
 from transformers import (
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
-    AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedTokenizerBase,
@@ -28,23 +24,17 @@ from transformers.utils import CHAT_TEMPLATE_FILE
 
 from meshtune.components.config.quantization import Fp8Config, QatConfig, QuantizationConfig
 from meshtune.components.config.schema import ModelConfig
-from meshtune.components.config.targets import check_model_keys
 from meshtune.components.data.images import ImageProcessor, ImageSupport
-from meshtune.components.errors import UserError, first_line, is_missing_path
+from meshtune.components.errors import UserError
+from meshtune.components.model import opening
 from meshtune.components.model.adapter import Adapter
-from meshtune.components.model.hub import ADAPTER_CONFIG, Home
+from meshtune.components.model.hub import Home
 from meshtune.components.model.new_tokens import edit_tokenizer, token_count, with_vocab_size
 from meshtune.components.model.processor import has_processor_files, legacy_template, load_processor
 from meshtune.components.model.quantization.files import StoredQuantization
 
 logger = logging.getLogger(__name__)
 
-_RENAMED = {
-    "rope_scaling": "rope_parameters",
-    "rope_theta": "rope_parameters.rope_theta",
-    "partial_rotary_factor": "rope_parameters.partial_rotary_factor",
-    "torch_dtype": "dtype",
-}
 _OF_THE_WHOLE = re.compile(r"\.(language_model|visual|vision_\w+|multi_modal_projector)\.")
 
 
@@ -92,25 +82,27 @@ class ModelSource:
         """`commits` holds hub ids to those commits, wherever their branches have moved since."""
         transformers.logging.disable_progress_bar()
         commits, has_weights = commits or {}, section.pretrained_model_name_or_path is not None
-        name = _expand(section.pretrained_model_name_or_path if has_weights else section.config)
+        name = opening.expanded(section.pretrained_model_name_or_path if has_weights else section.config)
         key = "model.pretrained_model_name_or_path" if has_weights else "model.config"
-        with _blaming(key, name):
-            named = None if name is None else _fetch(name, commits.get(name, section.revision), section.subfolder)
+        with opening.blaming(key, name):
+            named = None
+            if name is not None:
+                named = opening.find_home(name, commits.get(name, section.revision), section.subfolder)
             adapter = Adapter.open(named, key) if named and named.holds_an_adapter() else None
         if section.base_model and not adapter:
             raise UserError(f"model.base_model is for an adapter, and {key} names none. Leave it out.")
-        home = _base_of(adapter, _expand(section.base_model), commits, key) if adapter else named
-        with _blaming(key, home.name if home else None):
-            written = _written_settings(section, home)
-            config = _load_config(section, home, written)
+        home = opening.base_of(adapter, opening.expanded(section.base_model), commits, key) if adapter else named
+        with opening.blaming(key, home.name if home else None):
+            written = opening.written_settings(section, home)
+            config = opening.load_config(section, home, written)
         if section.revision and not (named and named.commit):
             logger.warning("model.revision has no effect, because the model is not from the hub.")
         is_causal, takes_images = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING, _takes_images(config)
         if not (is_causal or takes_images or section.trust_remote_code):
             raise UserError(f"{key}: '{config.model_type}' is not a causal language model.")
         stored_as = StoredQuantization.take_from(config, f"{key}: '{home and home.name}'", has_weights)
-        tokenizer_home = _tokenizer_home(section, [one for one in (named, home) if one], commits)
-        tokenizer = tokenizer_home and _load_tokenizer(tokenizer_home, section.trust_remote_code)
+        tokenizer_home = opening.find_tokenizer(section, [one for one in (named, home) if one], commits)
+        tokenizer = tokenizer_home and opening.load_tokenizer(tokenizer_home, section.trust_remote_code)
         if adapter and tokenizer and tokenizer_home is home and (adapter.home.folder / CHAT_TEMPLATE_FILE).is_file():
             tokenizer.chat_template = (adapter.home.folder / CHAT_TEMPLATE_FILE).read_text(encoding="utf-8")
         if tokenizer and tokenizer_home and takes_images and not is_causal:
@@ -124,7 +116,7 @@ class ModelSource:
         after = token_count(tokenizer) if edits else before
         if tokenizer and section.tokenizer and after > before and has_weights:
             # The weights may be from a run of this same section, and then have trained rows for its new tokens.
-            own = _own_tokenizer([named, home], section.trust_remote_code)
+            own = opening.own_tokenizer([named, home], section.trust_remote_code)
             known, ours = own.get_vocab() if own else {}, tokenizer.added_tokens_decoder
             before = next((new for new in range(before, after) if known.get(str(ours.get(new))) != new), after)
         of_adapter = adapter.rows(stored, before) if adapter else 0
@@ -202,9 +194,9 @@ class ModelSource:
     def own_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """The one that came with the weights, as it came."""
         homes = [self.adapter.home if self.adapter else None, self.home]
-        if _first_with_a_tokenizer(homes) is self.tokenizer_home and not self.tokenizer_edits:
+        if opening.first_with_a_tokenizer(homes) is self.tokenizer_home and not self.tokenizer_edits:
             return self.tokenizer
-        return _own_tokenizer(homes, self.trust_remote_code)
+        return opening.own_tokenizer(homes, self.trust_remote_code)
 
     def without_adapter(self) -> Self:
         """The base model, as its own files have it."""
@@ -319,126 +311,7 @@ def _is_for_the_whole(adapter: Adapter, is_asked_for: bool) -> bool:
     return is_asked_for
 
 
-def _fetch(name: str, revision: str | None, subfolder: str | None = None) -> Home:
-    """A run's folder stands for its `final/`."""
-    folder = Path(name)
-    if not subfolder and not any((folder / file).exists() for file in ("config.json", ADAPTER_CONFIG)):
-        if (folder / "final").is_dir():
-            return Home.fetch(str(folder / "final"))
-        if (folder / "config.yaml").is_file() and (folder / "metrics.jsonl").is_file():
-            raise OSError("this run has no final/ yet. Finish it, or `meshtune export` its checkpoint.")
-        if (folder / "manifest.json").is_file() and (folder / ".metadata").is_file():
-            raise OSError("it is a checkpoint. `meshtune export` it and name that, or use checkpoint.restore_from.")
-    return Home.fetch(name, revision, subfolder or "")
-
-
-def _base_of(adapter: Adapter, moved_to: str | None, commits: Mapping[str, str], key: str) -> Home:
-    fix = f"Name it in model.base_model or, for a reference or teacher, in the adapter's {ADAPTER_CONFIG}."
-    if (name := moved_to or _expand(adapter.base_model)) is None:
-        raise UserError(f"{key}: {adapter} names no base model. {fix} For random weights, `meshtune export --merge`.")
-    try:
-        with _blaming("model.base_model" if moved_to else f"{key}: {adapter} needs its base model", name):
-            home = _fetch(name, commits.get(name, adapter.revision if name == adapter.base_model else None))
-            if home.holds_an_adapter():
-                raise OSError("it is an adapter too.")
-            if not (home.folder / "config.json").is_file():
-                raise OSError("it has no config.json.")
-    except UserError as error:
-        raise UserError(str(error) if moved_to else f"{error} {fix}") from None
-    return home
-
-
 def _with_tie(config: PreTrainedConfig, is_tied: bool) -> PreTrainedConfig:
     config = copy.deepcopy(config)
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = is_tied
     return config
-
-
-def _expand(name: object) -> str | None:
-    return os.path.expanduser(name) if isinstance(name, str) else None  # noqa: PTH111 (Path's would raise)
-
-
-@contextmanager
-def _blaming(key: str, name: str | None) -> Iterator[None]:
-    """The hub client and the config classes raise many types, and here all of them mean a wrong value of `key`."""
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        if name is None:
-            raise UserError(f"{key}: {' '.join(str(error).split())}") from None
-        if "trust_remote_code" in str(error):
-            raise UserError(f"{key}: '{name}' brings its own code. Set model.trust_remote_code to run it.") from None
-        reason = "no such folder." if is_missing_path(name) else first_line(error)
-        raise UserError(f"{key}: cannot load '{name}': {reason}") from None
-
-
-def _written_settings(section: ModelConfig, home: Home | None) -> dict[str, Any]:
-    written: Any = section.config if home is None else PreTrainedConfig.get_config_dict(home.folder)[0]
-    return {key: value for key, value in written.items() if not key.startswith("_")}
-
-
-def _load_config(section: ModelConfig, home: Home | None, written: dict[str, Any]) -> PreTrainedConfig:
-    if home is None:
-        config = AutoConfig.for_model(**copy.deepcopy(written))
-    else:
-        config = AutoConfig.from_pretrained(str(home.folder), trust_remote_code=section.trust_remote_code)
-    if not section.overrides:
-        return config
-    # Built anew from what was written, so that the values which the class derives from these are right too.
-    settings = _overridden(config, copy.deepcopy(written), section.overrides, "model.overrides")
-    return type(config).from_dict(settings, name_or_path=config.name_or_path)
-
-
-def _overridden(
-    config: PreTrainedConfig, settings: dict[str, Any], overrides: dict[str, Any], key: str
-) -> dict[str, Any]:
-    check_model_keys(type(config), overrides, key, also=vars(config))
-    for name, value in overrides.items():
-        # transformers lets one spelling silently win over the other, so only today's is taken.
-        if name in _RENAMED and hasattr(config, _RENAMED[name].partition(".")[0]):
-            raise UserError(f"{key}.{name}: transformers has renamed this setting. Use {key}.{_RENAMED[name]}.")
-        name = config.attribute_map.get(name, name)
-        current = getattr(config, name, None)
-        if isinstance(value, dict) and isinstance(current, PreTrainedConfig):
-            value = _overridden(current, settings.get(name) or current.to_dict(), value, f"{key}.{name}")
-        elif isinstance(value, dict) and isinstance(current, dict):
-            value = OmegaConf.to_container(OmegaConf.merge(current, value))
-        outdated = [old for old, new in _RENAMED.items() if new.partition(".")[0] == name]
-        settings = {other: setting for other, setting in settings.items() if other not in outdated} | {name: value}
-    return settings
-
-
-def _tokenizer_home(section: ModelConfig, homes: list[Home], commits: Mapping[str, str]) -> Home | None:
-    if (name := _expand(section.tokenizer)) is None:
-        return _first_with_a_tokenizer(homes)
-    with _blaming("model.tokenizer", name):
-        return _fetch(name, next((home.commit for home in homes if home.name == name), commits.get(name)))
-
-
-def _first_with_a_tokenizer(homes: Iterable[Home | None]) -> Home | None:
-    return next((home for home in homes if home and _has_tokenizer_files(home.folder)), None)
-
-
-def _own_tokenizer(homes: Iterable[Home | None], trust_remote_code: bool) -> PreTrainedTokenizerBase | None:
-    home = _first_with_a_tokenizer(homes)
-    with suppress(UserError):  # model.tokenizer may be there because that one does not load.
-        return home and _load_tokenizer(home, trust_remote_code)
-    return None
-
-
-def _load_tokenizer(home: Home, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    with _blaming("model.tokenizer", home.name):
-        config = None
-        if home.commit:
-            config = PreTrainedConfig()
-            with suppress(OSError, ValueError):
-                config = AutoConfig.from_pretrained(home.folder, trust_remote_code=trust_remote_code)
-            config.name_or_path = home.name  # transformers corrects the tokenizer's class for some hub ids.
-        return AutoTokenizer.from_pretrained(str(home.folder), config=config, trust_remote_code=trust_remote_code)
-
-
-def _has_tokenizer_files(folder: Path) -> bool:
-    # Without them, AutoTokenizer builds an empty tokenizer of the model's type instead of failing.
-    return any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab*", "*.model", "tekken.json"))
