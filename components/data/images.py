@@ -154,12 +154,23 @@ class ImageProcessor:
             sizes = ", ".join("{}x{}".format(*picture.size) for picture in pictures)
             raise pixels.BadImage(f"the model's processor refuses images of {sizes}: {first_line(error)}") from error
 
+    def _call_on_a_blank(self, after: str = _AFTER) -> Any:
+        """A processor that fails here is at fault itself, and none of the data's images is."""
+        try:
+            return self._call([pixels.blank((224, 224))], after)
+        except pixels.BadImage as fault:
+            raise UserError(
+                f"{type(self.processor).__name__} fails even on a blank image in a short text, so meshtune cannot "
+                f"train this model on images. It says: {first_line(fault.__cause__ or fault)}"
+            ) from None
+
     def _find_replacements(self, pictures: list[Any]) -> tuple[str, ...]:
         known = getattr(getattr(self.processor.image_processor, "valid_kwargs", None), "__annotations__", ())
         hasty = {key: value for key, value in _HASTY.items() if key in known}
         try:
             output = self._call(pictures, _AFTER, return_text_replacement_offsets=True, **hasty)
         except pixels.BadImage:  # Only the call with its own settings says whether it takes these images.
+            self._call_on_a_blank()
             output = self._call(pictures, return_text_replacement_offsets=True)
         (found,) = output.get("text_replacement_offsets") or [[]]
         texts = tuple(item["replacement"] for item in found)
@@ -175,7 +186,7 @@ class ImageProcessor:
     @cached_property
     def _text_values(self) -> dict[str, Tensor]:
         """The outputs that grow with the text, and what each says of a token of text."""
-        short, long = (self._call([pixels.blank((224, 224))], after) for after in (_AFTER, f"{_AFTER} Say it again."))
+        short, long = (self._call_on_a_blank(after) for after in (_AFTER, f"{_AFTER} Say it again."))
         keys = [key for key, value in long.items() if key not in _TEXT_KEYS and hasattr(value, "shape")]
         keys = [key for key in keys if long[key].shape != short[key].shape]
         if odd := [key for key in keys if long[key].shape != long["input_ids"].shape]:

@@ -352,6 +352,15 @@ def test_a_fault_names_its_row(load, folder, cells, message):
         load([ROW, ROW | cells])
 
 
+def test_a_processor_that_takes_no_image_at_all_is_blamed_and_not_the_row(load, monkeypatch):
+    def refuse(*_, **__):
+        raise ValueError("Nested images are not supported.")
+
+    monkeypatch.setattr(type(stock()), "__call__", refuse)
+    with pytest.raises(UserError, match=r"^\w+Processor fails even on a blank image.*Nested images"):
+        load([ROW])
+
+
 def test_a_skipped_row_comes_back_with_its_file(load, folder):
     rows = [ROW, ROW | {"images": ["late.png"]}]
     assert len(content(load(rows, skip_broken_rows=True))) == 1
