@@ -126,7 +126,7 @@ class Miniature:
         for sample in self.samples:
             inputs, labels = self._inputs(sample), torch.tensor(sample.labels, device=self.device)
             output = model(**inputs)
-            if sample.images and not losses and not self.source.has_scalar_head:
+            if sample is self.samples[0] and sample.images and not self.source.has_scalar_head:
                 image_trials.check_causal(model, inputs, output.logits)
             if self.source.has_scalar_head:
                 losses.append(-output.logits.sum())
