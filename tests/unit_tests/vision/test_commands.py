@@ -8,6 +8,7 @@ import torch
 import yaml
 from PIL import Image
 from safetensors.torch import load_file
+from transformers import LlavaForConditionalGeneration
 
 import meshtune
 from meshtune.cli import main
@@ -120,6 +121,22 @@ def test_refusals_name_the_cause(tmp_path):
     (job.model / "processor_config.json").unlink()
     with pytest.raises(meshtune.UserError, match="no processor files"):
         ModelSource.open(meshtune.load_config(job.yaml).model).for_images()
+
+
+def test_a_model_that_sees_later_tokens_or_reads_images_by_cross_attention_is_refused(tmp_path, monkeypatch):
+    job, forward = ImageJob.create(tmp_path, "llava"), LlavaForConditionalGeneration.forward
+
+    def looking_ahead(self, input_ids, **inputs):
+        output = forward(self, input_ids, **inputs)
+        output.logits = output.logits + input_ids[0, -1]
+        return output
+
+    monkeypatch.setattr(LlavaForConditionalGeneration, "forward", looking_ahead)
+    assert "does not predict each token from those before" in job.refusals([""])[0]
+
+    config = job.model / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"cross_attention_layers": [0]}))
+    assert "reads images by cross-attention" in job.refusals([""])[0]
 
 
 def of_text_alone(job):
