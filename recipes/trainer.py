@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from meshtune.components.checkpoint.manifest import Manifest
@@ -15,6 +14,7 @@ from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.config.schema import Config, ModelConfig, PeftConfig
 from meshtune.components.data.progress import progress
 from meshtune.components.data.sample import Sample
+from meshtune.components.device import onednn
 from meshtune.components.device.backends import own_backends
 from meshtune.components.engine.batch import StepResult
 from meshtune.components.engine.engine import Engine
@@ -23,7 +23,7 @@ from meshtune.components.engine.updates import UpdateSettings
 from meshtune.components.errors import RunError
 from meshtune.components.generation.rollouts import Rollouts
 from meshtune.components.launch import process
-from meshtune.components.launch.allocator import expand_segments, limit_kernel_caches
+from meshtune.components.launch.allocator import expand_segments
 from meshtune.components.methods import method_class
 from meshtune.components.methods.trial import try_loss
 from meshtune.components.model.source import ModelSource
@@ -69,8 +69,8 @@ class Trainer:
         config, source = settled_by_the_model(config, source, self.dtype)
         if start not in (None, config.model) and not config.peft:  # A finished model is evaluated as it is.
             source = replace(source, nf4=None)
-        if device.type == "cpu" and self.dtype == torch.bfloat16:
-            limit_kernel_caches()
+        if device.type == "cpu":
+            onednn.set_up(self.dtype)
         if device.type == "cuda":
             expand_segments()
         is_sharded = config.distributed.shards_weights(process.world_size())

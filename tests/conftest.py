@@ -8,6 +8,8 @@ from tests.harness import Job
 
 
 def pytest_configure():
+    # So that the suite is the same on every CPU. test_onednn.py covers the other library.
+    os.environ.setdefault("MESHTUNE_MATMUL", "torch")
     # With more ranks than cores, a message wakes a gloo thread that spins in the place of the rank that it waits for.
     # Under this policy, which all child processes inherit, a woken thread takes its turn.
     if hasattr(os, "SCHED_BATCH"):

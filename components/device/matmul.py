@@ -1,24 +1,54 @@
-"""Two kinds of matmul: one that adds to an fp32 sum, which is what a weight's gradient is, and that of experts."""
+"""The large matmuls: a plain one, one that adds to a sum, which is what a weight's gradient is, and that of experts."""
 
 import functools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from meshtune.components.device import onednn
 from meshtune.components.device.kernels import WrongResultError, passes
+
+_BLOCK = 2048
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Outside autograd. `left` may have more dimensions."""
+    if onednn.takes(left, right):
+        return onednn.product(left, right, bias)
+    return torch.nn.functional.linear(left, right.T, bias)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, scale: float = 1, overwrite: bool = False) -> None:
     """`overwrite` is for the first term, and spares a pass of zeros."""
     beta = 0 if overwrite else 1
-    if left.dtype == total.dtype:
+    if onednn.takes(left, right):
+        for block, term in _in_blocks(total, left, right):
+            _add(block, term, scale, overwrite)
+    elif left.dtype == total.dtype:
         total.addmm_(left, right, beta=beta, alpha=scale)
     elif _matmul_can_add(total.device):
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, alpha=scale, out=total)
-    elif not overwrite:
-        total.add_(left @ right, alpha=scale)
+    elif overwrite and scale != 1:
+        total.copy_(left @ (right * scale))
     else:
-        total.copy_(left @ right if scale == 1 else left @ (right * scale))
+        _add(total, left @ right, scale, overwrite)
+
+
+def _in_blocks(total: Tensor, left: Tensor, right: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """oneDNN cannot add to a sum, and the product of a whole head would take as much memory as that sum."""
+    is_wide = total.shape[1] > len(total)
+    for start in range(0, max(total.shape), _BLOCK):
+        cut, whole = slice(start, start + _BLOCK), slice(None)
+        rows, columns = (whole, cut) if is_wide else (cut, whole)
+        yield total[rows, columns], onednn.product(left[rows], right[:, columns])
+
+
+def _add(total: Tensor, term: Tensor, scale: float, overwrite: bool) -> None:
+    if overwrite:
+        total.copy_(term if scale == 1 else term.mul_(scale))
+    else:
+        total.add_(term, alpha=scale)
 
 
 def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:

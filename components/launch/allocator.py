@@ -44,16 +44,6 @@ def expand_segments() -> None:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
-def limit_kernel_caches() -> None:
-    """oneDNN runs bf16 on the CPU. It keeps a thousand kernels, one per shape, and they split the heap.
-
-    A micro-batch seldom has the length of an earlier one, so only its own few kernels are worth keeping. oneDNN and
-    torch's wrapper of it each read their limit once, at their first kernel.
-    """
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "64")
-
-
 def large_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """`torch.empty` for a block that is far larger than those around it, and made anew for each micro-batch.
 

@@ -106,7 +106,8 @@ def logits_in_chunks(hidden: Tensor, head: Head, compiled: bool, most_rows: int)
     scratch = large_empty((chunk_rows, len(weight)), weight.dtype, weight.device)
     for start in range(0, count, chunk_rows):
         rows = slice(start, start + chunk_rows)
-        logits = torch.mm(hidden[rows], weight.T, out=scratch[: len(hidden[rows])])
+        logits = scratch[: len(hidden[rows])]
+        add_product(logits, hidden[rows], weight.T, overwrite=True)
         if head.places is not None and head.rows is not None:
             logits.index_copy_(1, head.places, hidden[rows] @ head.rows.T)
         logits = logits if compiled else logits.float()
@@ -154,7 +155,7 @@ class _HeadLoss(torch.autograd.Function):
                 continue
             logits_grad = logits.to(weight.dtype)
             if rows_grad is None or places is None or own_rows is None:
-                torch.mm(logits_grad, weight, out=hidden_grad[rows])
+                add_product(hidden_grad[rows], logits_grad, weight, overwrite=True)
             else:  # The rest of such a head is frozen, so nothing below reads the columns that are cleared.
                 own_grad = logits_grad[:, places]
                 add_product(rows_grad, own_grad.T, hidden[rows])

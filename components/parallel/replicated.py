@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from meshtune.components.model.language_model import LanguageModel
+from meshtune.components.model.lora import is_adapter_weight
 from meshtune.components.model.patching.head import DeferredHead
-from meshtune.components.model.patching.linear import sum_in_the_matmul
+from meshtune.components.model.patching.linear import is_plain, sum_in_the_matmul
 from meshtune.components.model.structure import blocks, tied_names
 from meshtune.components.parallel import shards
 from meshtune.components.parallel.gradient_sums import Bucket
@@ -115,8 +116,7 @@ class ReplicatedSharder(Sharder):
             self._head, self._head_sum = model.deferred_head, self._sums[head.weight]
         # Under tensor parallelism, a layer computes on views of its weights, with collectives of their own.
         for name, layer in model.named_modules() if self.mesh.tp_size == 1 else ():
-            is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
-            if is_plain and layer.weight in self._sums and layer is not head and "lora_" not in name:
+            if is_plain(layer) and layer.weight in self._sums and layer is not head and not is_adapter_weight(name):
                 sum_in_the_matmul(layer, self._sums[layer.get_parameter("weight")].add_product)
             # Only the rows that were looked up. Leaving the padding token's out would make the host wait for a GPU.
             if isinstance(layer, nn.Embedding) and layer.weight in self._sums and not layer.scale_grad_by_freq:

@@ -7,7 +7,7 @@ RMSNorm, RoPE and SwiGLU each have a formula, which a GPU compiles, and a form i
 
 from torch import nn
 
-from meshtune.components.model.patching import experts, lora, rms_norm, rope, swiglu, tower
+from meshtune.components.model.patching import experts, linear, lora, rms_norm, rope, swiglu, tower
 from meshtune.components.model.patching.last_block import last_mlp, run_on_predicting_tokens
 from meshtune.components.model.structure import fused_experts
 from meshtune.components.model.tower import tower_parts
@@ -17,6 +17,8 @@ def take_shortcuts(model: nn.Module, compiled: bool) -> None:
     mlp = last_mlp(model)
     of_tower = {module for part in tower_parts(model).values() for module in part.modules()}
     for module in model.modules():
+        if not compiled:
+            linear.fuse(module)
         if module in of_tower:
             tower.fuse(module)
             continue

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from meshtune.components.device import onednn
+
 
 def fuse(layer: Any) -> None:
     base = layer._modules.get("base_layer")
@@ -30,10 +32,9 @@ class _Lora(torch.autograd.Function):
         low_rank = nn.functional.linear(rows, down)
         ctx.save_for_backward(x, low_rank, weight, down, up)
         ctx.scale = scale
-        # The thin product goes first. It is bound by memory, and so should not be the one that reads the sum.
-        output = x.new_empty(*x.shape[:-1], len(weight))
-        output.view(-1, len(weight)).addmm_(low_rank, up.T, beta=0, alpha=scale).addmm_(rows, weight.T)
-        return output if bias is None else output.add_(bias)
+        output = _sum_of_products(rows, weight.T, low_rank, up.T, scale)
+        # Not a view, which no model could then change in place.
+        return (output if bias is None else output.add_(bias)).view(*x.shape[:-1], -1).detach()
 
     @staticmethod
     @once_differentiable
@@ -42,5 +43,13 @@ class _Lora(torch.autograd.Function):
         grad = grad.reshape(-1, len(weight))
         low_rank_grad = (grad @ up).mul_(ctx.scale)
         down_grad, up_grad = low_rank_grad.T @ x.reshape(-1, x.shape[-1]), (grad.T @ low_rank).mul_(ctx.scale)
-        x_grad = (low_rank_grad @ down).addmm_(grad, weight).view_as(x) if ctx.needs_input_grad[0] else None
+        x_grad = _sum_of_products(grad, weight, low_rank_grad, down, 1).view_as(x) if ctx.needs_input_grad[0] else None
         return x_grad, None, None, down_grad, up_grad, None
+
+
+def _sum_of_products(left: Tensor, right: Tensor, thin_left: Tensor, thin_right: Tensor, scale: float) -> Tensor:
+    if onednn.takes(left, right):
+        return onednn.product(left, right).addmm_(thin_left, thin_right, alpha=scale)
+    # The thin product goes first. It is bound by memory, and so should not be the one that reads the sum.
+    total = left.new_empty(len(left), right.shape[1])
+    return total.addmm_(thin_left, thin_right, beta=0, alpha=scale).addmm_(left, right)

@@ -37,6 +37,7 @@ def _gelu_in_place(stock: Any, values: Tensor) -> Tensor:
     """(1 + tanh(u)) / 2 is sigmoid(2u), whose kernel is faster. Each piece stays in the cache for all its passes."""
     if values.requires_grad or not (values.is_cpu and values.dtype == torch.float32 and values.is_contiguous()):
         return stock(values)
+    slope = values.new_tensor(_SLOPE)
     for piece in values.view(-1).split(_ELEMENTS_IN_CACHE):
-        piece.mul_(piece.square().mul_(_CUBIC).add_(_SLOPE).mul_(piece).sigmoid_())
+        piece.mul_(torch.addcmul(slope, piece, piece, value=_CUBIC).mul_(piece).sigmoid_())
     return values

@@ -100,10 +100,11 @@ def kernels_built_again(job, precision, own_settings):
     [
         ("bf16", {}, (100, "64")),
         ("bf16", {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "500", "LRU_CACHE_CAPACITY": "7"}, (0, "7")),
-        ("fp32", {}, (0, None)),
+        ("fp32", {"MESHTUNE_MATMUL": "torch"}, (0, None)),
+        ("fp32", {"MESHTUNE_MATMUL": "onednn"}, (100, "64")),
     ],
 )
-def test_bf16_on_the_cpu_limits_the_kernel_caches_that_the_user_has_not(job, precision, own_settings, expected):
+def test_a_run_on_onednn_limits_the_kernel_caches_that_the_user_has_not(job, precision, own_settings, expected):
     assert run_on_ranks(1, kernels_built_again, job, precision, own_settings) == [expected]
 
 
