@@ -16,7 +16,7 @@ import transformers
 from against_trl import LOSS_TOLERANCE, loss_difference
 from trl import SFTConfig, SFTTrainer
 from trl_side import shared_arguments
-from turns import Turn, meshtune_steps, now, worker
+from turns import WARM_UP_STEPS, Turn, meshtune_steps, now, worker
 
 from meshtune import load_config
 from meshtune.components.config.schema import Config
@@ -28,7 +28,7 @@ sys.path.append(str(Path(__file__).parents[2] / "examples" / "demo"))
 from shapes import write_questions
 
 Rows = list[dict[str, Any]]
-_WARM_UP_STEPS, _EPS = 1, 1e-3
+_EPS = 1e-3
 
 
 def trl_steps(turn: Turn, config: Config, batches: list[Rows], sizes: list[int], bf16: bool) -> None:
@@ -95,7 +95,7 @@ def _trainer(config: Config, batches: list[Rows], micro_batch: int, bf16: bool, 
 
 def compare(folder: Path, questions: int, images: int, steps: int, overrides: list[str]) -> tuple[str, bool]:
     size, file = images * questions, folder / f"{questions}.jsonl"
-    rows = write_questions(file, images * (_WARM_UP_STEPS + steps), questions, seed=0)
+    rows = write_questions(file, images * (WARM_UP_STEPS + steps), questions, seed=0)
     own = [f"dataset.path={file}", "dataset.shuffle=false", f"step_scheduler.global_batch_size={size}"]
     own += ["dataset.prompt='{question}'", "dataset.completion='{answer}'"]
     # With its default eps, Adam blows rounding in tiny gradients up to whole updates, and a step has few labels.
@@ -104,7 +104,7 @@ def compare(folder: Path, questions: int, images: int, steps: int, overrides: li
         "smolvlm_cpu", [*own, "lr_scheduler={lr_decay_style: constant, lr_warmup_steps: 0}", *overrides]
     )
     order = batches_of(config, corpus_of(config, ModelSource.open(config.model)))
-    samples = [sample for step in range(_WARM_UP_STEPS + steps) for sample in order[step + 1]]
+    samples = [sample for step in range(WARM_UP_STEPS + steps) for sample in order[step + 1]]
     chats = [
         {
             "messages": [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}],
@@ -123,7 +123,7 @@ def compare(folder: Path, questions: int, images: int, steps: int, overrides: li
         ours()
         trials = trl()["seconds_by_micro_batch"]
         rounds = [{"trl": trl(), "meshtune": ours()} for _ in batches]
-    timed, difference = rounds[_WARM_UP_STEPS:], loss_difference({"rounds": rounds})
+    timed, difference = rounds[WARM_UP_STEPS:], loss_difference({"rounds": rounds})
     ratios = [step["trl"]["seconds"] / step["meshtune"]["seconds"] for step in timed]
     cells = [
         questions,
