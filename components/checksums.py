@@ -1,7 +1,13 @@
-"""Telling whether a file that meshtune wrote is still whole."""
+"""Telling whether a file is the same as before: by a digest, or for those that meshtune wrote, a quick checksum."""
 
+import hashlib
 import zlib
 from pathlib import Path
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def size_and_checksum(path: Path) -> list[int]:

@@ -8,13 +8,10 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from meshtune.arguments import command_parser, script_parser
+from meshtune.components.config.importing import importing_from_working_directory
 from meshtune.components.config.loader import load_for_ranks, to_yaml
 from meshtune.components.config.schema import Config
-from meshtune.components.config.targets import (
-    blaming_model_settings,
-    importing_from_working_directory,
-    with_the_weight_decay,
-)
+from meshtune.components.config.targets import blaming_model_settings, with_the_weight_decay
 from meshtune.components.errors import RunError, UserError, explaining_os_errors
 from meshtune.components.launch import process
 from meshtune.components.launch.out_of_memory import explaining_out_of_memory

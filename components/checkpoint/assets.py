@@ -18,6 +18,7 @@ from meshtune.components.model.balance import for_inference
 from meshtune.components.model.hub import MODEL_FILES, TOKENIZER_FILES, Home
 from meshtune.components.model.processor import LEGACY_TEMPLATE, with_options
 from meshtune.components.model.quantization.files import without_quantization
+from meshtune.components.model.settings import eos_ids
 from meshtune.components.model.source import ModelSource
 
 logger = logging.getLogger(__name__)
@@ -44,8 +45,7 @@ class Assets:
 
         self._generation = generation = source.generation_config()
         # A chat template's end-of-turn token is often not the EOS that the base model stops at.
-        known = generation.eos_token_id
-        known = [] if known is None else [known] if isinstance(known, int) else list(known)
+        known = eos_ids(generation)
         if stop_token_ids:
             generation.eos_token_id = list(dict.fromkeys([*stop_token_ids, *known]))
             generation._from_model_config = False  # Otherwise loading may derive it from config.json again.

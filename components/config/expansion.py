@@ -27,7 +27,7 @@ from meshtune.components.errors import UserError
 SCHEME = "meshtune"
 """Hydra reads the folders of its search path that start with this through `_Source`."""
 _REFERENCE = re.compile(r"(?<!\\)(?:\\\\)*\$\{")
-_REFERENCE_TO_A_KEY = re.compile(r"(?<!\\)\$\{([\w.]+)\}")
+_REFERENCE_TO_A_KEY = re.compile(r"(?<!\\)\$\{(\w[\w.]*)\}")
 _LONG_TEXT = 1000
 
 

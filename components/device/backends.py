@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from meshtune.components.device import onednn
+
 # Each inherits from those before it while it is "none".
 _FP32_SETTINGS = [("generic", "all")] + [
     (backend, operation) for operation in ("all", "matmul", "conv", "rnn") for backend in ("cuda", "mkldnn")
@@ -27,6 +29,7 @@ def own_backends() -> Iterator[None]:
 
     NVIDIA's containers turn TF32 on, whose rounding the start-up checks could not tell from a fault.
     """
+    onednn.wanted()  # Later on, the start-up checks would take a mistake in that setting for one in the fast path.
     with ExitStack() as undo:
         _use_true_fp32(undo)
         for device_type in ("cpu", "cuda"):

@@ -8,6 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
+
+
+def own_part(tensor: Tensor) -> Tensor:
+    """What this rank holds of a tensor that may be cut over ranks."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def sum_value(tensor: Tensor, group: ProcessGroup) -> Tensor:

@@ -21,19 +21,25 @@ VARIABLE = "MESHTUNE_MATMUL"
 _FEWEST_ROWS, _FEWEST_WEIGHTS = 64, 2**16
 
 
+def wanted() -> str:
+    if (choice := os.environ.get(VARIABLE) or "auto") not in ("auto", "onednn", "torch"):
+        raise UserError(f"{VARIABLE} is {choice!r}. Set it to auto, onednn or torch.")
+    return choice
+
+
 def set_up(dtype: torch.dtype) -> None:
     """For a run on the CPU, before any kernel. In bf16, torch uses oneDNN of its own accord."""
     if dtype == torch.bfloat16:
         _limit_kernel_caches()
     else:
-        _is_chosen(_choice())
+        _is_chosen(wanted())
 
 
 def takes(left: Tensor, right: Tensor) -> bool:
     if torch.compiler.is_compiling() or not (_is_plain_fp32(left) and _is_plain_fp32(right)):
         return False
     is_large = left.numel() >= _FEWEST_ROWS * left.shape[-1] and right.numel() >= _FEWEST_WEIGHTS
-    return (is_large or _choice() != "auto") and _is_chosen(_choice())
+    return (is_large or wanted() != "auto") and _is_chosen(wanted())
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -49,14 +55,8 @@ def _is_plain_fp32(tensor: Tensor) -> bool:
     return is_plain and tensor.dtype == torch.float32 and tensor.numel() > 0
 
 
-def _choice() -> str:
-    return os.environ.get(VARIABLE) or "auto"
-
-
 @functools.cache
 def _is_chosen(choice: str) -> bool:
-    if choice not in ("auto", "onednn", "torch"):
-        raise UserError(f"{VARIABLE} is {choice!r}. Set it to auto, onednn or torch")
     if choice == "torch" or (choice == "auto" and not _mkl_leaves_avx512_unused()):
         return False
     _limit_kernel_caches()

@@ -17,7 +17,7 @@ from meshtune.components.errors import UserError, first_line
 from meshtune.components.generation.cache import KeyValueCache
 from meshtune.components.generation.draws import Draws
 from meshtune.components.generation.requests import Decoding, Reply, Request
-from meshtune.components.loss.lazy_logits import LazyLogits, transformed
+from meshtune.components.loss.lazy_logits import LazyLogits, logits_in_chunks, transformed
 from meshtune.components.model.forward_context import ForwardContext, on_device
 from meshtune.components.model.language_model import LanguageModel
 
@@ -59,10 +59,7 @@ def _logits(model: LanguageModel, batch: MicroBatch, context: ForwardContext, ca
 def _computed(logits: Tensor | LazyLogits, _batch: MicroBatch) -> Tensor:
     if isinstance(logits, Tensor):
         return logits
-    linear, head = torch.nn.functional.linear, logits.own_head()
-    found = linear(logits.hidden, head.weight, head.bias)
-    if head.places is not None and head.rows is not None:
-        found[:, head.places] = linear(logits.hidden, head.rows, None if head.bias is None else head.bias[head.places])
+    ((_, found),) = logits_in_chunks(logits.hidden, logits.own_head(), logits.compiled, len(logits.hidden))
     return found if logits.transform == (1, None) else transformed(found, *logits.transform)
 
 

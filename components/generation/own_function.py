@@ -12,7 +12,7 @@ from itertools import groupby
 from numbers import Real
 from typing import Any
 
-from meshtune.components.config.targets import import_target
+from meshtune.components.config.importing import import_target
 from meshtune.components.data.reading.rows import excerpt
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.generation.questions import Answer, Speech

@@ -14,7 +14,7 @@ from meshtune.components.data.sample import Image, Sample
 from meshtune.components.errors import UserError
 from meshtune.components.generation.requests import Reply, Request
 from meshtune.components.model.new_tokens import tokens_of_the_data
-from meshtune.components.model.settings import position_table_size
+from meshtune.components.model.settings import eos_ids, position_table_size
 from meshtune.components.model.source import ModelSource
 
 
@@ -42,8 +42,7 @@ class Speech:
     def __init__(self, source: ModelSource, trained_stops: Sequence[int] = ()) -> None:
         self.tokenizer: PreTrainedTokenizerBase | None = source.tokenizer
         self._positions = position_table_size(source.config)
-        known: Any = source.generation_config().eos_token_id
-        stops = {*trained_stops, *(known if isinstance(known, list | tuple) else [known])}
+        stops: set[Any] = {*trained_stops, *eos_ids(source.generation_config())}
         stops.add(self.tokenizer.eos_token_id if self.tokenizer else None)
         self.stop_ids: tuple[int, ...] = tuple(sorted(stops - {None}))
         self.new_ids: set[int] = {*tokens_of_the_data(self.tokenizer).values()} - stops if self.tokenizer else set()

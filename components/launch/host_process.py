@@ -13,7 +13,7 @@ import torch.distributed as dist
 from huggingface_hub.utils.tqdm import progress_bar_states
 from transformers import logging as transformers_logging
 
-from meshtune.components.config.targets import importing_from_working_directory
+from meshtune.components.config.importing import importing_from_working_directory
 from meshtune.components.launch import process
 
 

@@ -8,8 +8,8 @@ from numbers import Real
 import torch
 from torch import Tensor
 
+from meshtune.components.config.importing import import_target
 from meshtune.components.config.method import CustomConfig
-from meshtune.components.config.targets import import_target
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
 from meshtune.components.engine.batch import Batch
 from meshtune.components.errors import UserError, first_line

@@ -1,6 +1,5 @@
 """A LoRA adapter's folder, as meshtune or stock peft wrote it: its settings and its tensors."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +7,13 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from meshtune.components.checksums import file_digest
 from meshtune.components.config.quantization import QuantizationConfig
 from meshtune.components.errors import UserError
 from meshtune.components.model.file_names import TRAINING_FACTS
 from meshtune.components.model.hub import ADAPTER_CONFIG, Home
 from meshtune.components.model.tensor_files import read_tensors
-from meshtune.components.model.token_rows import SETTING, is_well_formed, tokens_in
+from meshtune.components.model.token_rows import MERGE_ELSEWHERE, SETTING, is_well_formed, tokens_in
 
 # The settings that we follow, and those that do not change what a trained adapter computes. Any other that is on is
 # refused, so that a variant which peft adds later is never taken for plain LoRA.
@@ -28,7 +28,6 @@ _WITHOUT_EFFECT = (
     *("qalora_group_size", "eva_config", "loftq_config", "corda_config"),
 )
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-MERGE_ELSEWHERE = "Merge it with peft's merge_and_unload, and name the merged model."
 
 
 @dataclass(frozen=True)
@@ -66,8 +65,7 @@ class Adapter:
         return read_tensors(self.file)
 
     def digest(self) -> bytes:
-        with self.file.open("rb") as file:
-            return json.dumps(self.settings, sort_keys=True).encode() + hashlib.file_digest(file, "sha256").digest()
+        return json.dumps(self.settings, sort_keys=True).encode() + bytes.fromhex(file_digest(self.file))
 
     def rows(self, stored: int, tokens: int) -> int:
         """Of the embedding that it was trained with, given those of its base model and its tokenizer's tokens."""

@@ -15,11 +15,12 @@ from meshtune.components.config.quantization import QuantizationConfig
 from meshtune.components.config.schema import PeftConfig
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model import lora, token_rows
-from meshtune.components.model.adapter import MERGE_ELSEWHERE, Adapter
+from meshtune.components.model.adapter import Adapter
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.patching.token_rows import rows_of
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import SCALAR_HEAD, head_name, stored_tensors, tied_names
+from meshtune.components.model.token_rows import MERGE_ELSEWHERE
 
 logger = logging.getLogger(__name__)
 

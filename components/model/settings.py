@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
 from meshtune.components.errors import UserError
 
@@ -113,3 +113,9 @@ def check_positions_fit(config: PreTrainedConfig, longest: int) -> None:
 
 def _length_advice(limit: int) -> str:
     return f"Set dataset.max_length={limit}, and the same for any validation_dataset."
+
+
+def eos_ids(generation: GenerationConfig) -> list[int]:
+    """transformers stores none, one or several."""
+    known: Any = generation.eos_token_id
+    return [] if known is None else [known] if isinstance(known, int) else list(known)

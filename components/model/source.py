@@ -32,6 +32,7 @@ from meshtune.components.model.hub import Home
 from meshtune.components.model.new_tokens import edit_tokenizer, token_count, with_vocab_size
 from meshtune.components.model.processor import has_processor_files, legacy_template, load_processor
 from meshtune.components.model.quantization.files import StoredQuantization
+from meshtune.components.model.settings import eos_ids
 
 logger = logging.getLogger(__name__)
 
@@ -275,8 +276,7 @@ class ModelSource:
     def generation_config(self) -> GenerationConfig:
         generation, tokenizer = self._stored_generation_config(), self.tokenizer
         if tokenizer and "eos_token" in self.tokenizer_edits:
-            known = generation.eos_token_id
-            stops = [tokenizer.eos_token_id, *(known if isinstance(known, list) else [known])]
+            stops = [tokenizer.eos_token_id, *eos_ids(generation)]
             generation.eos_token_id = [token for token in dict.fromkeys(stops) if token is not None]
         if tokenizer and "pad_token" in self.tokenizer_edits:
             generation.pad_token_id = tokenizer.pad_token_id

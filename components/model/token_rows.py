@@ -15,7 +15,7 @@ Indices = list[int] | dict[str, list[int]]
 """The embedding's rows, which a tied head shares. Or each module's, by the end of its name."""
 
 _IN_PEFT = "token_adapter.trainable_tokens_delta"
-_MERGE = "Merge the adapter with peft's merge_and_unload, and name the merged model."
+MERGE_ELSEWHERE = "Merge the adapter with peft's merge_and_unload, and name the merged model."
 
 
 def tokens_in(indices: Indices | None) -> set[int]:
@@ -36,11 +36,13 @@ def add_token_rows(model: nn.Module, indices: Indices, frozen: Collection[str]) 
     by_table: dict[str, list[int]] = {}
     for ending, tokens in (indices if isinstance(indices, dict) else {embedding: indices}).items():
         if not (names := [name for name in frozen if f".{name}".endswith(f".{ending}")]):
-            raise UserError(f"peft: {SETTING} names '{ending}', which is no frozen embedding or head. {_MERGE}")
+            raise UserError(
+                f"peft: {SETTING} names '{ending}', which is no frozen embedding or head. {MERGE_ELSEWHERE}"
+            )
         by_table |= dict.fromkeys(names, tokens)
     is_tied = any(tables[name].weight is tables[embedding].weight for name in head if name in frozen)
     if is_tied and by_table.setdefault(head[0], by_table.get(embedding, [])) != by_table.get(embedding):
-        raise UserError(f"peft: {SETTING} gives a tied embedding and head different rows. {_MERGE}")
+        raise UserError(f"peft: {SETTING} gives a tied embedding and head different rows. {MERGE_ELSEWHERE}")
     made: dict[Tensor, nn.Parameter] = {}
     for name, tokens in by_table.items():
         table = tables[name].get_parameter("weight")

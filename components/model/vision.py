@@ -16,13 +16,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map, tree_map_only
 
 from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.data.images import ImageProcessor
 from meshtune.components.data.sample import Image
+from meshtune.components.device.collectives import own_part
 from meshtune.components.model.forward_context import ForwardContext, on_device
+from meshtune.components.model.patching.wrappers import replaced
 from meshtune.components.model.structure import UnsupportedModelError
 from meshtune.components.model.tower import decoder_name, encoders, tower_parts, tower_weights
 
@@ -111,7 +112,7 @@ class Vision:
     def anchored(self, states: Tensor) -> Tensor:
         """Plus a zero that depends on the tower, so that a rank with no image has the same backward pass as any."""
         weights = map(self._model.get_parameter, self._weights) if torch.is_grad_enabled() else ()
-        local = [one.to_local() if isinstance(one, DTensor) else one for one in weights if one.requires_grad]
+        local = [own_part(one) for one in weights if one.requires_grad]
         if not local:
             return states
         return states + torch.cat([weight.flatten()[:0] for weight in local]).sum().to(states.dtype)
@@ -192,8 +193,8 @@ class Vision:
             undo.enter_context(self._decoder.register_forward_pre_hook(stop, with_kwargs=True))
             # The real embedding may be cut over ranks, or lie on another. Our attention would be given no mask.
             lookup = lambda ids: like.new_full((*ids.shape, config.hidden_size), _TEXT)  # noqa: E731
-            undo.enter_context(_changed(embedding, "forward", lookup))
-            undo.enter_context(_changed(config, "_attn_implementation_internal", "sdpa"))
+            undo.enter_context(replaced(embedding, "forward", lookup))
+            undo.enter_context(replaced(config, "_attn_implementation_internal", "sdpa"))
             try:
                 self._model(input_ids=on_device(input_ids, self._device)[None], use_cache=False, **inputs)
             except _Entered:
@@ -216,7 +217,7 @@ class Vision:
 
         with ExitStack() as undo:
             for name, encoder in self._encoders.items():
-                undo.enter_context(_changed(encoder, "forward", partial(encode, name, encoder.forward)))
+                undo.enter_context(replaced(encoder, "forward", partial(encode, name, encoder.forward)))
             yield
 
 
@@ -224,14 +225,3 @@ def _lookahead(mask: Tensor) -> Indices:
     if mask.ndim != 4 or mask.dtype != torch.bool:
         raise UnsupportedModelError("the model's attention has a mask of its own")
     return mask[0, 0].triu(1).sum(1).cpu().numpy()
-
-
-@contextmanager
-def _changed(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = dict(vars(owner))
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        vars(owner).update({name: before[name]} if name in before else {})

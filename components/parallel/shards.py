@@ -7,13 +7,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from meshtune.components.device.collectives import own_part
 from meshtune.components.parallel.mesh import Mesh
 
 
 def local(tensor: Tensor) -> Tensor:
     """The data that this rank holds, as a view that can be written to."""
     with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+        return own_part(tensor).detach()
 
 
 def box(tensor: Tensor) -> tuple[slice, ...]:

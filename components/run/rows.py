@@ -2,7 +2,6 @@
 
 import datetime
 import decimal
-import hashlib
 import json
 import logging
 import shutil
@@ -14,6 +13,7 @@ from typing import Any, Self
 
 from filelock import FileLock
 
+from meshtune.components.checksums import file_digest
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.config.schema import Config
 from meshtune.components.data.pixels import as_data_url, is_picture
@@ -94,7 +94,7 @@ class RowFiles(TemporaryDirectory[str]):
         with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
             for number, row in enumerate(rows, start=1):
                 print(_as_json(row, f"{key}: row {number}"), file=file)
-        return path.replace(path.with_name(f"{key}-{_digest(path)}.jsonl")).name
+        return path.replace(path.with_name(f"{key}-{file_digest(path)[:12]}.jsonl")).name
 
 
 def _is_list(value: Any) -> bool:
@@ -132,17 +132,12 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it holds {excerpt(value)}, which is no text, number, list or dict")
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:12]
-
-
 def _copy(source: Path, path: Path) -> None:
     """Every rank does this, and none may replace the file while another reads it."""
-    if path.is_file() and _digest(path) == _digest(source):
+    if path.is_file() and file_digest(path) == file_digest(source):
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(".lock")):
-        if not (path.is_file() and _digest(path) == _digest(source)):
+        if not (path.is_file() and file_digest(path) == file_digest(source)):
             shutil.copyfile(source, atomic.staging_path(path))
             atomic.publish(path)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from meshtune.components.config.dataset import DatasetConfig
-from meshtune.components.config.targets import import_target
+from meshtune.components.config.importing import import_target
 from meshtune.components.data.pixels import as_data_url, is_picture
 from meshtune.components.data.progress import progress
 from meshtune.components.data.reading.rows import DataFile, excerpt

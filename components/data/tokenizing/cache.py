@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
+from meshtune.components.checksums import file_digest
 from meshtune.components.data.tokenizing.eviction import evict, limit_gib, mark_in_use
 from meshtune.components.errors import UserError, first_line
 
@@ -31,11 +32,6 @@ def cache_root() -> Path:
     if root := os.environ.get("MESHTUNE_CACHE"):
         return Path(root).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshtune"
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def file_stamp(path: Path) -> str:

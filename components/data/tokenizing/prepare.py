@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from meshtune.components.checksums import file_digest
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.config.method import RowKind
 from meshtune.components.data.formats.converter import Converter
@@ -22,7 +23,7 @@ from meshtune.components.data.reading.rows import BrokenRow, Row, excerpt
 from meshtune.components.data.reading.sources import Source
 from meshtune.components.data.sample import Sample
 from meshtune.components.data.tokenizing.blocks import Demand, block_sizes
-from meshtune.components.data.tokenizing.cache import cached, file_digest, file_stamp
+from meshtune.components.data.tokenizing.cache import cached, file_stamp
 from meshtune.components.data.tokenizing.chat_template import Templates
 from meshtune.components.data.tokenizing.encoder import tokenizer_digest
 from meshtune.components.data.tokenizing.fitting import check_vocabulary, cut, split_document

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from meshtune.components.loss.lazy_logits import AddProduct, LazyLogits, LogitTransform
 from meshtune.components.model.patching.token_rows import rows_of
+from meshtune.components.model.patching.wrappers import replaced
 from meshtune.components.model.structure import UnsupportedModelError
 
 _SMALL, _HUGE = 2.0**-12, 2.0**30
@@ -39,12 +40,8 @@ class DeferredHead:
             inputs.append(hidden)
             return self._test_logits.clone()[None, None]
 
-        original = self._head.forward
-        self._head.forward = stand_in  # type: ignore[method-assign, assignment]
-        try:
+        with replaced(self._head, "forward", stand_in):
             answer = forward().logits
-        finally:
-            self._head.forward = original  # type: ignore[method-assign]
         if len(inputs) != 1:
             raise UnsupportedModelError("the model does not call its output head exactly once")
         if self._transform is None:

@@ -3,14 +3,15 @@
 A stage starts from the output of the block before it, and ends with the output of its own last block.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from meshtune.components.model.patching.wrappers import replaced
 from meshtune.components.model.structure import UnsupportedModelError, blocks, unwrapped
 
 
@@ -42,7 +43,7 @@ class Stage:
             return received
         names, modules = zip(*blocks(model).items(), strict=True)
         with ExitStack() as undo:
-            if received is not None:
+            if received is not None and skips_lookup(model.get_input_embeddings()):
                 undo.enter_context(_without_lookup(model.get_input_embeddings(), received))
             for index in range(self.blocks.start):
                 stand_in = _StandIn(modules[index], self.outputs.lengths[index])
@@ -69,17 +70,10 @@ def skips_lookup(embedding: nn.Module) -> bool:
     return isinstance(unwrapped(embedding), nn.Embedding)
 
 
-@contextmanager
-def _without_lookup(embedding: Any, like: Tensor) -> Iterator[None]:
+def _without_lookup(embedding: nn.Module, like: Tensor) -> AbstractContextManager[None]:
     """The model still needs something of the embeddings' shape, to work out its positions and masks."""
-    forward = embedding.forward
-    if skips_lookup(embedding):
-        table: Any = unwrapped(embedding)
-        embedding.forward = lambda ids: like.new_zeros(*ids.shape, table.embedding_dim)
-    try:
-        yield
-    finally:
-        embedding.forward = forward
+    table: Any = unwrapped(embedding)
+    return replaced(embedding, "forward", lambda ids: like.new_zeros(*ids.shape, table.embedding_dim))
 
 
 class _StandIn(nn.Module):

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from meshtune.components.device.collectives import own_part
 from meshtune.components.model.patching.wrappers import viewing_parameters
 from meshtune.components.model.structure import blocks, fused_experts
 
@@ -37,7 +38,7 @@ def _unpacking(module: nn.Module, unpackers: dict[str, Unpack], keeps_bytes: boo
 
     def view(unpack: Unpack, packed: Tensor) -> Tensor:
         weight = unpack(packed)
-        remakers[_plain(weight).untyped_storage().data_ptr()] = lambda: _plain(unpack(packed))
+        remakers[own_part(weight).untyped_storage().data_ptr()] = lambda: own_part(unpack(packed))
         return nn.Parameter(weight, requires_grad=False)
 
     def save(tensor: Tensor) -> Callable[[], Tensor]:
@@ -60,7 +61,3 @@ def _unpacking(module: nn.Module, unpackers: dict[str, Unpack], keeps_bytes: boo
             remakers.clear()
 
     module.forward = wrapped
-
-
-def _plain(weight: Any) -> Tensor:
-    return weight.to_local() if hasattr(weight, "to_local") else weight

@@ -1,7 +1,7 @@
 """Running a stock module's own forward in another way: on other inputs and views of its weights, or compiled."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,18 @@ from torch.utils.checkpoint import checkpoint
 from meshtune.components.model.forward_context import current_context, using_context
 
 Change = Callable[[Tensor], Tensor]
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """An attribute of one object, such as a module's forward, for the time inside."""
+    before = dict(vars(owner))
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update({name: before[name]} if name in before else {})
 
 
 def around(

@@ -125,6 +125,8 @@ def test_a_reference_sees_a_default_that_follows_from_no_other_key(load):
     for key in ("step_scheduler.num_epochs", "method.beta", "validation_dataset.max_length", "dataset.0.max_length"):
         with pytest.raises(UserError, match="not found"):
             load(f"output_dir=${{{key}}}")
+    with pytest.raises(UserError, match="not found"):
+        load("dataset.limit=${.seed}")
     with pytest.raises(UserError):
         load(packing, "dataset=[{path: a, max_length: 9}]")
 

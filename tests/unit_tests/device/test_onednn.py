@@ -6,8 +6,11 @@ from collections import Counter
 import pytest
 import torch
 
-from meshtune import UserError
+from meshtune import UserError, load_config
 from meshtune.components.device import matmul, onednn
+from meshtune.components.model.source import ModelSource
+from meshtune.recipes.estimator import Estimator
+from meshtune.recipes.generate import frozen_on_one_device
 from tests.harness import Job, results
 from tests.ranks import run_on_ranks
 from tests.unit_tests.checkpoint.test_resume import LONG, run_until
@@ -77,8 +80,14 @@ def test_a_library_that_rounds_its_inputs_is_left_out(monkeypatch, caplog):
 
 def test_an_unknown_library_is_refused(monkeypatch, job):
     monkeypatch.setenv("MESHTUNE_MATMUL", "blis")
-    with pytest.raises(UserError, match=r"MESHTUNE_MATMUL is 'blis'\. Set it to auto, onednn or torch"):
-        job.trainer()
+    config = load_config(job.yaml)
+    for start in (
+        job.trainer,
+        lambda: Estimator(config, "cpu"),
+        lambda: frozen_on_one_device(ModelSource.open(config.model)),
+    ):
+        with pytest.raises(UserError, match=r"MESHTUNE_MATMUL is 'blis'\. Set it to auto, onednn or torch"):
+            start()
 
 
 def matmuls_of_a_step(job, cases):

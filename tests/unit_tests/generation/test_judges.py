@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from meshtune import UserError, load_config
+from meshtune.components.config.importing import import_target
 from meshtune.components.config.method import GrpoConfig
-from meshtune.components.config.targets import import_target
 from meshtune.components.generation import metrics
 from meshtune.components.generation.questions import Speech
 from meshtune.components.methods.advantages import advantages
