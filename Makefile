@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo demo-images demo-rl test test-quick test-all lint format install gpu-check gpu-kit gpu-compile
+.PHONY: demo demo-images demo-rl test test-quick test-all census lint format install gpu-check gpu-kit gpu-compile
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo/demo.py
@@ -15,7 +15,8 @@ demo-rl: $(INSTALLED)
 	$(BIN)/python examples/demo/demo_rl.py
 
 # The tests start many processes, each of which would compile the source again if the environment forbade bytecode.
-PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+TEST_PYTHON := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python
+PYTEST := $(TEST_PYTHON) -m pytest -n 2 --dist worksteal
 
 test: lint
 	$(PYTEST) -m 'not exhaustive'
@@ -25,6 +26,11 @@ test-quick: $(INSTALLED)
 
 test-all: lint
 	$(PYTEST)
+	$(MAKE) census
+
+census: $(INSTALLED)
+	$(TEST_PYTHON) -m benchmarks.census --forget all
+	$(TEST_PYTHON) -m benchmarks.census --forget all --images
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

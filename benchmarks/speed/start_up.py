@@ -50,6 +50,8 @@ def main() -> None:
         ours = ["-m", "meshtune", "train", "--config=smollm2_cpu", "--overwrite"]
         ours += [f"output_dir={folder}/run", "step_scheduler.global_batch_size=1"]
         sides = {"meshtune": [*ours, f"dataset.path={file}"], "TRL": ["-c", _TRL, str(file), f"{folder}/trl", MODEL]}
+        for side, command in sides.items():  # Otherwise the first to run would pay for reading the libraries from disk.
+            seconds_until("grad_norm", command, Path(folder, f"{side}-warm-up"))
         for number in range(arguments.rounds):
             for state in ("new data", "cached data"):
                 for side, command in sides.items():
