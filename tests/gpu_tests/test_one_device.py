@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
+from transformers.utils import ModelOutput
 
 from meshtune import load_config
 from meshtune.components.device import matmul
@@ -103,6 +104,15 @@ def test_bf16_runs_the_compiled_kernels_and_has_the_references_gradients(tmp_pat
         launched = {event.name for event in profile.events()}
         assert any(name.startswith("triton_tem") and "flex_attention_backward" in name for name in launched)
         assert not [name for name in launched if "scaled_dot_product" in name]
+
+
+def test_a_model_that_is_imported_in_mid_run_has_nothing_compiled_outside_a_trial(tmp_path, calls):
+    trainer = long_job(tmp_path, "llama").trainer(BF16)
+    trainer.compute_gradients(1)
+    graphs, variants = graphs_compiled(), variants_tried()
+    type("LateOutput", (ModelOutput,), {})
+    trainer.compute_gradients(2)
+    assert graphs_compiled() - graphs == variants_tried() - variants
 
 
 def test_lora_with_activation_checkpointing(tmp_path, calls):

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
+from torch.utils._pytree import SUPPORTED_NODES
 
 from meshtune.components.data.batching.micro_batch import Segment
 from meshtune.components.device.kernels import (
@@ -36,7 +37,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, context: ForwardContext, o
     if any(states.requires_grad for states in rows):  # Under LoRA, the first layer would be a case of its own.
         rows = [states if states.requires_grad else states.requires_grad_() for states in rows]
     sinks = None if options.sinks is None else options.sinks.float()
-    kernel = flex.variant(rows, (sinks, options.scale, options.cap), lambda new: trial(new, rows, options))
+    # Importing another model registers its output types, and the compiled code holds only for their number so far.
+    constants = sinks, options.scale, options.cap, len(SUPPORTED_NODES)
+    kernel = flex.variant(rows, constants, lambda new: trial(new, rows, options))
     if kernel is None:
         return segments.attend(query, key, value, context, options)
     tables = context.once(mask_tables, options.window, query.device)
