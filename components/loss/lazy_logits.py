@@ -155,7 +155,8 @@ class _HeadLoss(torch.autograd.Function):
                 continue
             logits_grad = logits.to(weight.dtype)
             if rows_grad is None or places is None or own_rows is None:
-                add_product(hidden_grad[rows], logits_grad, weight, overwrite=True)
+                # Never oneDNN, whose order of summing loses more of a large vocabulary's many small terms.
+                torch.mm(logits_grad, weight, out=hidden_grad[rows])
             else:  # The rest of such a head is frozen, so nothing below reads the columns that are cleared.
                 own_grad = logits_grad[:, places]
                 add_product(rows_grad, own_grad.T, hidden[rows])

@@ -100,11 +100,11 @@ def matmuls_of_a_step(job, cases):
     return found
 
 
-def test_it_runs_every_large_matmul_of_a_step(job):
+def test_it_runs_every_large_matmul_of_a_step_but_the_sum_over_the_vocabulary(job):
     """Two blocks of seven layers, and the head, each have three. Under LoRA, two, but the first inputs need none."""
     full, lora = matmuls_of_a_step(job, ["", "peft.dim=4"])
-    assert +full == {"_linear_pointwise": 3 * 15}
-    assert lora["_linear_pointwise"] == 2 * 15 - 3
+    assert +full == {"_linear_pointwise": 3 * 15 - 1, "mm": 1}
+    assert lora["_linear_pointwise"] == 2 * 15 - 3 - 1
 
 
 def test_it_trains_as_the_reference_does_on_every_layout(tmp_path):
