@@ -34,7 +34,7 @@ class _Lora(torch.autograd.Function):
         ctx.scale = scale
         output = _sum_of_products(rows, weight.T, low_rank, up.T, scale)
         # Not a view, which no model could then change in place.
-        return (output if bias is None else output.add_(bias)).view(*x.shape[:-1], -1).detach()
+        return (output if bias is None else output.add_(bias)).view(*x.shape[:-1], len(weight)).detach()
 
     @staticmethod
     @once_differentiable

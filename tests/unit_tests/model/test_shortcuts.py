@@ -75,3 +75,15 @@ def test_an_mlp_with_a_clamp_that_a_miniature_never_reaches_keeps_it(monkeypatch
 
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", clamped)
     assert not is_taken(swiglu, stock_model("llama"))
+
+
+def test_a_lora_layer_takes_an_input_without_rows():
+    """As an expert does that no token is sent to."""
+    model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(4, 6)), peft.LoraConfig(r=2, target_modules=["0"]))
+    layer, given = model.base_model.model[0], torch.empty(0, 4, requires_grad=True)
+    lora.fuse(layer)
+    output = layer(given)
+    output.sum().backward()
+    assert "forward" in vars(layer)
+    assert (output.shape, given.grad.shape) == ((0, 6), (0, 4))
+    assert not layer.lora_B["default"].weight.grad.any()
