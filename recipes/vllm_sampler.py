@@ -14,7 +14,7 @@ from meshtune.components.config.schema import Config, PeftConfig
 from meshtune.components.config.vllm import VllmConfig
 from meshtune.components.engine.engine import Engine
 from meshtune.components.errors import UserError
-from meshtune.components.generation.vllm import Layers, VllmSampler, Weights
+from meshtune.components.generation.vllm import VllmSampler, Weights
 from meshtune.components.generation.vllm_server import Needs, VllmServer, lora_slot
 from meshtune.components.model import lora
 from meshtune.components.model.build import build_empty
@@ -22,6 +22,7 @@ from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import tied_names
 from meshtune.components.model.token_rows import are_token_rows
 from meshtune.components.model.weights import source_keys
+from meshtune.components.parallel.sharder import Layers
 from meshtune.components.run.folder import usable_path
 
 logger = logging.getLogger(__name__)

@@ -25,12 +25,10 @@ from meshtune.components.model.build import build_empty
 from meshtune.components.model.hub import ADAPTER_CONFIG
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.weights import by_layer, initial_weights, with_checkpoint_keys
-from meshtune.components.parallel.sharder import Sharder
+from meshtune.components.parallel.sharder import Layers, Sharder
 from meshtune.components.run import atomic
 
 logger = logging.getLogger(__name__)
-
-Layers = Iterable[dict[str, Tensor]]
 
 # One file's tensors are in memory at a time: about an eighth of the model, within these bounds.
 _FILE_BYTES = (300 * 10**6, 5 * 10**9)

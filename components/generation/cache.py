@@ -13,13 +13,14 @@ from torch import Tensor
 from meshtune.components.model.attention.options import Options
 from meshtune.components.model.forward_context import on_device
 
-Indices = NDArray[np.int64]
 Levels = list[Tensor]
 """Keys or values, as [heads, tokens, size], [prompts, heads, tokens, size] and [replies, heads, tokens, size]."""
 
 
 class KeyValueCache:
-    def __init__(self, paths: Sequence[Indices], prompt_of: Indices, new_tokens: int, device: torch.device) -> None:
+    def __init__(
+        self, paths: Sequence[NDArray[np.int64]], prompt_of: NDArray[np.int64], new_tokens: int, device: torch.device
+    ) -> None:
         """`paths` say where each prompt's tokens are in the first pass. `prompt_of` is each reply's, in order."""
         self._device, self._new_tokens, self._prompt_of = device, new_tokens, prompt_of
         self._member_of = np.arange(len(prompt_of)) - np.searchsorted(prompt_of, prompt_of)
@@ -32,7 +33,7 @@ class KeyValueCache:
         self._written = 0
 
     @property
-    def positions(self) -> Indices:
+    def positions(self) -> NDArray[np.int64]:
         """Of each reply's newest token."""
         return self._lengths[self._prompt_of] + self._written - 1
 
@@ -46,7 +47,7 @@ class KeyValueCache:
 
         self._layers.append((levels(key), levels(value)))
 
-    def advance(self, goes_on: NDArray[np.bool_]) -> Indices:
+    def advance(self, goes_on: NDArray[np.bool_]) -> NDArray[np.int64]:
         """Drops the replies that have ended, for a pass with one more token of each other. Returns their new order."""
         replies = self._compact(2, goes_on)
         self._prompt_of, self._member_of = self._prompt_of[replies], self._member_of[replies]
@@ -98,7 +99,7 @@ class KeyValueCache:
             self._masks[window] = on_device(mask, self._device)[:, None, None]
         return self._masks[window]
 
-    def _compact(self, level: int, stays: NDArray[np.bool_]) -> Indices:
+    def _compact(self, level: int, stays: NDArray[np.bool_]) -> NDArray[np.int64]:
         """The last rows move into the gaps, so that the work grows with what has ended and not with what is left."""
         count = int(stays.sum())
         order, gaps, movers = np.arange(count), np.flatnonzero(~stays[:count]), count + np.flatnonzero(stays[count:])

@@ -2,21 +2,19 @@
 
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from safetensors import SafetensorError
-from torch import Tensor
 
 from meshtune.components.engine.engine import Engine
 from meshtune.components.errors import RunError, root_cause
 from meshtune.components.generation.requests import Decoding, Reply, Request
 from meshtune.components.generation.vllm_server import VllmServer
 from meshtune.components.parallel.rank_zero import on_rank_0
-
-Layers = Iterable[dict[str, Tensor]]
+from meshtune.components.parallel.sharder import Layers
 
 
 class Weights(NamedTuple):

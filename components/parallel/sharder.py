@@ -14,6 +14,9 @@ from meshtune.components.model.structure import fused_experts, stored_tensors
 from meshtune.components.parallel import shards
 from meshtune.components.parallel.mesh import Mesh
 
+Layers = Iterable[dict[str, Tensor]]
+"""Whole weights by name, one layer in memory at a time."""
+
 
 @dataclass(frozen=True)
 class Inventory:
