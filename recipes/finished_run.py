@@ -166,7 +166,8 @@ def prompter_of(
     """For the tokenizer that the run has exported."""
     template = find_chat_template(final_template(config), tokenizer, "dataset.chat_template")
     kind = RowKind.of(config.method)
-    return Prompter(config.datasets[0], tokenizer, template, system, kind, options, image_support)
+    is_text_run = config.model.processor is None or config.model.freeze is None  # A run with images saves both.
+    return Prompter(config.datasets[0], tokenizer, template, system, kind, options, image_support, is_text_run)
 
 
 def final_template(config: Config) -> str | None:

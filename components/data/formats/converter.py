@@ -71,7 +71,7 @@ class Converter:
     def rows(self, source: Source, limit: int | None) -> Iterator[Row]:
         return islice(flatten_squad(source.rows(self.reading)), limit)
 
-    def examples(self, source: Source, limit: int) -> Iterator[Example]:
+    def examples(self, source: Source, limit: int | None) -> Iterator[Example]:
         """Those of the first rows that are not broken. Of a pair, the chosen one."""
         for row in self.rows(source, limit):
             with suppress(BrokenRow):

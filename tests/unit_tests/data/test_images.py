@@ -231,6 +231,20 @@ def test_a_prompt_is_what_came_before_the_reply(load, folder, family, monkeypatc
     assert prompter.prompt([prompter.user_turn("What?", ["a.png"])]) == expected[0]
 
 
+@pytest.mark.parametrize("keys", [{}, {"streaming": True}, {"limit": 120}, {"limit": 1}, {"path": "gone.jsonl"}])
+def test_a_late_image_changes_prompts_as_it_changes_samples(load, folder, keys):
+    processor, chat = stock("llava"), {"messages": [user("What?"), REPLY]}
+    rows = [chat] * 150 + [ROW]
+    with_image, without = (samples_of(load(rows, processor, limit=limit).train)[0] for limit in (None, 150))
+    assert with_image.input_ids.tolist() != without.input_ids.tolist()
+    config = DatasetConfig(**{"path": str(folder / "rows.jsonl")} | keys)
+    for is_text_run in (False, True):
+        options = None, PLAIN, None, support_of(processor), is_text_run
+        prompter = Prompter(config, processor.tokenizer, processor.chat_template, *options)
+        sample = without if is_text_run or "limit" in keys else with_image
+        assert prompter.prompt([user("What?")]).ids == sample.input_ids[: sample.prompt_length].tolist()
+
+
 def test_a_model_without_a_chat_template_gets_the_placeholder(load):
     (sample,) = samples_of(
         load([{"prompt": "What?", "completion": " A cat.", "image": "a.png"}], chat_template="none").train
