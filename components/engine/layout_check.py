@@ -23,7 +23,8 @@ from meshtune.components.parallel.expert import check_experts_divide
 from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.parallel.parallelize import split_the_work
 from meshtune.components.parallel.pipeline_split import Pipeline
-from meshtune.components.parallel.tensor_plan import TpPlan, choose_plan
+from meshtune.components.parallel.tensor_plan import choose_plan
+from meshtune.components.parallel.tensor_styles import TpPlan
 
 logger = logging.getLogger(__name__)
 

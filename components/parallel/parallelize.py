@@ -10,7 +10,7 @@ from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.device.matmul import suits_grouped_kernel
 from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.patching import wrappers
-from meshtune.components.model.structure import blocks
+from meshtune.components.model.structure import blocks, fused_experts, unwrapped
 from meshtune.components.parallel import shards
 from meshtune.components.parallel.context import LocalShare
 from meshtune.components.parallel.expert import apply_expert_parallel
@@ -24,8 +24,7 @@ from meshtune.components.parallel.replicated import ReplicatedSharder
 from meshtune.components.parallel.sharder import Inventory, Sharder
 from meshtune.components.parallel.step import Step
 from meshtune.components.parallel.tensor import apply_tensor_parallel, cut_sides
-from meshtune.components.parallel.tensor_plan import TpPlan
-from meshtune.components.parallel.tensor_styles import is_experts
+from meshtune.components.parallel.tensor_styles import TpPlan
 
 
 def parallelize(
@@ -89,6 +88,6 @@ def _store_frozen_weights_as(dtype: torch.dtype, model: nn.Module) -> None:
 
 
 def fit_expert_kernel(model: PreTrainedModel) -> None:
-    experts = [shards.local(module.down_proj) for module in model.modules() if is_experts(module)]
+    experts = [shards.local(unwrapped(layer).get_parameter("down_proj")) for layer in fused_experts(model).values()]
     if not all(map(suits_grouped_kernel, experts)):
         model.set_experts_implementation("eager")

@@ -29,6 +29,7 @@ from meshtune.components.parallel.tensor_styles import (
     NEEDS_PARTNER,
     Cut,
     Style,
+    TpPlan,
     all_cuts,
     features,
     is_delta_net,
@@ -39,7 +40,7 @@ from meshtune.components.parallel.tensor_styles import (
 _TOKENS, _FEATURES = -2, -1
 
 
-def apply_tensor_parallel(model: nn.Module, plan: dict[str, Style], mesh: DeviceMesh, sequence_parallel: bool) -> None:
+def apply_tensor_parallel(model: nn.Module, plan: TpPlan, mesh: DeviceMesh, sequence_parallel: bool) -> None:
     group, block_names = mesh.get_group(), blocks(model).keys()
     views = _cut_parameters(model, plan, mesh)
     regions = _regions(plan, set(block_names))
@@ -50,7 +51,7 @@ def apply_tensor_parallel(model: nn.Module, plan: dict[str, Style], mesh: Device
         _split_tokens_between_regions(model, set(regions), group)
 
 
-def feature_cuts(model: nn.Module, layers: list[str], plan: dict[str, Style], mesh: DeviceMesh) -> dict[str, Cuts]:
+def feature_cuts(model: nn.Module, layers: list[str], plan: TpPlan, mesh: DeviceMesh) -> dict[str, Cuts]:
     """For FP8, whose scales have to span the cuts."""
     found: dict[str, Cuts] = {}
     regions = _regions(plan, set(blocks(model)))
@@ -65,14 +66,14 @@ def feature_cuts(model: nn.Module, layers: list[str], plan: dict[str, Style], me
     return found
 
 
-def cut_sides(plan: dict[str, Style]) -> dict[str, str]:
+def cut_sides(plan: TpPlan) -> dict[str, str]:
     """For dropout, which has to know where a rank has only its share of the features."""
     sides = dict.fromkeys((Style.COLWISE, Style.PACKED_COLWISE), "output")
     sides |= {Style.ROWWISE: "input", Style.ROWWISE_SPLIT_INPUT: "adapter"}
     return {name: sides[style] for name, style in plan.items() if style in sides}
 
 
-def _cut_parameters(model: nn.Module, plan: dict[str, Style], mesh: DeviceMesh) -> dict[str, Change]:
+def _cut_parameters(model: nn.Module, plan: TpPlan, mesh: DeviceMesh) -> dict[str, Change]:
     """Returns how the forward pass is to see each parameter that is special."""
     ties = tied_names(model)
     views: dict[str, Change] = {}
@@ -110,7 +111,7 @@ def _on_first_rank(bias: Tensor, group: ProcessGroup) -> Tensor:
     return collectives.sum_gradient(bias, group) * (group.rank() == 0)
 
 
-def _regions(plan: dict[str, Style], block_names: set[str]) -> dict[str, Style | None]:
+def _regions(plan: TpPlan, block_names: set[str]) -> dict[str, Style | None]:
     """Layers that need a partner form a region with their parent (None). Any other layer is one by itself."""
     regions: dict[str, Style | None] = {}
     for name, style in plan.items():

@@ -20,19 +20,17 @@ from meshtune.components.parallel.tensor_styles import (
     NEEDS_PARTNER,
     STYLE_NAMES,
     Style,
+    TpPlan,
     all_cuts,
     cuts,
     features,
+    has_stacked_weights,
     is_delta_net,
-    is_experts,
     is_linear,
     parent_of,
 )
 
 logger = logging.getLogger(__name__)
-
-TpPlan = dict[str, Style]
-"""Module names, with no patterns left in them, and their styles."""
 
 _WRITER = re.compile(r"\.(o|out|down)_proj$")
 _STANDING_ALONE = {
@@ -125,7 +123,7 @@ def _suited(model: nn.Module, name: str, style: Style) -> Style | None:
         return None
     if module is output_head(model):
         return Style.COLWISE_GATHER_OUTPUT if style in CUTS_OUTPUT and is_linear(module) else None
-    if is_experts(module):
+    if has_stacked_weights(module):
         return style if style is Style.EXPERTS else None
     return style if is_linear(module) and style in (*CUTS_INPUT, *CUTS_OUTPUT) else None
 
@@ -170,7 +168,7 @@ def _derived_plan(model: PreTrainedModel, mismatch: Callable[[TpPlan], str | Non
 
 def _ways_to_cut(name: str, module: nn.Module, own: TpPlan, model_width: float) -> list[TpPlan]:
     """Guesses for one module's own layers, best first. One of them is taken to read what the others produce."""
-    if is_experts(module):
+    if has_stacked_weights(module):
         # peft adds an adapter's product to the whole stack of experts, so adapted ones cannot be cut.
         return [] if name.endswith(".base_layer") else [{name: Style.EXPERTS}]
     sizes = {f"{name}.{key}": features(child) for key, child in module.named_children() if is_linear(child)}

@@ -25,6 +25,9 @@ class Style(StrEnum):
     REPLICATE = "replicate"
 
 
+TpPlan = dict[str, Style]
+"""Module names, with no patterns left in them, and their styles."""
+
 STYLE_NAMES = {style.value: style for style in Style} | {
     "colwise_rep": Style.COLWISE_GATHER_OUTPUT,
     "rowwise_rep": Style.ROWWISE_SPLIT_INPUT,
@@ -52,7 +55,8 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(unwrapped(module), nn.Linear | Conv1D)
 
 
-def is_experts(module: nn.Module) -> bool:
+def has_stacked_weights(module: nn.Module) -> bool:
+    """All that `Style.EXPERTS` needs. Llama 4's experts have them, though they are not among `fused_experts`."""
     return getattr(getattr(module, "down_proj", None), "ndim", None) == 3
 
 
@@ -75,7 +79,7 @@ def features(layer: nn.Module) -> tuple[int, int]:
     return (rows, columns) if isinstance(layer, Conv1D) else (columns, rows)
 
 
-def cuts(model: nn.Module, name: str, plan: dict[str, Style]) -> dict[str, Cut]:
+def cuts(model: nn.Module, name: str, plan: TpPlan) -> dict[str, Cut]:
     """How the parameters of the layer `name` are cut, by their names within it."""
     layer, style = model.get_submodule(name), plan[name]
     output_dim = 1 if isinstance(unwrapped(layer), Conv1D) else 0
@@ -105,7 +109,7 @@ def _is_transposed(experts: nn.Module) -> bool:
     return getattr(experts, "is_transposed", looks_so)
 
 
-def all_cuts(model: nn.Module, plan: dict[str, Style]) -> dict[str, Cut]:
+def all_cuts(model: nn.Module, plan: TpPlan) -> dict[str, Cut]:
     """How the plan cuts the model's parameters, by their full names."""
     found = {f"{name}.{key}": cut for name in plan for key, cut in cuts(model, name, plan).items()}
     for name in dict.fromkeys(parent_of(layer) for layer, style in plan.items() if style is Style.ROWWISE):
@@ -132,7 +136,7 @@ def parent_of(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _packed_parts(model: nn.Module, name: str, plan: dict[str, Style]) -> int:
+def _packed_parts(model: nn.Module, name: str, plan: TpPlan) -> int:
     partners = (other for other in plan if plan[other] is Style.ROWWISE and parent_of(other) == parent_of(name))
     width = features(model.get_submodule(next(partners, name)))[0]
     return max(1, features(model.get_submodule(name))[1] // width)

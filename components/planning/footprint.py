@@ -11,8 +11,7 @@ from meshtune.components.loss.lazy_logits import CHUNK_ROWS
 from meshtune.components.model.language_model import LanguageModel
 from meshtune.components.model.patching.activations import Kept
 from meshtune.components.model.structure import blocks, fused_experts, output_head, unwrapped
-from meshtune.components.parallel.tensor_plan import TpPlan
-from meshtune.components.parallel.tensor_styles import NEEDS_PARTNER, Style, all_cuts, parent_of
+from meshtune.components.parallel.tensor_styles import NEEDS_PARTNER, Style, TpPlan, all_cuts, parent_of
 
 _FP32, _NF4 = 4, 0.5 + 4 / 64
 # On the CPU, freed memory is kept but not all of it can be used again. These shares of a micro-batch's activations, and
