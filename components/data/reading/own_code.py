@@ -5,7 +5,7 @@ import json
 import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -94,17 +94,12 @@ def _describe(error: BaseException) -> str:
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """Every rank, and every resumed run, calls the target anew and has to get the same rows."""
-    states = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    torch = sys.modules.get("torch")
-    torch_state = torch and torch.get_rng_state()
-    if torch:
-        torch.default_generator.manual_seed(seed)
-    try:
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed)
+        if torch := sys.modules.get("torch"):
+            undo.enter_context(torch.random.fork_rng(devices=[]))
+            torch.default_generator.manual_seed(seed)
         yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        if torch:
-            torch.set_rng_state(torch_state)

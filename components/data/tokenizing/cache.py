@@ -34,10 +34,10 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshtune"
 
 
-def file_stamp(path: Path) -> str:
-    """For a file that is too large to read at every start. No write leaves its change time as it was."""
+def file_stamp(path: Path) -> list[int]:
+    """For files that are too large or too many to read at every start. No write leaves the change time as it was."""
     status = path.stat()
-    return f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def cached(key: Any, build: Callable[[Path], None], load: Callable[[Path], T]) -> T:

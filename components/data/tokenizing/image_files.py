@@ -17,7 +17,7 @@ from meshtune.components.data import pixels
 from meshtune.components.data.formats.examples import ImageSource
 from meshtune.components.data.reading.rows import excerpt
 from meshtune.components.data.sample import Image
-from meshtune.components.data.tokenizing.cache import Outdated, cache_root
+from meshtune.components.data.tokenizing.cache import Outdated, cache_root, file_stamp
 from meshtune.components.errors import first_line
 
 _URL = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
@@ -108,7 +108,6 @@ def check_stamps(folder: Path) -> None:
 
 def _stamp(path: str) -> list[int] | None:
     try:
-        status = Path(path).stat()
+        return file_stamp(Path(path))
     except (OSError, ValueError):
         return None
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

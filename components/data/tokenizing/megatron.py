@@ -102,6 +102,6 @@ def open_megatron(source: Source, config: DatasetConfig, vocab_size: int) -> Tok
             if not writer.label_count:
                 raise UserError(f"{config.path} holds no document of two or more tokens.")
 
-    stamps = [file_stamp(path) for pair in pairs for path in pair.paths]
+    stamps = [(str(path.resolve()), file_stamp(path)) for pair in pairs for path in pair.paths]
     key = [[pair.name for pair in pairs], stamps, config.max_length, config.limit, vocab_size]
     return cached(key, build, lambda folder: MegatronStore(folder, pairs))

@@ -116,8 +116,9 @@ class Preparation:
         if self.source.version is not None:
             return [self.source.version]
         try:
-            identify = file_stamp if self.config.streaming else file_digest
-            return [(file.name, identify(file.path)) for file in self.source.files]
+            if self.config.streaming:
+                return [(file.name, str(file.path.resolve()), file_stamp(file.path)) for file in self.source.files]
+            return [(file.name, file_digest(file.path)) for file in self.source.files]
         except OSError as error:
             raise UserError(f"{self.section}.path: {error.filename} cannot be read: {error.strerror}.") from None
 
