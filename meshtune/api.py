@@ -20,9 +20,9 @@ from meshtune.components.errors import Stopped, UserError, explaining_os_errors
 from meshtune.components.launch import process
 from meshtune.components.launch.host_process import HostProcess
 from meshtune.components.launch.out_of_memory import explaining_out_of_memory
-from meshtune.components.run.callbacks import Callback
 from meshtune.components.run.folder import RunFolder
 from meshtune.components.run.rows import RowFiles
+from meshtune.recipes.callbacks import Callback
 from meshtune.recipes.finished_run import load_trained_model
 from meshtune.recipes.train import FinetuneRecipe
 

@@ -20,7 +20,7 @@ from transformers import (
 )
 
 from meshtune.components.checkpoint.manifest import DamagedCheckpointError, Manifest
-from meshtune.components.checkpoint.resume import Checkpoint, is_checkpoint, open_checkpoint
+from meshtune.components.checkpoint.resume import Checkpoint, open_checkpoint
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.config.method import RowKind
 from meshtune.components.config.schema import Config, ModelConfig
@@ -35,7 +35,7 @@ from meshtune.components.model.hub import ADAPTER_CONFIG
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.weights import base_as_trained
 from meshtune.components.parallel.mesh import Mesh
-from meshtune.components.run.folder import RunFolder, model_facts, usable_path
+from meshtune.components.run.folder import RunFolder, is_checkpoint, model_facts, usable_path
 
 logger = logging.getLogger(__name__)
 
@@ -71,11 +71,11 @@ class TrainedModel:
                 return cls(path, run, folder, has_checkpoint=False)
         run = RunFolder(path)
         saved = max(run.saved_steps(), default=-1)
-        finished = run.final_facts().get("step", 0) if run.final.is_dir() and run.config.is_file() else -1
+        finished = model_facts(run.final).get("step", 0) if run.final.is_dir() and run.config.is_file() else -1
         if saved > finished:
             logger.info("%s is not finished, so it stands for its newest checkpoint.", path)
         elif finished < 0:
-            if run.metrics.is_file() and run.config.is_file():
+            if run.has_started:
                 raise UserError(f"{path} has no final/ and no checkpoint yet. Run its training command to finish it.")
             return None
         return cls(path, run, run.final if finished >= saved else None, has_checkpoint=saved >= finished)

@@ -30,10 +30,10 @@ from meshtune.components.loggers.wandb import WandbTracker
 from meshtune.components.model.lora import Lora, is_adapter_weight
 from meshtune.components.model.weights import fingerprint, source_keys
 from meshtune.components.parallel.rank_zero import on_rank_0
-from meshtune.components.run.callbacks import Callback, call_back
-from meshtune.components.run.folder import RunFolder
-from meshtune.components.run.metrics import JsonlLogger, parse_metrics
+from meshtune.components.run.folder import RunFolder, model_facts
+from meshtune.components.run.metrics import JsonlLogger
 from meshtune.recipes.best_step import BestStep
+from meshtune.recipes.callbacks import Callback, call_back
 from meshtune.recipes.report import RunReport
 from meshtune.recipes.trainer import Trainer
 
@@ -66,11 +66,11 @@ class RunRecord:
             earlier = start.manifest
             self._manifest = replace(self._manifest, step=earlier.step, attempt=earlier.attempt, run_id=run_id)
 
-        lines = parse_metrics((start.folder / folder.metrics.name).read_bytes()) if start else []
+        lines = RunFolder(start.folder).read_metrics() if start else []
         saved = [] if config.overwrite else [step for step in folder.saved_steps() if step <= self.step]
         self._best = BestStep(config, folder, lines, trainer.mesh.share(saved)[0])
 
-        final = folder.final_facts()
+        final = model_facts(folder.final)
         is_exported = (final.get("attempt"), final.get("step")) == (self._manifest.attempt, self.step)
         is_over = self.step >= trainer.total_steps or self.is_out_of_patience
         is_finished = is_exported and self._best.is_exported and is_over and not config.overwrite

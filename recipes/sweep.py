@@ -18,7 +18,7 @@ from meshtune.components.errors import RunError, Stopped, UserError
 from meshtune.components.launch.out_of_memory import after_sigkill
 from meshtune.components.launch.process import StopRequest
 from meshtune.components.launch.sweep_syntax import Point, expand
-from meshtune.components.run.folder import RunFolder
+from meshtune.components.run.folder import RunFolder, model_facts
 from meshtune.components.run.metrics import ACCURACY, headline, latest
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def sweep(runs: Sequence[Run], command: Sequence[str]) -> None:
 def _train(config: Config, words: list[str], stop: StopRequest) -> str:
     folder = RunFolder(config.output_dir)
     # A run with checkpoints finds out by itself that it is finished, and checks its data and model as it does.
-    has_ended = not (config.checkpoint.enabled or config.overwrite) and folder.final_facts()
+    has_ended = not (config.checkpoint.enabled or config.overwrite) and model_facts(folder.final)
     if has_ended and folder.saved_config() == config.model_dump(mode="json"):
         logger.info("This run has written its model already.")
         return "finished"

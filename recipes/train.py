@@ -17,8 +17,8 @@ from meshtune.components.launch.host_process import HostProcess
 from meshtune.components.launch.process import StopRequest
 from meshtune.components.model.flops import throughput
 from meshtune.components.model.source import ModelSource
-from meshtune.components.run.callbacks import Callback
 from meshtune.components.run.folder import RunFolder
+from meshtune.recipes.callbacks import Callback
 from meshtune.recipes.run_record import RunRecord
 from meshtune.recipes.trainer import Trainer
 

@@ -10,9 +10,9 @@ from typing import Any, Self
 from meshtune.components.checksums import size_and_checksum
 from meshtune.components.config.quantization import QuantizationConfig
 from meshtune.components.errors import UserError
+from meshtune.components.run.folder import MANIFEST
 
 FORMAT_VERSION = 1
-_FILE = "manifest.json"
 
 
 class DamagedCheckpointError(UserError):
@@ -67,11 +67,11 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         contents = {"format_version": FORMAT_VERSION, **asdict(self)}
-        (folder / _FILE).write_text(json.dumps(contents | {"checksum": _checksum_of(contents)}, indent=1))
+        (folder / MANIFEST).write_text(json.dumps(contents | {"checksum": _checksum_of(contents)}, indent=1))
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        path = folder / _FILE
+        path = folder / MANIFEST
         try:
             contents = json.loads(path.read_bytes())
             if contents["format_version"] > FORMAT_VERSION:

@@ -9,7 +9,7 @@ import yaml
 
 from meshtune.components.checkpoint.card_snippet import python_snippet
 from meshtune.components.checkpoint.manifest import Manifest
-from meshtune.components.model.file_names import TRAINING_FACTS
+from meshtune.components.run.folder import TRAINING_FACTS
 from meshtune.components.run.metrics import latest, method_metrics, parse_metrics
 
 _SETTINGS = ("seed", "precision", "step_scheduler", "optimizer", "lr_scheduler", "clip_grad_norm", "peft")

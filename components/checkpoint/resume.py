@@ -16,7 +16,7 @@ from meshtune.components.config.validation import validate
 from meshtune.components.errors import UserError
 from meshtune.components.optim.optimizer import build_optimizer
 from meshtune.components.parallel.mesh import Mesh
-from meshtune.components.run.folder import RunFolder
+from meshtune.components.run.folder import RunFolder, is_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -90,11 +90,6 @@ def find_start(run: RunFolder, current: Manifest, overwrite: bool, mesh: Mesh) -
         _check_validations_compare(start, current)
         _check_can_go_on(start, current, mesh.device)
     return start
-
-
-def is_checkpoint(path: Path) -> bool:
-    """It may be a damaged one."""
-    return any((path / name).exists() for name in ("manifest.json", ".metadata"))
 
 
 def open_checkpoint(path: Path, mesh: Mesh) -> Checkpoint:

@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from meshtune.components.errors import UserError, root_cause
+from meshtune.components.run.folder import TENSOR_INDEX
 
 
 class Pieces(NamedTuple):
@@ -64,7 +65,7 @@ class Reader(dcp.FileSystemReader):
 
     @cached_property
     def _metadata(self) -> dcp.Metadata:
-        with (self._folder / ".metadata").open("rb") as file:
+        with (self._folder / TENSOR_INDEX).open("rb") as file:
             metadata = _MetadataUnpickler(file).load()
         if any(Path(entry.relative_path).name != entry.relative_path for entry in metadata.storage_data.values()):
             raise UserError(f"{self._folder} points at files outside itself, so it is not a meshtune checkpoint.")

@@ -14,9 +14,7 @@ from meshtune.components.data.sample import IGNORE_INDEX, Sample
 from meshtune.components.engine.batch import Batch
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.methods import Method
-
-_RESERVED = ("step", "epoch", "lr", "grad_norm", "tflops", "mfu", "balance_loss", "max_expert_load")
-_RESERVED_STARTS = ("val_", "num_", "peak_", "step_", "tokens_")
+from meshtune.components.run.metrics import is_reserved
 
 
 @dataclass
@@ -52,7 +50,7 @@ class Custom(Method):
         if not isinstance(found.get("loss"), Tensor):
             raise self._error("should return a tensor, or a dict of metrics with a tensor under 'loss'")
         for name, value in found.items():
-            if not isinstance(name, str) or name in _RESERVED or name.startswith(_RESERVED_STARTS):
+            if not isinstance(name, str) or is_reserved(name):
                 raise self._error(f"returns the metric {name!r}, a name that meshtune keeps for its own. Rename it")
             if not isinstance(value, Tensor | Real) or torch.as_tensor(value).numel() != 1:
                 raise self._error(f"should return one number as '{name}'. Take a mean or a sum")

@@ -10,10 +10,10 @@ from torch import Tensor
 from meshtune.components.checksums import file_digest
 from meshtune.components.config.quantization import QuantizationConfig
 from meshtune.components.errors import UserError
-from meshtune.components.model.file_names import TRAINING_FACTS
 from meshtune.components.model.hub import ADAPTER_CONFIG, Home
 from meshtune.components.model.tensor_files import read_tensors
 from meshtune.components.model.token_rows import MERGE_ELSEWHERE, SETTING, is_well_formed, tokens_in
+from meshtune.components.run.folder import TRAINING_FACTS
 
 # The settings that we follow, and those that do not change what a trained adapter computes. Any other that is on is
 # refused, so that a variant which peft adds later is never taken for plain LoRA.

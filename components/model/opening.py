@@ -20,6 +20,7 @@ from meshtune.components.config.targets import check_model_keys
 from meshtune.components.errors import UserError, first_line, is_missing_path
 from meshtune.components.model.adapter import Adapter
 from meshtune.components.model.hub import ADAPTER_CONFIG, Home
+from meshtune.components.run.folder import RunFolder, is_checkpoint
 
 _RENAMED = {
     "rope_scaling": "rope_parameters",
@@ -32,12 +33,14 @@ _RENAMED = {
 def find_home(name: str, revision: str | None, subfolder: str | None = None) -> Home:
     """A run's folder stands for its `final/`."""
     folder = Path(name)
-    if not subfolder and not any((folder / file).exists() for file in ("config.json", ADAPTER_CONFIG)):
-        if (folder / "final").is_dir():
-            return Home.fetch(str(folder / "final"))
-        if (folder / "config.yaml").is_file() and (folder / "metrics.jsonl").is_file():
+    names = "config.json", ADAPTER_CONFIG
+    if not subfolder and folder.is_dir() and not any((folder / file).exists() for file in names):
+        run = RunFolder(folder)
+        if run.final.is_dir():
+            return Home.fetch(str(run.final))
+        if run.has_started:
             raise OSError("this run has no final/ yet. Finish it, or `meshtune export` its checkpoint.")
-        if (folder / "manifest.json").is_file() and (folder / ".metadata").is_file():
+        if is_checkpoint(folder) and not _has_tokenizer_files(folder):  # Other tools write manifests too.
             raise OSError("it is a checkpoint. `meshtune export` it and name that, or use checkpoint.restore_from.")
     return Home.fetch(name, revision, subfolder or "")
 

@@ -17,12 +17,15 @@ from filelock import FileLock, Timeout
 from meshtune.components.config.loader import from_yaml
 from meshtune.components.config.validation import path_problem, validate
 from meshtune.components.errors import RunError, UserError, root_cause
-from meshtune.components.model.file_names import TRAINING_FACTS
 from meshtune.components.run import atomic
 from meshtune.components.run.metrics import parse_metrics
 
 logger = logging.getLogger(__name__)
 
+TRAINING_FACTS = "training.json"
+"""What meshtune writes beside a model or an adapter."""
+MANIFEST, TENSOR_INDEX = "manifest.json", ".metadata"
+"""Files of a checkpoint. torch.distributed.checkpoint names the second."""
 _CONFIG_HEADER = "# The resolved config of a meshtune run. Running it repeats the run.\n"
 REPORT_HEADER = "<!doctype html>\n<!-- A meshtune report. -->\n"
 _SECONDS_FOR_A_KILLED_RUN_TO_END = 2
@@ -115,8 +118,9 @@ class RunFolder:
         """None unless a run wrote it."""
         return self.read_config() if _starts_with(self.config, _CONFIG_HEADER) else None
 
-    def final_facts(self) -> dict[str, Any]:
-        return model_facts(self.final)
+    @property
+    def has_started(self) -> bool:
+        return self.config.is_file() and self.metrics.is_file()
 
     def results(self) -> list[Path]:
         """What starting afresh would destroy."""
@@ -136,14 +140,14 @@ class RunFolder:
             *self.checkpoints.glob(".step_*"),
         ):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
-        metrics = (checkpoint / "metrics.jsonl").read_text(encoding="utf-8") if checkpoint else ""
+        metrics = RunFolder(checkpoint).metrics.read_text(encoding="utf-8") if checkpoint else ""
         if model_facts(self.best).get("step", -1) > (-1 if overwrite else step):
             atomic.discard(self.best) if overwrite else _set_aside(self.best)
         for later in filter(step.__lt__, self.rollout_steps()):
             self.rollout_file(later).unlink()
         if overwrite:
             atomic.discard(self.final)
-        elif self.final.is_dir() and self.final_facts().get("step", math.inf) > step:
+        elif self.final.is_dir() and model_facts(self.final).get("step", math.inf) > step:
             if self.metrics.exists():
                 shutil.copy(self.metrics, self.final)
             _set_aside(self.final)
@@ -161,6 +165,11 @@ class RunFolder:
             self.report.unlink()
         atomic.write_text(self.metrics, metrics)
         atomic.write_text(self.config, _CONFIG_HEADER + config_yaml)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """It may be a damaged one."""
+    return any((path / name).exists() for name in (MANIFEST, TENSOR_INDEX))
 
 
 def model_facts(folder: Path) -> dict[str, Any]:

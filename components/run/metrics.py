@@ -20,6 +20,7 @@ _OF_EVERY_METHOD = (
     *("step_seconds", "tokens_per_second", "tflops", "mfu", "peak_memory_gib", "peak_reserved_gib"),
     *("balance_loss", "max_expert_load"),
 )
+_RESERVED_STARTS = ("val_", "num_", "peak_", "step_", "tokens_")
 _MOST_IN_A_HEADLINE = 3
 
 
@@ -66,6 +67,11 @@ def parse_metrics(contents: bytes, name: object = "metrics.jsonl") -> list[dict[
 def latest(lines: Iterable[Metrics]) -> dict[str, float]:
     """Each metric's last value."""
     return {key: value for line in lines for key, value in line.items()}
+
+
+def is_reserved(name: str) -> bool:
+    """Whether the run keeps the name for itself, so that a method may not return it."""
+    return name != "loss" and (name in _OF_EVERY_METHOD or name.startswith(_RESERVED_STARTS))
 
 
 def method_metrics(keys: Iterable[str]) -> list[str]:
