@@ -43,64 +43,48 @@ def _attend_to_pieces(
     `first` is the index of the first query among this rank's.
     """
     key, value = (torch.cat(states, dim=2) if len(states) > 1 else states[0] for states in (pieces[::2], pieces[1::2]))
-    if context.lookahead:
-        return _attend_looking_ahead(query, key, value, options, context, first)
-    key, value = (states[:, :, :-future] if future else states for states in (key, value))
-    return _attend_to_last(query, key, value, options, context, first)
-
-
-def _attend_looking_ahead(
-    query: Tensor, key: Tensor, value: Tensor, options: Options, context: ForwardContext, first: int
-) -> list[Tensor]:
-    """For a model whose image tokens all see each other. The keys are those of the queries' sample, by position."""
-    horizons, outputs = context.horizons(options.window), []
-
-    def of_tile(tile: Tensor, key: Tensor, value: Tensor, first: int) -> Tensor:
-        rows = slice(first, first + tile.shape[2])
-        last = context.positions[horizons[rows], None]
-        nearest = context.positions[context.own_tokens[rows], None] + 1 - (options.window or context.longest)
-        start, stop = max(0, int(nearest.min())), int(last.max()) + 1
-        is_seen = on_device((nearest <= np.arange(start, stop)) & (np.arange(start, stop) <= last), tile.device)
-        mask = torch.zeros_like(is_seen, dtype=tile.dtype).masked_fill_(~is_seen, -torch.inf)
-        key, value = key[:, :, start:stop], value[:, :, start:stop]
-        if options.is_plain_softmax and not options.dropout:
-            return _fused(tile, key, value, mask, options)
-        return _spelt_out(tile, key, value, mask, options, first, start)
-
-    for index, tile in enumerate(query.split(QUERY_TILE, dim=2)):
-        # Each tile has a mask of its own, and those would add up to a dense matrix if they were kept.
-        outputs.append(checkpoint(of_tile, tile, key, value, first + index * QUERY_TILE, use_reentrant=False))
-    return outputs
-
-
-def _attend_to_last(
-    query: Tensor, key: Tensor, value: Tensor, options: Options, context: ForwardContext, first: int
-) -> list[Tensor]:
-    """Attention for queries that belong to the last of the keys, as consecutive pieces."""
-    query_count, key_count = query.shape[2], key.shape[2]
+    query_count, key_count = query.shape[2], key.shape[2] - future
     window = options.window if options.window is not None and options.window < key_count else None
     has_fused_kernel = options.is_plain_softmax and not options.dropout
-    if window is None and has_fused_kernel:
-        if query_count == key_count:
-            return [_fused(query, key, value, None, options)]
-        if query.is_cuda:
-            return [_fused(query, key, value, _lower_right(query_count, key_count), options)]
-    outputs = []
-    stop = key_count - query_count
-    for tile in query.split(QUERY_TILE, dim=2):
-        start = 0 if window is None else max(0, stop + 1 - window)
-        stop += tile.shape[2]
-        seen = [states if stop - start == key_count else states[:, :, start:stop] for states in (key, value)]
-        # Autograd keeps every mask until the backward pass, so separate ones would add up to a dense matrix.
-        strip = context.once(_mask_strip, window, query.dtype, query.device)
-        mask = strip[-tile.shape[2] :, start - stop :]
-        if has_fused_kernel:
-            outputs.append(_fused(tile, seen[0], seen[1], mask, options))
+    if has_fused_kernel and window is None and not context.lookahead and (query_count == key_count or query.is_cuda):
+        mask = None if query_count == key_count else _lower_right(query_count, key_count)
+        return [_fused(query, *_seen(key, value, 0, key_count), mask, options)]
+
+    def of_tile(tile: Tensor, key: Tensor, value: Tensor, done: int) -> Tensor:
+        if context.lookahead:
+            start, mask = _mask_looking_ahead(context, options.window, tile, first + done)
         else:
-            # Recomputing the scores keeps them from piling up.
-            outputs.append(checkpoint(_spelt_out, tile, *seen, mask, options, first, start, use_reentrant=False))
-        first += tile.shape[2]
-    return outputs
+            start, mask = _causal_mask(context, window, tile, key_count - query_count + done)
+        key, value = _seen(key, value, start, start + mask.shape[1])
+        if has_fused_kernel:
+            return _fused(tile, key, value, mask, options)
+        return _spelt_out(tile, key, value, mask, options, first + done, start)
+
+    # The tiles' scores, or masks of their own, would add up to a dense matrix if they were kept.
+    run = of_tile if has_fused_kernel and not context.lookahead else partial(checkpoint, of_tile, use_reentrant=False)
+    return [run(tile, key, value, index * QUERY_TILE) for index, tile in enumerate(query.split(QUERY_TILE, dim=2))]
+
+
+def _seen(key: Tensor, value: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    """Even a slice of everything would cost the backward pass a copy."""
+    return (key, value) if stop - start == key.shape[2] else (key[:, :, start:stop], value[:, :, start:stop])
+
+
+def _causal_mask(context: ForwardContext, window: int | None, tile: Tensor, position: int) -> tuple[int, Tensor]:
+    """For queries from `position` on: the position of the first key that they see, and the mask from there."""
+    start = 0 if window is None else max(0, position + 1 - window)
+    strip = context.once(_mask_strip, window, tile.dtype, tile.device)
+    return start, strip[-tile.shape[2] :, start - position - tile.shape[2] :]
+
+
+def _mask_looking_ahead(context: ForwardContext, window: int | None, tile: Tensor, first: int) -> tuple[int, Tensor]:
+    """The same for a model whose image tokens all see each other, and this rank's queries from `first` on."""
+    rows = slice(first, first + tile.shape[2])
+    last = context.positions[context.once(ForwardContext.horizons, window)[rows], None]
+    nearest = context.positions[context.own_tokens[rows], None] + 1 - (window or context.longest)
+    keys = np.arange(max(0, nearest.min()), last.max() + 1)
+    is_seen = on_device((nearest <= keys) & (keys <= last), tile.device)
+    return int(keys[0]), torch.zeros_like(is_seen, dtype=tile.dtype).masked_fill_(~is_seen, -torch.inf)
 
 
 def _lower_right(query_count: int, key_count: int) -> Tensor:
