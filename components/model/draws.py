@@ -59,10 +59,13 @@ def kept(keys: Tensor, first: int, count: int, rate: float) -> Tensor:
 
 
 def masked(values: Tensor, mask: Tensor, rate: float) -> Tensor:
-    scale = 1 / (1 - rate) if rate < 1 else 0
     if values.is_cpu:
-        return mask.to(values.dtype).mul_(values).mul_(scale)
-    return torch.ops.aten.native_dropout_backward(values, mask.view(torch.bool), scale)  # One kernel.
+        return mask.to(values.dtype).mul_(values).mul_(scale(rate))
+    return torch.ops.aten.native_dropout_backward(values, mask.view(torch.bool), scale(rate))  # One kernel.
+
+
+def scale(rate: float) -> float:
+    return 1 / (1 - rate) if rate < 1 else 0
 
 
 def dropped(values: Tensor, keys: Tensor, first: int, rate: float) -> Tensor:

@@ -109,8 +109,8 @@ class _Tiled(torch.autograd.Function):
                 reach, of_rows = mask.shape[1], grad[:, rows]
                 used, weights_grad = weights, torch.bmm(of_rows, values[:, :reach].mT)
                 if ctx.dropout:
-                    kept = next(pending)
-                    used, weights_grad = (draws.masked(one, kept, ctx.dropout) for one in (used, weights_grad))
+                    factors = next(pending).float().mul_(draws.scale(ctx.dropout))
+                    weights_grad, used = weights_grad.mul_(factors), factors.mul_(weights)
                 values_grad[:, :reach].add_(torch.bmm(used.mT, of_rows))
                 scores_grad = torch._softmax_backward_data(weights_grad, weights, -1, weights.dtype)
                 query_grads.append(torch.bmm(scores_grad, keys[:, :reach]))
