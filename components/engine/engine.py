@@ -21,6 +21,7 @@ from meshtune.components.engine.layout_check import check_layout
 from meshtune.components.engine.probe import Probe
 from meshtune.components.engine.replica import Replica
 from meshtune.components.engine.scores import CountingHits, Scores, SlopeWeighted
+from meshtune.components.engine.starting_weights import starting_weights
 from meshtune.components.engine.teacher import Teacher
 from meshtune.components.engine.updates import Updates, UpdateSettings
 from meshtune.components.errors import UserError
@@ -30,14 +31,12 @@ from meshtune.components.model.bias_balancing import BiasBalancing
 from meshtune.components.model.dropout import KeyedDropout
 from meshtune.components.model.flops import FlopCounter
 from meshtune.components.model.language_model import cross_entropy
-from meshtune.components.model.lora import adapts_weights, with_adapter_weights
+from meshtune.components.model.lora import adapts_weights
 from meshtune.components.model.patching.rounding import Rounding
 from meshtune.components.model.quantization.layers import noting_new_rounding
 from meshtune.components.model.seeding import seeded
 from meshtune.components.model.settings import dropout_settings
 from meshtune.components.model.source import ModelSource
-from meshtune.components.model.structure import blocks
-from meshtune.components.model.weights import initial_weights
 from meshtune.components.optim.optimizer import set_learning_rate
 from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.parallel.parallelize import parallelize
@@ -73,7 +72,8 @@ class Engine:
         else:
             self.updates = Updates.choose(updates, model.model, source, peft)
         if model.vision:
-            model.vision.note_what_is_frozen()
+            is_plain = model.path.shortcuts and not (model.packings or source.rounding)
+            model.vision.encodings.note_what_is_frozen(is_plain and mesh.device.type == "cpu" and not mesh.devices)
         rate = updates.router_bias_rate if updates else 0
         self._biases = BiasBalancing(model.model, rate, mesh.device) if rate else None
         self.balanced_biases = self._biases.names if self._biases else []
@@ -118,11 +118,8 @@ class Engine:
             logger.warning("peft.dropout leaves out the adapters of fused experts and routers. peft has none for them.")
 
     def load_initial_weights(self, seed: int) -> None:
-        stock = self.model.model
-        skipped = [name for name, block in blocks(stock).items() if not list(block.parameters())]
-        weights = initial_weights(self._source, seed, skipped, self._peft)
         held = self.model.packings
-        weights = with_adapter_weights(stock, weights, self.sharder.shapes, seed, held)
+        weights = starting_weights(self.model.model, self.sharder.shapes, held, self._source, self._peft, seed)
         self.sharder.load(noting_new_rounding(weights, held) if self._source.stored_nf4 else weights)
 
     def learn_from(self, teacher: "Engine") -> None:
