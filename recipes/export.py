@@ -23,11 +23,11 @@ from meshtune.components.checkpoint.state import weight_key
 from meshtune.components.checkpoint.storage import Pieces, Reader
 from meshtune.components.checkpoint.upload import HubRepository
 from meshtune.components.config.schema import ModelConfig, PeftConfig
+from meshtune.components.engine.starting_weights import frozen_weights
 from meshtune.components.errors import UserError, explaining_os_errors
 from meshtune.components.model import lora
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.hub import ADAPTER_CONFIG
-from meshtune.components.model.quantization.layers import as_training_sees, packings
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import layer_of, stored_tensors
 from meshtune.components.model.weights import by_layer, fingerprint, initial_weights, source_keys
@@ -144,9 +144,9 @@ def _write_from_folder(trained: TrainedModel, folder: Path, output: Path, option
     def layers() -> export.Layers:
         left = {name for name, _ in stored_tensors(model)}  # A file may hold a tied weight twice.
         for _, layer in groupby(initial_weights(source, seed=0), lambda weight: layer_of(weight[0])):
-            found = {name: it.to(export.stored_dtype(model, name, it, dtype)) for name, it in layer if name in left}
+            found = {name: tensor for name, tensor in layer if name in left}
             left -= found.keys()
-            yield found
+            yield export.as_stored(model, found, dtype)
 
     manifest = replace(trained.manifest, source_keys=source_keys(source))
     export.write(output, layers(), Assets(source, model), dtype, None, manifest, trained.metrics)
@@ -183,10 +183,10 @@ def write_model(
         saved = saved.as_reward_model(saved.dtype)
     dtype = getattr(torch, dtype_name) if dtype_name else saved.dtype
     model = build_empty(saved, peft)
-    tensors, reader = dict(stored_tensors(model)), Reader(folder)
+    reader = Reader(folder)
     stored = reader.described()
     is_adapter = peft is not None and not merge
-    names = [name for name, tensor in tensors.items() if not is_adapter or tensor.requires_grad]
+    names = [name for name, tensor in stored_tensors(model) if not is_adapter or tensor.requires_grad]
 
     adapter = manifest.adapter
     if adapter and base_model and Path(base_model, ADAPTER_CONFIG).is_file():  # It is the adapter that has moved.
@@ -197,11 +197,9 @@ def write_model(
 
     frozen: dict[str, Tensor] = {}
     initial: Iterator[tuple[str, Tensor]] = iter(())
-    if any(weight_key(name) not in stored for name in names):
+    if unsaved := [name for name in names if weight_key(name) not in stored]:
         source = _with_the_frozen_weights(saved, section, manifest)
-        shapes, seed = {name: tensor.shape for name, tensor in tensors.items()}, manifest.config["seed"]
-        initial, held = initial_weights(source, seed, peft=peft), packings(model, manifest.nf4, peft)
-        initial = as_training_sees(lora.with_adapter_weights(model, initial, shapes, seed, held), held)
+        initial = frozen_weights(model, unsaved, source, peft, manifest.config["seed"])
 
     def read(layer: Iterable[str]) -> dict[str, Tensor]:
         found = {
@@ -211,10 +209,9 @@ def write_model(
         }
         reader.load({weight_key(name): Pieces.whole(tensor) for name, tensor in found.items()})
         while any(name not in found and name not in frozen for name in layer):
-            frozen.update(pair for pair in [next(initial)] if weight_key(pair[0]) not in stored)
+            frozen.update([next(initial)])
         found |= {name: frozen.pop(name) for name in layer if name not in found}
-        found = lora.merged(model, found) if merge else found
-        return {name: tensor.to(export.stored_dtype(model, name, tensor, dtype)) for name, tensor in found.items()}
+        return export.as_stored(model, lora.merged(model, found) if merge else found, dtype)
 
     if manifest.commits is None and not isinstance(section["config"], dict):
         assets, renamed = _from_the_source(saved, model, ModelConfig.model_validate(section))
@@ -229,7 +226,7 @@ def _with_the_frozen_weights(saved: ModelSource, section: dict[str, Any], manife
     """The model that the run started from, with the tokenizer, the rows and the head of its checkpoint's."""
     tokenizer = saved.weights if saved.tokenizer else None
     source = _base_model(ModelConfig.model_validate(section | {"tokenizer": tokenizer}), manifest)
-    source = source.resized(saved.vocab_size)
+    source = replace(source.resized(saved.vocab_size), nf4=manifest.nf4)
     if manifest.new_rows:  # That tokenizer has the new tokens already, so it does not tell which they are.
         source = replace(source, new_rows=range(*manifest.new_rows))
     return source.as_reward_model(saved.dtype) if saved.has_scalar_head else source

@@ -138,13 +138,13 @@ class Sampling:
         return [self.speech.answer(question, reply) for (question, _), reply in zip(keyed, replies, strict=True)]
 
     def _line(self, group: int, answer: Answer) -> dict[str, Any]:
-        prompt, reply = answer.question.ids.tolist(), answer.reply
+        sample, reply = as_sample(answer), answer.reply
         return {
             "group": group,
-            "prompt": self.speech.text(prompt, skip_special_tokens=False),
+            "prompt": self.speech.text(answer.question.ids.tolist(), skip_special_tokens=False),
             "completion": answer.text,
-            "input_ids": prompt + reply.ids,
-            "labels": [IGNORE_INDEX] * len(prompt) + reply.ids,
+            "input_ids": sample.input_ids.tolist(),
+            "labels": sample.labels.tolist(),
             "reward": None,
             "advantage": None,
             "truncated": reply.is_truncated,
@@ -170,6 +170,12 @@ def _rows_to_ask(corpus: Corpus) -> list[tuple[Part, int]]:
         if count and asked:
             logger.warning("evaluation.metrics leave out %d of %d validation rows, which %s.", count, len(rows), cause)
     return asked
+
+
+def as_sample(answer: Answer) -> Sample:
+    prompt, reply = answer.question.ids, np.array(answer.reply.ids, np.int64)
+    labels = np.append(np.full_like(prompt, IGNORE_INDEX), reply)
+    return Sample(np.append(prompt, reply), labels, images=answer.question.images)
 
 
 def lengths_of(answers: Sequence[Answer]) -> dict[str, float]:

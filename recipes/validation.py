@@ -1,26 +1,25 @@
 """What a validation measures: the method's loss, as if all validation data were one global batch, and task metrics."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
 
 import numpy as np
-from torch import Tensor
 
 from meshtune.components.config.method import GrpoConfig
 from meshtune.components.config.schema import Config
 from meshtune.components.data.batching.global_batch import GlobalBatches, Mix
 from meshtune.components.data.corpus import Corpus
-from meshtune.components.data.sample import IGNORE_INDEX, Sample
-from meshtune.components.engine.batch import Batch
+from meshtune.components.data.sample import Sample
+from meshtune.components.engine.batch import Batch, Scorer
 from meshtune.components.engine.engine import Engine
 from meshtune.components.errors import UserError
 from meshtune.components.generation.judges import mean_of, weighted_sum
 from meshtune.components.generation.questions import Answer, good_rows
 from meshtune.components.methods import Method
-from meshtune.recipes.sampling import OF_A_REWARD, Sampling, lengths_of
+from meshtune.recipes.sampling import OF_A_REWARD, Sampling, as_sample, lengths_of
 
 Found = tuple[dict[str, float], list[float | None]]
 """The whole's metrics, and each dataset's loss."""
@@ -33,16 +32,14 @@ class Validation:
     method: Method
     sampling: Sampling | None
 
-    def __call__(
-        self, engine: Engine, score: Callable[[Sequence[Sample]], list[Tensor]], state: dict[str, float]
-    ) -> dict[str, float]:
+    def __call__(self, engine: Engine, score: Scorer, state: dict[str, float]) -> dict[str, float]:
         answers = self.sampling.held_out_answers() if self.sampling else []
         of_tasks = self.sampling.metrics(answers, engine.mesh, **state).means() if self.sampling else {}
 
         if isinstance(self.config.method, GrpoConfig):
             found, losses = self._of_rewards(engine, answers, self.config.method, state)
         elif self.corpus.kind.prompts:
-            samples = self._by_set(map(_as_sample, answers))
+            samples = self._by_set(map(as_sample, answers))
             found, losses = self._of_sums(engine, [in_batches(own, self._batch_size) for own in samples])
         elif self.method.uses_scores:
             found, losses = self._of_scores(engine, score)
@@ -98,7 +95,7 @@ class Validation:
             whole.update(own)
         return {name: total / whole["count"] for name, total in whole.items() if name != "count"}, losses
 
-    def _of_scores(self, engine: Engine, score: Callable[[Sequence[Sample]], list[Tensor]]) -> Found:
+    def _of_scores(self, engine: Engine, score: Scorer) -> Found:
         whole, *by_set = map(self.method, self.samples())
         scores = score(whole.samples)
         found, bounds = whole.means(scores), pairwise(accumulate((len(one.samples) for one in by_set), initial=0))
@@ -125,9 +122,3 @@ class Validation:
 
 def in_batches(samples: Sequence[Sample], size: int) -> list[list[Sample]]:
     return [list(samples[start : start + size]) for start in range(0, len(samples), size)]
-
-
-def _as_sample(answer: Answer) -> Sample:
-    prompt, reply = answer.question.ids, answer.reply.ids
-    labels = np.append(np.full_like(prompt, IGNORE_INDEX), reply)
-    return Sample(np.append(prompt, reply), labels, images=answer.question.images)

@@ -19,12 +19,13 @@ from meshtune.components.checkpoint.assets import Assets
 from meshtune.components.checkpoint.manifest import Manifest
 from meshtune.components.checkpoint.model_card import write_model_card
 from meshtune.components.config.schema import PeftConfig
+from meshtune.components.engine.starting_weights import frozen_weights
 from meshtune.components.errors import RunError, UserError, root_cause
 from meshtune.components.model import lora
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.hub import ADAPTER_CONFIG
 from meshtune.components.model.source import ModelSource
-from meshtune.components.model.weights import by_layer, initial_weights, with_checkpoint_keys
+from meshtune.components.model.weights import by_layer, with_checkpoint_keys
 from meshtune.components.parallel.sharder import Layers, Sharder
 from meshtune.components.run import atomic
 
@@ -55,8 +56,7 @@ def final_layers(sharder: Sharder, names: list[str], source: ModelSource, peft: 
     if rounded and sharder.mesh.rank == 0:
         model = build_empty(source, peft)  # A pipeline rank's own is not whole.
         try:
-            initial = lora.with_adapter_weights(model, initial_weights(source, seed, peft=peft), sharder.shapes, seed)
-            exact = {name: tensor for name, tensor in initial if name in rounded}
+            exact = dict(frozen_weights(model, rounded, source, peft, seed))
         except (RunError, OSError, SafetensorError) as error:
             logger.warning("Frozen weights are exported rounded to bf16, as the source is unreadable: %s", error)
     for layer in gathered_layers(sharder, names, source.dtype):
@@ -67,8 +67,11 @@ def merged_layers(sharder: Sharder, source: ModelSource, peft: PeftConfig, dtype
     """The same for all of the model, with its adapters folded in."""
     model, dtype = build_empty(source, peft), dtype or source.dtype
     for layer in gathered_layers(sharder, sharder.everything, torch.float32):
-        merged = lora.merged(model, layer) if sharder.mesh.rank == 0 else {}
-        yield {name: tensor.to(stored_dtype(model, name, tensor, dtype)) for name, tensor in merged.items()}
+        yield as_stored(model, lora.merged(model, layer), dtype) if sharder.mesh.rank == 0 else {}
+
+
+def as_stored(model: PreTrainedModel, layer: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    return {name: tensor.to(stored_dtype(model, name, tensor, dtype)) for name, tensor in layer.items()}
 
 
 def stored_dtype(model: PreTrainedModel, name: str, tensor: Tensor, dtype: torch.dtype) -> torch.dtype:

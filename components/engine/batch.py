@@ -8,6 +8,7 @@ from torch import Tensor
 from meshtune.components.data.sample import Sample
 from meshtune.components.loss.divergence import Divergence
 
+Scorer = Callable[[Sequence[Sample]], list[Tensor]]
 Loss = Callable[[Sequence[Sample], list[Tensor]], dict[str, Tensor]]
 """From samples and their scores to `loss` and any metrics. A sample's score is a vector: the log-probability of each of
 its labels, or a scalar head's output, in float64 on the CPU."""

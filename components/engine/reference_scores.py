@@ -1,7 +1,7 @@
 """The reference model's scores. They are computed before the first step, so that no second model stays in memory."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from safetensors.numpy import load, save
 from torch import Tensor
 
 from meshtune.components.data.sample import Sample
+from meshtune.components.engine.batch import Scorer
 from meshtune.components.errors import UserError
 
 _FILE = "reference_scores.safetensors"
@@ -30,7 +31,7 @@ class ReferenceScores:
     def lacks_any(self, samples: Sequence[Sample]) -> bool:
         return any(_key(sample) not in self._scores for sample in samples)
 
-    def compute(self, batches: Iterable[list[Sample]], score: Callable[[list[Sample]], list[Tensor]]) -> None:
+    def compute(self, batches: Iterable[list[Sample]], score: Scorer) -> None:
         """Whole global batches, which round as they do in training. A sample keeps the first scores that it got."""
         for samples in batches:
             if self.lacks_any(samples):

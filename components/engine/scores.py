@@ -5,7 +5,7 @@ need the scores first. A group that lies whole in a micro-batch gets them betwee
 backward pass. For the other groups they are computed ahead, in a forward pass of its own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.data.sample import Sample
-from meshtune.components.engine.batch import Batch
+from meshtune.components.engine.batch import Batch, Scorer
 from meshtune.components.loss.cross_entropy import cross_entropy_sum, likeliest_tokens, log_probs
 from meshtune.components.loss.lazy_logits import LazyLogits, at_temperature
 from meshtune.components.model.forward_context import on_device
@@ -61,9 +61,7 @@ class CountingHits:
 class SlopeWeighted:
     """The objective whose gradient is that of `batch.loss`."""
 
-    def __init__(
-        self, batch: Batch, everyones: Sequence[MicroBatch], mesh: Mesh, score: Callable[[list[Sample]], list[Tensor]]
-    ) -> None:
+    def __init__(self, batch: Batch, everyones: Sequence[MicroBatch], mesh: Mesh, score: Scorer) -> None:
         self._batch, self._scores = batch, Scores(batch.samples, mesh, batch.temperature)
         self._cp_group = mesh.cp_group if mesh.cp_size > 1 else None
         counts = self._scores.counts

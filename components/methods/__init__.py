@@ -1,19 +1,15 @@
 """One file for each method. A method turns a step's samples into the batch that the engine trains on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
-
-from torch import Tensor
 
 from meshtune.components.config.generation import GenerationConfig
 from meshtune.components.config.method import MethodConfig
 from meshtune.components.data.corpus import Corpus
 from meshtune.components.data.sample import Sample
-from meshtune.components.engine.batch import Batch
-
-Scorer = Callable[[Sequence[Sample]], list[Tensor]]
+from meshtune.components.engine.batch import Batch, Scorer
 
 
 @dataclass

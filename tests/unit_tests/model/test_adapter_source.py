@@ -151,6 +151,14 @@ def test_a_chain_of_runs_resumes_exports_and_loads(tmp_path):
         job.run(f"{MODEL}={job.output} peft=lora overwrite=true")
 
 
+def test_the_frozen_part_of_an_adapter_is_exported_as_it_was_stored(tmp_path):
+    job, _, start = adapter_job(tmp_path)
+    job.run(f"{start} peft=lora model.freeze=layers.0 step_scheduler.max_steps=1")
+    assert main(["export", str(job.output / "checkpoints/step_1"), "-o", str(tmp_path / "again")]) == 0
+    found, final = (load_file(one / "adapter_model.safetensors") for one in (tmp_path / "again", job.output / "final"))
+    torch.testing.assert_close(found, final, rtol=0, atol=0)
+
+
 def test_without_peft_all_of_the_merged_model_trains(tmp_path):
     job, adapter, start = adapter_job(tmp_path, modules_to_save=["lm_head"])
     expected = reference.train(stock(job.model, adapter).merge_and_unload().requires_grad_(), job.batches)
