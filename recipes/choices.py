@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
@@ -178,6 +179,11 @@ def warn_of_lost_overrides(source: ModelSource) -> None:
             "export --merge` it and name that.",
             *(source.adapter, ", ".join(lost)),
         )
+
+
+def overrides_for_inference(config: Config) -> dict[str, Any]:
+    """Those that a model's readers need too. Dropout's matter only in training."""
+    return {key: value for key, value in config.model.overrides.items() if "drop" not in key}
 
 
 def compute_dtype(config: Config, device_type: str) -> torch.dtype:

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 from transformers import PreTrainedTokenizerBase
@@ -30,6 +29,7 @@ from meshtune.components.errors import UserError
 from meshtune.components.generation.questions import Speech
 from meshtune.components.model.source import ModelSource
 from meshtune.recipes.choices import at_their_longest, batches_of, corpus_of, dropouts, group_size, splitter_of
+from meshtune.recipes.printing import plain_console
 
 _SAMPLES_SHOWN = 3
 _STEPS_SAMPLED = 50
@@ -49,8 +49,7 @@ def show_data(config: Config, dump: Path | None) -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
-    # The data is the user's text, never markup.
-    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+    console = plain_console(width=None if sys.stdout.isatty() else 200)
     coloured = console.color_system is not None and not console.no_color
     console.print("Labelled tokens are green." if coloured else "Labelled tokens are between ⟦ and ⟧.")
     shown = [("", part, _SAMPLES_SHOWN) for part in corpus.train]

@@ -1,13 +1,13 @@
-"""For the commands that use a run's model: finding it, loading it with stock code, and reading rows as it did."""
+"""For the commands that use a run's model: finding it, loading it, and reading rows as it did."""
 
 import json
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TextIO
 
@@ -22,20 +22,28 @@ from transformers import (
 from meshtune.components.checkpoint.manifest import DamagedCheckpointError, Manifest
 from meshtune.components.checkpoint.resume import Checkpoint, open_checkpoint
 from meshtune.components.config.dataset import DatasetConfig
+from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.config.method import RowKind
 from meshtune.components.config.schema import Config, ModelConfig
 from meshtune.components.config.validation import validate
+from meshtune.components.data.batching.split import TOKEN_BUDGET, BatchSplitter
+from meshtune.components.data.corpus import Corpus, load_corpus
 from meshtune.components.data.images import TEXT_ONLY, ImageSupport
 from meshtune.components.data.prompts import Prompter
 from meshtune.components.data.tokenizing.template_sources import find_chat_template
+from meshtune.components.device.backends import has_bf16, own_backends
+from meshtune.components.engine.engine import Engine
 from meshtune.components.errors import UserError, import_extra
+from meshtune.components.launch.process import silenced
 from meshtune.components.model.balance import for_inference
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.hub import ADAPTER_CONFIG
+from meshtune.components.model.settings import setting
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.weights import base_as_trained
-from meshtune.components.parallel.mesh import Mesh
+from meshtune.components.parallel.mesh import Mesh, local_device
 from meshtune.components.run.folder import RunFolder, is_checkpoint, model_facts, usable_path
+from meshtune.recipes.choices import as_frozen
 
 logger = logging.getLogger(__name__)
 
@@ -182,6 +190,26 @@ def reading_as(dataset: DatasetConfig, path: str, changes: dict[str, Any]) -> Da
     file = {"path": path, "arguments": {}, "validation_share": 0, "streaming": False}
     file |= dict.fromkeys(("target", "name", "split", "revision", "limit", "weight"))
     return dataset.model_copy(update=file | changes)
+
+
+def corpus_loader(source: ModelSource, kind: RowKind, seed: int) -> Callable[..., Corpus]:
+    """`load_corpus`, with the tokens and the images of a model that trains no more."""
+    tokenizer, size, images = source.tokenizer, source.vocab_size, source.image_support
+    return partial(load_corpus, tokenizer=tokenizer, vocab_size=size, seed=seed, kind=kind, image_support=images)
+
+
+@own_backends()
+def frozen_on_one_device(source: ModelSource) -> Engine:
+    device = local_device()
+    dtype = torch.bfloat16 if device.type == "cuda" and has_bf16() else torch.float32
+    if source.has_scalar_head:  # Rounding the weights to bf16 would move the scores.
+        dtype = torch.promote_types(dtype, source.dtype)
+    longest = setting(source.config.get_text_config(), "max_position_embeddings") or 1
+    with silenced():  # The choice of a path is explained in terms of training. The sampler says what it means here.
+        layout = Mesh(device), DistributedConfig(), BatchSplitter(max_tokens=TOKEN_BUDGET[device.type][0])
+        engine = Engine(as_frozen(source), *layout, dtype, longest, False, None, None)
+    engine.load_initial_weights(seed=0)
+    return engine
 
 
 def load_trained_model(folder: RunFolder, config: Config, options: dict[str, Any]) -> Any:

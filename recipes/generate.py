@@ -7,38 +7,31 @@ import secrets
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig
-from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.config.method import RowKind
-from meshtune.components.data.batching.split import BatchSplitter
-from meshtune.components.data.corpus import load_corpus
 from meshtune.components.data.formats.examples import Message
 from meshtune.components.data.prompts import Prompt, Prompter, read_tools
 from meshtune.components.data.reading.rows import printable
 from meshtune.components.data.sample import Sample
-from meshtune.components.device.backends import has_bf16, own_backends
-from meshtune.components.engine.engine import Engine
+from meshtune.components.device.backends import own_backends
 from meshtune.components.errors import UserError
+from meshtune.components.generation.metrics import exact_match
 from meshtune.components.generation.questions import Speech, evenly_spread, good_rows
 from meshtune.components.generation.requests import Decoding
 from meshtune.components.generation.sampler import LocalSampler
-from meshtune.components.launch.process import silenced
-from meshtune.components.model.settings import setting
 from meshtune.components.model.source import ModelSource
-from meshtune.components.parallel.mesh import Mesh, local_device
-from meshtune.recipes.choices import as_frozen
 from meshtune.recipes.export import as_folder
 from meshtune.recipes.finished_run import (
     TrainedModel,
+    corpus_loader,
     created,
     final_template,
+    frozen_on_one_device,
     open_source,
     prompter_of,
     reading_as,
@@ -128,7 +121,7 @@ class TrainedRun:
                     self._sampler(has_images, base if name == "base" else None), prompts, limits
                 )
                 gc.collect()  # One model is in memory at a time.
-                right = sum(a == b for a, b in zip(columns[name], columns["reference"], strict=True))
+                right = sum(map(exact_match, columns[name], replies))
                 print(f"{name:5}  exact match {right / len(cases):6.1%}  ({right:,} of {len(cases):,})", flush=True)
             for row in zip(*columns.values(), strict=True) if output else ():
                 print(json.dumps(dict(zip(columns, row, strict=True)), ensure_ascii=False), file=file)
@@ -140,14 +133,7 @@ class TrainedRun:
             same["system"] = self._options.system.replace("{", "{{").replace("}", "}}")
         kind = RowKind.of(config.method)
         scored = same | {"train_on": "replies" if kind.pairs else "last_reply", "weight": None, "validation_share": 0}
-        load = partial(
-            load_corpus,
-            tokenizer=self._tokenizer,
-            vocab_size=self._source.vocab_size,
-            seed=config.seed,
-            kind=kind,
-            image_support=self._source.image_support,
-        )
+        load = corpus_loader(self._source, kind, config.seed)
 
         def changed(dataset: DatasetConfig, keys: dict[str, Any]) -> DatasetConfig:
             options = dataset.chat_template_kwargs | self._template_options
@@ -192,18 +178,6 @@ class TrainedRun:
         except UserError as error:
             hint = " If it has moved, name it with --base-model." * str(error).startswith("cannot load")
             raise UserError(f"The base model: {error}{hint}") from None
-
-
-@own_backends()
-def frozen_on_one_device(source: ModelSource) -> Engine:
-    device = local_device()
-    dtype = torch.bfloat16 if device.type == "cuda" and has_bf16() else torch.float32
-    longest = setting(source.config.get_text_config(), "max_position_embeddings") or 1
-    with silenced():  # The choice of a path is explained in terms of training. The sampler says what it means here.
-        layout = Mesh(device), DistributedConfig(), BatchSplitter()
-        engine = Engine(as_frozen(source), *layout, dtype, longest, False, None, None)
-    engine.load_initial_weights(seed=0)
-    return engine
 
 
 def _print(answer: str) -> None:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from rich.console import Console
 from rich.table import Table
 
 from meshtune.components.config.schema import Config
@@ -16,6 +15,7 @@ from meshtune.components.errors import UserError
 from meshtune.components.launch.memory import total_memory
 from meshtune.components.planning.layouts import layouts
 from meshtune.recipes.estimator import Estimate, Estimator
+from meshtune.recipes.printing import plain_console
 
 _GIB = 2**30
 # The rest is for the estimate's error, and on a GPU for the driver and NCCL.
@@ -32,7 +32,7 @@ def show_plan(config: Config, world_size: int | None, memory_gib: float | None, 
     nodes = _nodes(config, world_size, device)
     estimator = Estimator(config, device)
     config = estimator.config
-    console = Console(markup=False, emoji=False, highlight=False, width=200)
+    console = plain_console(width=200)
     console.print(_facts(estimator), "")
 
     where = f"{world_size} {device} rank(s), in {str(estimator.dtype).removeprefix('torch.')}"

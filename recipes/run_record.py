@@ -34,6 +34,7 @@ from meshtune.components.run.folder import RunFolder, model_facts
 from meshtune.components.run.metrics import JsonlLogger
 from meshtune.recipes.best_step import BestStep
 from meshtune.recipes.callbacks import Callback, call_back
+from meshtune.recipes.choices import overrides_for_inference
 from meshtune.recipes.report import RunReport
 from meshtune.recipes.trainer import Trainer
 
@@ -267,7 +268,7 @@ class RunRecord:
         is_adapter = config.peft and not self._trainer.source.has_scalar_head
         if is_adapter and config.model.subfolder and not self._trainer.source.adapter:
             logger.warning("An adapter does not carry model.subfolder. Load its base model from there yourself.")
-        if is_adapter and any("drop" not in key for key in config.model.overrides):
+        if is_adapter and overrides_for_inference(config):
             logger.warning(
                 "An adapter does not carry model.overrides. `meshtune export --merge` writes a model that does."
             )

@@ -1,20 +1,16 @@
-"""`meshtune score`: a reward model scores a file of chats or of pairs, with stock transformers."""
+"""`meshtune score`: a reward model scores a file of chats or of pairs."""
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
-from transformers import AutoModelForSequenceClassification
 
 from meshtune.components.config.dataset import FORMAT_KEYS, DatasetConfig, PackedSequenceConfig
 from meshtune.components.config.method import PLAIN_ROWS, RowKind
 from meshtune.components.config.schema import Config
-from meshtune.components.data.corpus import load_corpus
 from meshtune.components.data.formats.pairs import SIDES
 from meshtune.components.data.formats.ratings import VERDICT_COLUMNS
 from meshtune.components.data.progress import progress
@@ -22,17 +18,24 @@ from meshtune.components.data.reading.rows import column_key
 from meshtune.components.data.reading.sources import find_source
 from meshtune.components.data.sample import Sample
 from meshtune.components.data.validation import format_of
-from meshtune.components.device.backends import has_bf16, own_backends
+from meshtune.components.device.backends import own_backends
 from meshtune.components.errors import UserError
 from meshtune.components.model.settings import setting
 from meshtune.components.model.source import ModelSource
-from meshtune.components.model.vision import model_inputs
 from meshtune.recipes.export import as_folder
-from meshtune.recipes.finished_run import TrainedModel, created, final_template, reading_as
+from meshtune.recipes.finished_run import (
+    TrainedModel,
+    corpus_loader,
+    created,
+    final_template,
+    frozen_on_one_device,
+    reading_as,
+)
+from meshtune.recipes.validation import in_batches
 
 logger = logging.getLogger(__name__)
 
-_TOKENS_PER_BATCH = 4096
+_SAMPLES_AT_A_TIME = 32
 _ANY_LENGTH = 2**30  # The score is that of a row's last token, so none is cut.
 
 
@@ -41,22 +44,12 @@ def score_file(run: Path, path: str, output: Path | None, base_model: str | None
     if trained.config.method.name != "reward":
         raise UserError(f"{run} is no reward model. Train one with method.name: reward.")
     with as_folder(trained, base_model, trust_remote_code) as folder:
-        _score(trained, folder, path, output, trust_remote_code)
+        _score(trained.config, trained.source(folder, None, trust_remote_code), path, output)
 
 
-def _score(trained: TrainedModel, folder: Path, path: str, output: Path | None, trust_remote_code: bool) -> None:
-    source, config = trained.source(folder, None, trust_remote_code), trained.config
+def _score(config: Config, source: ModelSource, path: str, output: Path | None) -> None:
     dataset, kind = _how_to_read(config, path)
-    (part,) = load_corpus(
-        [dataset],
-        [],
-        PackedSequenceConfig(),
-        tokenizer=source.tokenizer,
-        vocab_size=source.vocab_size,
-        seed=0,
-        kind=kind,
-        image_support=source.image_support,
-    ).train
+    (part,) = corpus_loader(source, kind, seed=0)([dataset], [], PackedSequenceConfig()).train
     store, limit = part.store, setting(source.config.get_text_config(), "max_position_embeddings") or _ANY_LENGTH
     too_long = np.isin(store.rows, store.rows[store.lengths > limit])
     if too_long.any():
@@ -65,12 +58,7 @@ def _score(trained: TrainedModel, folder: Path, path: str, output: Path | None, 
     samples = [store[index] for index in np.flatnonzero(~too_long).tolist()]
 
     with created(output) as file:
-        on_gpu = torch.cuda.is_available()
-        options = {"dtype": "auto" if on_gpu and has_bf16() else torch.float32, "trust_remote_code": trust_remote_code}
-        classifier = AutoModelForSequenceClassification.from_pretrained(folder, **options)
-        classifier = classifier.to("cuda" if on_gpu else "cpu")
-        with progress(_scores(classifier, samples, source), "scores", lambda: len(samples)) as found:
-            scores = [score for _, score in sorted(found)]
+        scores = _scores(source, samples)
         names = SIDES if kind.pairs else ("score",)
         rows = store.rows[~too_long][:: len(names)].tolist()
         by_row = dict(zip(rows, np.reshape(scores, (-1, len(names))).tolist(), strict=True))
@@ -110,21 +98,10 @@ def _unused_verdicts(trained: DatasetConfig) -> list[str]:
     return [column for column in VERDICT_COLUMNS if f"{{{column}}}" not in templates]
 
 
-def _scores(classifier: Any, samples: Sequence[Sample], source: ModelSource) -> Iterator[tuple[int, float]]:
-    """Each sample's index and score, the longest first."""
-    pad = classifier.config.get_text_config().pad_token_id
-    waiting = sorted(range(len(samples)), key=lambda index: len(samples[index]))
-    has_images = any(sample.images for sample in samples)
-    while waiting:
-        size = 1 if pad is None or has_images else max(1, _TOKENS_PER_BATCH // len(samples[waiting[-1]]))
-        waiting, batch = waiting[:-size], waiting[-size:]
-        rows = [torch.tensor(samples[index].input_ids) for index in batch]
-        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1).to(classifier.device)
-        inputs = {"input_ids": ids.where(ids >= 0, pad or 0), "attention_mask": (ids >= 0).long(), "use_cache": False}
-        if (first := samples[batch[0]]).images:
-            inputs |= model_inputs(
-                source.processor(), first.input_ids, first.images, classifier.dtype, classifier.device
-            )
-        with own_backends(), torch.no_grad():
-            output = classifier(**inputs)
-        yield from zip(batch, output.logits[:, 0].tolist(), strict=True)
+@own_backends()
+def _scores(source: ModelSource, samples: Sequence[Sample]) -> list[float]:
+    source = source.as_reward_model(source.dtype)
+    engine = frozen_on_one_device(source.for_images() if any(sample.images for sample in samples) else source)
+    batches = in_batches([sample.scored_at_the_end() for sample in samples], _SAMPLES_AT_A_TIME)
+    with progress(batches, "scores", lambda: len(batches)) as pending:
+        return [float(score) for batch in pending for score in engine.score(batch)]

@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rich.console import Console
 from rich.table import Table
 
 from meshtune.components.config.schema import Config
@@ -20,6 +19,7 @@ from meshtune.components.launch.process import StopRequest
 from meshtune.components.launch.sweep_syntax import Point, expand
 from meshtune.components.run.folder import RunFolder, model_facts
 from meshtune.components.run.metrics import ACCURACY, headline, latest
+from meshtune.recipes.printing import plain_console
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +100,7 @@ def _show(runs: Sequence[Run]) -> None:
     for run, result, row, mark in zip(runs, results, figures, _marks(runs, results), strict=True):
         cells = [f"{row[name]:.4f}" if name in row else "-" for name in names]
         table.add_row(*run.point.swept.values(), run.status, str(result.get("step", "-")), *cells, mark)
-    console = Console(markup=False, emoji=False, highlight=False, width=400)
+    console = plain_console(width=400)
     console.print("", table)
     folders = [run.config.output_dir for run, result in zip(runs, results, strict=True) if run.config and result]
     if len(folders) > 1:

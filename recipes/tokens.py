@@ -15,6 +15,7 @@ from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import blocks, tied_names, token_tables
 from meshtune.components.model.token_rows import SETTING, Indices, tokens_in
 from meshtune.components.model.weights import initial_weights
+from meshtune.recipes.printing import first_few
 
 logger = logging.getLogger(__name__)
 
@@ -169,5 +170,4 @@ def _names(source: ModelSource, tokens: Collection[int]) -> list[str]:
 
 
 def _listed(source: ModelSource, tokens: Collection[int]) -> str:
-    more = f" and {len(tokens) - _NAMES_SHOWN:,} more" if len(tokens) > _NAMES_SHOWN else ""
-    return ", ".join(map(repr, _names(source, tokens)[:_NAMES_SHOWN])) + more
+    return first_few(list(map(repr, _names(source, tokens))), _NAMES_SHOWN)

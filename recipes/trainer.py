@@ -44,6 +44,7 @@ from meshtune.recipes.choices import (
     splitter_of,
     warn_of_lost_overrides,
 )
+from meshtune.recipes.printing import first_few
 from meshtune.recipes.sampling import Sampling
 from meshtune.recipes.tokens import warn_of_frozen_rows
 from meshtune.recipes.validation import Validation, in_batches
@@ -263,6 +264,4 @@ class Trainer:
 
 
 def _rows(samples: Sequence[Sample]) -> str:
-    origins = list(dict.fromkeys(sample.origin for sample in samples))
-    others = len(origins) - _ROWS_NAMED
-    return ", ".join(origins[:_ROWS_NAMED]) + (f" and {others} more" if others > 0 else "")
+    return first_few(list(dict.fromkeys(sample.origin for sample in samples)), _ROWS_NAMED)

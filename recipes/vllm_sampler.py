@@ -24,6 +24,7 @@ from meshtune.components.model.token_rows import are_token_rows
 from meshtune.components.model.weights import source_keys
 from meshtune.components.parallel.sharder import Layers
 from meshtune.components.run.folder import usable_path
+from meshtune.recipes.choices import overrides_for_inference
 
 logger = logging.getLogger(__name__)
 
@@ -113,6 +114,6 @@ def _model_arguments(config: Config, source: ModelSource) -> str:
         arguments += ["--revision", config.model.revision]
     if config.model.trust_remote_code:
         arguments += ["--trust-remote-code"]
-    if overrides := {key: value for key, value in config.model.overrides.items() if "drop" not in key}:
+    if overrides := overrides_for_inference(config):
         arguments += ["--hf-overrides", json.dumps(overrides)]
     return shlex.join(arguments)

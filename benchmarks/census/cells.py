@@ -26,7 +26,7 @@ from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import blocks
 from meshtune.components.parallel import shards
 from meshtune.recipes import verify
-from meshtune.recipes.generate import frozen_on_one_device
+from meshtune.recipes.finished_run import frozen_on_one_device
 from meshtune.recipes.trainer import Trainer
 from tests.ranks import run_on_ranks
 from tests.tiny_models import random_rows, write_rows

@@ -24,7 +24,7 @@ from meshtune.components.model.source import ModelSource
 logger = logging.getLogger(__name__)
 
 Templates = str | dict[str, str] | None
-_TOKENIZER_CONFIG, _SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
+TOKENIZER_CONFIG, _SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
 
 
 class Assets:
@@ -99,7 +99,7 @@ class Assets:
     def _edit_tokenizer_files(self, tokenizer: PreTrainedTokenizerBase, edits: dict[str, Any]) -> None:
         """Every file that lists the added tokens gets the new ones, whichever of them a reader goes by."""
         files, added = self._tokenizer_files, tokenizer.added_tokens_decoder
-        entries = {index: token.__getstate__() for index, token in sorted(added.items())}
+        entries = added_token_entries(tokenizer)
         self._set_in_tokenizer_files(edits | {"added_tokens_decoder": entries})
         if "tokenizer.json" in files:
             listed = {"added_tokens": [{"id": index, **entry} for index, entry in entries.items()]}
@@ -109,7 +109,7 @@ class Assets:
 
     def _set_in_tokenizer_files(self, changes: dict[str, Any]) -> None:
         files = self._tokenizer_files
-        files[_TOKENIZER_CONFIG] = _json(json.loads(files.get(_TOKENIZER_CONFIG, "{}")) | changes)
+        files[TOKENIZER_CONFIG] = _json(json.loads(files.get(TOKENIZER_CONFIG, "{}")) | changes)
         if _SPECIAL_TOKENS in files:
             roles = {key: token for key, token in changes.items() if key.endswith("_token")}
             files[_SPECIAL_TOKENS] = _json(json.loads(files[_SPECIAL_TOKENS]) | roles)
@@ -134,17 +134,17 @@ class Assets:
 
     def _save_tokenizer(self, folder: Path, tokenizer: PreTrainedTokenizerBase, has_config: bool) -> None:
         _write(folder, self._tokenizer_files)
-        settings = json.loads(self._tokenizer_files.get(_TOKENIZER_CONFIG, "{}"))
+        settings = json.loads(self._tokenizer_files.get(TOKENIZER_CONFIG, "{}"))
         if tokenizer.chat_template != getattr(self._source.tokenizer, "chat_template", None):
             (folder / LEGACY_TEMPLATE).unlink(missing_ok=True)  # A processor would prefer it.
             settings, _ = tokenizer.save_chat_templates(folder, settings, None, save_jinja_files=True)
-            _write_json(folder / _TOKENIZER_CONFIG, settings)
+            _write_json(folder / TOKENIZER_CONFIG, settings)
         if has_config in self._loads_as_it_is or self._loads_alike(folder, tokenizer):
             self._loads_as_it_is.add(has_config)
             return
         # transformers also chooses the class by the config.json beside it and by the hub id, so it has to be told.
         name = type(tokenizer).__name__.replace("TokenizersBackend", "PreTrainedTokenizerFast")
-        _write_json(folder / _TOKENIZER_CONFIG, settings | {"tokenizer_class": name})
+        _write_json(folder / TOKENIZER_CONFIG, settings | {"tokenizer_class": name})
         if not self._loads_alike(folder, tokenizer):
             logger.warning(
                 "The source's files do not give the run's tokenizer, so it is saved for transformers 5 only."
@@ -176,6 +176,16 @@ def _ways_to_pad(tokenizer: PreTrainedTokenizerBase | None, config: PreTrainedCo
     for token in reversed(tokens):
         if tokenizer is None or tokenizer.decode([token]) != tokenizer.convert_ids_to_tokens(token):
             yield token
+
+
+def tokenizer_settings(folder: Path) -> dict[str, Any]:
+    file = folder / TOKENIZER_CONFIG
+    return json.loads(file.read_bytes()) if file.exists() else {}
+
+
+def added_token_entries(tokenizer: PreTrainedTokenizerBase) -> dict[int, dict[str, Any]]:
+    """As a tokenizer's files list them."""
+    return {index: token.__getstate__() for index, token in sorted(tokenizer.added_tokens_decoder.items())}
 
 
 def tokenizes_alike(one: PreTrainedTokenizerBase, other: PreTrainedTokenizerBase) -> bool:

@@ -1,11 +1,11 @@
 """The Python that opens a model card: it loads the folder with stock code, and asks the model as training did."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from transformers.utils import CHAT_TEMPLATE_FILE
 
+from meshtune.components.checkpoint.assets import TOKENIZER_CONFIG, tokenizer_settings
 from meshtune.components.data.formats.columns import ColumnTemplate, Record
 from meshtune.components.data.tokenizing.encoder import NEW_TOKENS
 
@@ -36,7 +36,7 @@ def python_snippet(folder: Path, name: str, config: dict[str, Any], is_adapter: 
         imports.append("GenerationConfig")
         lines.append("model.generation_config = GenerationConfig.from_pretrained(name)")
 
-    if has_tokenizer := (folder / "tokenizer_config.json").exists() or (folder / "tokenizer.json").exists():
+    if has_tokenizer := (folder / TOKENIZER_CONFIG).exists() or (folder / "tokenizer.json").exists():
         imports.append(f"Auto{reader.capitalize()}")
         dataset = config["dataset"][0] if isinstance(config["dataset"], list) else config["dataset"]
         lines += [f"{reader} = {imports[-1]}.from_pretrained(name{trust})", ""]
@@ -81,15 +81,10 @@ def _inputs(folder: Path, dataset: dict[str, Any], is_reward: bool, reader: str)
 
 
 def _printing(folder: Path, reader: str) -> str:
-    if _tokenizer_setting(folder, NEW_TOKENS):
+    if tokenizer_settings(folder).get(NEW_TOKENS):
         return f"print({reader}.decode(reply))  # skip_special_tokens would drop this model's new tokens."
     return f"print({reader}.decode(reply, skip_special_tokens=True))"
 
 
 def _has_chat_template(folder: Path) -> bool:
-    return bool(_tokenizer_setting(folder, "chat_template")) or (folder / CHAT_TEMPLATE_FILE).exists()
-
-
-def _tokenizer_setting(folder: Path, key: str) -> Any:
-    settings = folder / "tokenizer_config.json"
-    return json.loads(settings.read_bytes()).get(key) if settings.exists() else None
+    return bool(tokenizer_settings(folder).get("chat_template")) or (folder / CHAT_TEMPLATE_FILE).exists()

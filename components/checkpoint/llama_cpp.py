@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 
 from transformers import PreTrainedTokenizerBase
 
+from meshtune.components.checkpoint.assets import TOKENIZER_CONFIG, added_token_entries, tokenizer_settings
 from meshtune.components.errors import RunError, UserError, import_extra, suggest
 
 OUTPUT_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
@@ -83,9 +84,8 @@ def _link_for_the_converter(model: Path, tokenizer: PreTrainedTokenizerBase, vie
     """It looks in tokenizer_config.json for what transformers 5 takes from other files, and would miss new tokens."""
     for entry in model.iterdir():
         (view / entry.name).symlink_to(entry)
-    file, added = view / "tokenizer_config.json", tokenizer.added_tokens_decoder
-    settings = json.loads(file.read_bytes()) if file.exists() else {}
-    settings["added_tokens_decoder"] = {index: token.__getstate__() for index, token in added.items()}
+    file, added = view / TOKENIZER_CONFIG, tokenizer.added_tokens_decoder
+    settings = tokenizer_settings(view) | {"added_tokens_decoder": added_token_entries(tokenizer)}
     if not isinstance(settings.get("extra_special_tokens") or [], dict):  # A marker that is not special gets printed.
         settings["extra_special_tokens"] = [token.content for token in added.values() if token.special]
     if isinstance(tokenizer.chat_template, str):

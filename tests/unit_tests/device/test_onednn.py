@@ -10,7 +10,7 @@ from meshtune import UserError, load_config
 from meshtune.components.device import matmul, onednn
 from meshtune.components.model.source import ModelSource
 from meshtune.recipes.estimator import Estimator
-from meshtune.recipes.generate import frozen_on_one_device
+from meshtune.recipes.finished_run import frozen_on_one_device
 from tests.harness import Job, results
 from tests.ranks import run_on_ranks
 from tests.unit_tests.checkpoint.test_resume import LONG, run_until

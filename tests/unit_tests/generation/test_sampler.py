@@ -9,7 +9,7 @@ from meshtune.components.generation.draws import Draws
 from meshtune.components.generation.requests import Decoding, Request
 from meshtune.components.generation.sampler import LocalSampler
 from meshtune.components.model.source import ModelSource
-from meshtune.recipes.generate import frozen_on_one_device
+from meshtune.recipes.finished_run import frozen_on_one_device
 from tests import reference
 from tests.tiny_models import save_tiny_model
 from tests.unit_tests.generation.helpers import STOPS, prompts, stock_greedy
