@@ -211,6 +211,14 @@ def test_verify_passes(tmp_path, calls):
     assert calls["attention"]
 
 
+@pytest.mark.exhaustive
+def test_keyed_dropout_draws_the_references_masks(tmp_path, calls):
+    sizes = {"rows": random_rows(6, longest=LONGEST), "batch_size": 3, "head_dim": 128 if ON_GPU else 16}
+    job = Job.create(tmp_path, attention_dropout=0.1, **sizes)
+    assert verify(load_config(job.yaml, [*BF16.split(), "peft=lora", "peft.dropout=0.1"]), steps=2)
+    assert calls["log_sums"]
+
+
 def test_muon_with_groups_and_frozen_weights(tmp_path):
     job = long_job(tmp_path, "mixtral") if ON_GPU else Job.create(tmp_path, "mixtral", num_experts_per_tok=4)
     keys = "optimizer._target_=torch.optim.Muon model.freeze=[embed_tokens,input_layernorm]"
