@@ -13,7 +13,16 @@ Format = Literal[
     "auto", "messages", "sharegpt", "alpaca", "prompt_completion", "text", "squad", "hellaswag", "tokenized",
     "megatron", "explicit", "implicit", "openai", "orca", "prompt", "donut",
 ]  # fmt: skip
-FORMAT_KEYS = ("format", "prompt", "completion", "text", "messages", "chosen", "rejected")
+_FORMATS_THAT_USE = {
+    "prompt": ("auto", "prompt_completion", "squad", "explicit", "prompt", "donut"),
+    "completion": ("auto", "prompt_completion", "squad"),
+    "text": ("auto", "text"),
+    "messages": ("auto", "messages", "sharegpt"),
+    **dict.fromkeys(
+        ("chosen", "rejected"), ("auto", "tokenized", "messages", "sharegpt", "alpaca", "explicit", "orca", "implicit")
+    ),
+}
+FORMAT_KEYS = ("format", *_FORMATS_THAT_USE)
 """Together, these say what a row holds."""
 INHERITED_KEYS = (
     *FORMAT_KEYS,
@@ -24,15 +33,6 @@ INHERITED_KEYS = (
 """What validation data takes from the training data. So it does `chat_template`, even where its own is null."""
 _FILE_KEYS = ("revision", "encoding", "quoting", "shuffle_seed")
 ROW_SLICE = re.compile(r"(\w+)\[(\d*):(\d*)\]")
-_FORMATS_THAT_USE = {
-    "prompt": ("auto", "prompt_completion", "squad", "explicit", "prompt", "donut"),
-    "completion": ("auto", "prompt_completion", "squad"),
-    "text": ("auto", "text"),
-    "messages": ("auto", "messages", "sharegpt"),
-    **dict.fromkeys(
-        ("chosen", "rejected"), ("auto", "tokenized", "messages", "sharegpt", "alpaca", "explicit", "orca", "implicit")
-    ),
-}
 
 
 class DatasetConfig(Section):

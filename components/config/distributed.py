@@ -1,6 +1,7 @@
 """The `distributed` and `dist_env` sections, and how the axes divide the ranks."""
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
@@ -162,6 +163,12 @@ class DistributedConfig(Section):
 class DistEnvConfig(Section):
     timeout_minutes: PositiveFloat = 10
     """How long a rank waits for the others in a collective."""
+
+
+def launched_ranks() -> int | None:
+    """The world size, if a launcher such as torchrun has started this process as a rank."""
+    size = os.environ.get("WORLD_SIZE", "")
+    return int(size) if "RANK" in os.environ and size.isdigit() else None
 
 
 def divisors(number: int) -> str:

@@ -8,11 +8,13 @@ from meshtune.components.config.parsing import parse
 from meshtune.components.config.validation import takes_only_text
 from meshtune.components.errors import UserError
 
+Overrides = list[tuple[str, str]]
+"""Dotted keys, each with its unparsed value."""
 _KEY = re.compile(r"[A-Za-z_][\w.*?\[\]-]*")
 
 
-def split_overrides(words: Sequence[str], allow_flags: bool = False) -> list[tuple[str, str]]:
-    """Command-line words as (dotted key, unparsed value) pairs. With `allow_flags`, a lone `--key` means true."""
+def split_overrides(words: Sequence[str], allow_flags: bool = False) -> Overrides:
+    """With `allow_flags`, a lone `--key` means true."""
     if isinstance(words, str) or not isinstance(words, Sequence) or not all(isinstance(word, str) for word in words):
         raise UserError(f"overrides should be a list of words, such as ['optimizer.lr=1e-5'], but got {words!r:.200}.")
     pairs = []

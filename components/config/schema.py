@@ -28,6 +28,7 @@ from meshtune.components.config.section import ONE_IS_A_LIST, Section, seconds_o
 from meshtune.components.config.slurm import SlurmConfig
 from meshtune.components.config.trackers import MlflowConfig, TensorBoardConfig, WandbConfig
 
+DEFAULT_OPTIMIZER = "torch.optim.AdamW"
 # torch's own defaults. They are written out so that a resolved config shows them without the slow import.
 WEIGHT_DECAYS = {"torch.optim.AdamW": 0.01, "torch.optim.Muon": 0.1, "torch.optim.Adam": 0.0, "torch.optim.SGD": 0.0}
 
@@ -149,7 +150,7 @@ class OptimizerConfig(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    target: str = Field("torch.optim.AdamW", alias="_target_")
+    target: str = Field(DEFAULT_OPTIMIZER, alias="_target_")
     """A `torch.optim.Optimizer`, or a function of `params` that returns one. A file's is named `file.py:name`.
     `torch.optim.Muon` updates the hidden matrices, and leaves the other weights to AdamW."""
     lr: NonNegativeFloat = 2e-5
@@ -161,7 +162,7 @@ class OptimizerConfig(Section):
     @classmethod
     def _shows_the_weight_decay(cls, keys: Any) -> Any:
         if isinstance(keys, dict) and keys.get("weight_decay") is None:
-            return {**keys, "weight_decay": WEIGHT_DECAYS.get(str(keys.get("_target_", "torch.optim.AdamW")))}
+            return {**keys, "weight_decay": WEIGHT_DECAYS.get(str(keys.get("_target_", DEFAULT_OPTIMIZER)))}
         return keys
 
     @property

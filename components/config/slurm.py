@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from meshtune.components.config.section import Section, seconds_of
+from meshtune.components.config.tree import as_section
 
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE|WANDB)_?KEY)(_ID)?$", re.IGNORECASE)
 _SIGNAL_SECONDS = 300
@@ -63,8 +64,7 @@ class SlurmConfig(Section):
     def _holds_no_token(cls, keys: Any) -> Any:
         if not isinstance(keys, dict):
             return keys
-        variables = keys["env_vars"] if isinstance(keys.get("env_vars"), dict) else {}
-        for name in (*keys, *variables):
+        for name in (*keys, *as_section(keys.get("env_vars"))):
             if SECRET_NAME.search(str(name)):
                 raise ValueError(
                     f"{name} would put a secret into the script and the saved config. Remove it, and export "

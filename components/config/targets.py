@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from meshtune.components.config.importing import import_target
-from meshtune.components.config.schema import Config, ModelConfig, OptimizerConfig
+from meshtune.components.config.schema import DEFAULT_OPTIMIZER, Config, ModelConfig, OptimizerConfig
 from meshtune.components.config.validation import key_hint
 from meshtune.components.errors import RunError, UserError, first_line, suggest
 
@@ -24,7 +24,7 @@ _OTHER_CAUSES = re.compile(r"gloo|nccl|cuda|by peer|broken pipe|timed out", re.I
 
 
 def check_library_keys(config: Config) -> None:
-    if config.optimizer.model_extra or config.optimizer.target != OptimizerConfig.model_fields["target"].default:
+    if config.optimizer.model_extra or config.optimizer.target != DEFAULT_OPTIMIZER:
         optimizer_class(config.optimizer)
     for index, group in enumerate(config.param_groups):
         _check_arguments(optimizer_class(config.optimizer), config.optimizer, group.arguments, f"param_groups.{index}")

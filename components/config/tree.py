@@ -6,6 +6,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def as_section(value: Any) -> dict[str, Any]:
+    """For a look at keys that are not validated yet. A value of another shape is left for the schema to refuse."""
+    return value if isinstance(value, dict) else {}
+
+
 def mapped(node: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
     """A copy in which `change(dotted key, value)` stands for each value that is neither a section nor a list."""
     if isinstance(node, dict):

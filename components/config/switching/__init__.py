@@ -1,1 +1,1 @@
-"""TRL's, axolotl's and LLaMA-Factory's YAML, translated to ours. Start with `rules.py`. Nothing here imports them."""
+"""Other tools' YAML, translated to ours. Start with `translate.py`. Nothing here imports those tools."""

@@ -271,7 +271,7 @@ def _translate_4bit(run: Translation) -> None:
 
 
 def _translate_qat(run: Translation) -> None:
-    if not any(key.partition(".")[0] == "qat" and key in run for key in run.theirs):
+    if not any(key.partition(".")[0] == "qat" and key in run for key in run.values):
         return
     weights, activations = run.get("qat.weight_dtype"), run.get("qat.activation_dtype")
     if weights != "int4" or activations not in (None, "int8"):
@@ -329,8 +329,8 @@ def _translate_loss(run: Translation) -> None:
 
 def _translate_data(run: Translation) -> None:
     source = "pretraining_dataset" if "pretraining_dataset" in run else "datasets"
-    if isinstance(path := run.theirs.get("pretraining_dataset"), str):
-        run.theirs[source] = [{"path": path}]
+    if isinstance(path := run.values.get("pretraining_dataset"), str):
+        run.values[source] = [{"path": path}]
     step = partial(_translate_dataset, run, source == "pretraining_dataset")
     run.datasets = run.dataset_list(source, DATASET, step)
     if source == "pretraining_dataset":
@@ -379,7 +379,7 @@ def _translate_dataset(run: Translation, is_pretraining: bool, entry: Translatio
             entry.set("dataset.chat_template", "chatml", "type")
         else:
             trainer.use_own_template(entry, "type")
-    elif any(key.startswith("type.") for key in entry.theirs):
+    elif any(key.startswith("type.") for key in entry.values):
         _translate_own_format(entry)
     elif "type" in entry:
         entry.lack("type", f"wording called {kind}. Without one, the format is found from the columns")
@@ -461,7 +461,7 @@ def _translate_batch(run: Translation) -> None:
     if "batch_size" in run and "gradient_accumulation_steps" in run:
         run.refuse("batch_size", "axolotl takes this or gradient_accumulation_steps. To keep that, set batch_size=null")
     elif "batch_size" in run:
-        run.theirs["gradient_accumulation_steps"] = max(1, run.count("batch_size") // run.count("micro_batch_size"))
+        run.values["gradient_accumulation_steps"] = max(1, run.count("batch_size") // run.count("micro_batch_size"))
     cp_size = run.count("context_parallel_size") or run.count("sequence_parallel_degree") or 1
     per_replica, in_file = (run.count("tensor_parallel_size") or 1) * cp_size, run.count("ray_num_workers")
     ep_size = run.count("expert_parallel_size") or 1  # In axolotl it adds ranks, which get samples of their own.
@@ -475,12 +475,12 @@ def _translate_batch(run: Translation) -> None:
 
 def _translate_schedule(run: Translation) -> None:
     if "warmup_steps" not in run and "warmup_ratio" not in run and run.get("lr_scheduler") != "constant":
-        run.theirs["warmup_ratio"] = 0.03
+        run.values["warmup_ratio"] = 0.03
         run.differs("warmup_ratio", "it is axolotl's default of 0.03, without its limit of 100 steps")
     if run.get("warmup_steps") == 0 and "warmup_ratio" in run:
-        run.theirs["warmup_ratio"] = 0  # Unlike the Trainer, axolotl lets even 0 steps win.
+        run.values["warmup_ratio"] = 0  # Unlike the Trainer, axolotl lets even 0 steps win.
     if run.number("warmup_steps") == 1:
-        run.theirs["warmup_steps"] = 2  # As axolotl does.
+        run.values["warmup_steps"] = 2  # As axolotl does.
     floor = "cosine_min_lr_ratio" if "cosine_min_lr_ratio" in run else "lr_scheduler_kwargs.min_lr_rate"
     trainer.translate_schedule(run, "lr_scheduler", floor)
 

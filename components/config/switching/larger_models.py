@@ -1,6 +1,6 @@
 """The steps for 4-bit weights, FP8 and experts, which the tools spell in like ways."""
 
-from meshtune.components.config.families import PEFT_ADAPTS_EXPERTS, family_of
+from meshtune.components.config.switching.families import PEFT_ADAPTS_EXPERTS, family_of
 from meshtune.components.config.switching.translation import Translation
 
 EIGHT_BITS = "8-bit weights, but NF4"

@@ -19,6 +19,11 @@ class To:
     """The values that we have, and our spelling of each."""
 
 
+def same(*names: str) -> dict[Any, Any]:
+    """Choices that we spell as the tool does."""
+    return {name: name for name in names}
+
+
 class Into(To):
     """One of the tool's steps works the value into `ours`. That is empty if the step only checks the value."""
 

@@ -1,4 +1,4 @@
-"""Which tool a file is from."""
+"""The tools that have a table, and which of them a file is from."""
 
 from typing import Any
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Iterable
 
-from meshtune.components.config.account import times
-from meshtune.components.config.switching.rules import Differs, Into, Lacks, Rule, To, Unused
+from meshtune.components.config.switching.account import times
+from meshtune.components.config.switching.rules import Differs, Into, Lacks, Rule, To, Unused, same
 from meshtune.components.config.switching.translation import Translation
 
 BATCH = "step_scheduler.global_batch_size"
@@ -19,12 +19,12 @@ _OPTIMIZERS = {
     "muon": "torch.optim.Muon",
 }
 _SCHEDULES = {
-    **{name: name for name in ("linear", "cosine", "constant")},
+    **same("linear", "cosine", "constant"),
     "constant_with_warmup": "constant",
     "cosine_with_min_lr": "cosine",
 }
 _USUAL_ROLES = {
-    **{role: role for role in ("system", "user", "assistant", "tool")},
+    **same("system", "user", "assistant", "tool"),
     **dict.fromkeys(("gpt", "model"), "assistant"),
     "human": "user",
     "observation": "tool",

@@ -1,84 +1,31 @@
-"""A config of another tool to ours. Every key is carried over, noted, or refused by name."""
+"""Recognising another tool's file, and translating it. Every key is carried over, noted, or refused by name.
 
-import copy
+Automodel's files have our sections, so a key that nothing takes stays for our schema to judge, and overrides in both
+spellings are set first. The other tools share no section with us, so a table has to know every key, and our overrides
+are set last.
+"""
+
 from pathlib import Path
 from typing import Any
 
-from meshtune.components.config import validation
-from meshtune.components.config.account import Account
-from meshtune.components.config.limits import Budget
-from meshtune.components.config.overrides import parse_value, set_key
-from meshtune.components.config.parsing import resolve_scalars
-from meshtune.components.config.schema import Config
-from meshtune.components.config.switching import trainer
-from meshtune.components.config.switching.rules import To, Unused
-from meshtune.components.config.switching.translation import Tool, Translation, dotted
+from meshtune.components.config.composing import escape_interpolations, expand
+from meshtune.components.config.overrides import Overrides
+from meshtune.components.config.switching import by_table
+from meshtune.components.config.switching.automodel import dialect, steps
+from meshtune.components.config.switching.tools import tool_of
 
-Overrides = list[tuple[str, str]]
+
+def is_foreign(written: dict[Any, Any]) -> bool:
+    return dialect.is_automodel(written) or tool_of(written) is not None
 
 
 def translate(
-    tool: Tool, written: dict[Any, Any], pairs: Overrides, file: Path, ranks: int | None
-) -> tuple[dict[str, Any], Overrides]:
-    """Our keys, and the overrides in our spelling, which are still to be set."""
-    keys, ours = copy.deepcopy(written), []
-    for key, text in pairs:
-        # axolotl's `quantization` is for another command, so an override of that name can only mean ours.
-        is_theirs = not isinstance(tool.table.get(key), Unused | None) and not text.startswith("{")
-        if is_theirs or key.partition(".")[0] not in Config.model_fields:
-            set_key(keys, key, parse_value(key, text))
-        else:
-            ours.append(("method.name", text) if key == "method" and not text.startswith("{") else (key, text))
-    Budget(f"{file}, with its overrides,").count_all(keys)
-
-    def keeps_spelling(key: str, reading: Any) -> bool:
-        rule = tool.table.get(key)
-        return type(rule) is To and not rule.choices and validation.keeps_spelling(rule.ours, reading)
-
-    theirs = dict(dotted(resolve_scalars(keys, keeps_spelling), tool.table))
-    overrides = resolve_scalars({key: parse_value(key, text) for key, text in ours}, validation.keeps_spelling)
-    if isinstance(method := overrides.get("method"), dict) and "name" in method:
-        overrides["method.name"] = method["name"]
-    run = Translation(
-        tool.table, theirs, Account(written, overrides), file, overrides, _slurm_ranks(overrides) or ranks
-    )
-    tool.translate(run)
-    if run.has_adapter:
-        run.set("peft.train_unseen_tokens", False)  # The tools train the adapter alone.
-    run.list_the_rest()
-    result = _nested(run)
-    run.account.settle(f"{file.name} is {'an' if tool.name[0] == 'a' else 'a'} {tool.name} config", tool.name)
-    return result, _for_each_dataset(ours, result.get("dataset"))
-
-
-def _slurm_ranks(overrides: dict[str, Any]) -> int | None:
-    section = overrides.get("slurm") if isinstance(overrides.get("slurm"), dict) else {}
-    nodes, tasks, gpus = (
-        overrides.get(f"slurm.{key}", (section or {}).get(key)) for key in ("nodes", "ntasks_per_node", "gpus_per_node")
-    )
-    sizes = nodes or 1, tasks or gpus or 1
-    return sizes[0] * sizes[1] if (nodes or tasks or gpus) and all(isinstance(size, int) for size in sizes) else None
-
-
-def _nested(run: Translation) -> dict[str, Any]:
-    keys: dict[str, Any] = {}
-    for key, value in run.ours.items():
-        set_key(keys, key, value)
-    if len(run.datasets) > 1 and trainer.has_own_data(run):
-        run.differs("dataset", "the override takes the place of all the file's datasets")
-        del run.datasets[1:]
-    if datasets := [keys.get("dataset", {}) | entry for entry in run.datasets]:
-        keys["dataset"] = datasets if len(datasets) > 1 else datasets[0]
-    return keys
-
-
-def _for_each_dataset(pairs: Overrides, datasets: Any) -> Overrides:
-    """The tools have one length and one template for all datasets, so `dataset.max_length=..` means each."""
-    result = []
-    for key, text in pairs:
-        section, _, name = key.partition(".")
-        if section == "dataset" and isinstance(datasets, list) and name and not name[0].isdigit():
-            result += [(f"dataset.{index}.{name}", text) for index in range(len(datasets))]
-        else:
-            result.append((key, text))
-    return result
+    file: Path, written: dict[Any, Any], pairs: Overrides, defaults: dict[str, Any], ranks: int | None
+) -> dict[str, Any]:
+    """What `expand` gives for a file of ours."""
+    if not dialect.is_automodel(written) and (tool := tool_of(written)):
+        keys, ours = by_table.translate(tool, written, pairs, file, ranks)
+        return expand(file, escape_interpolations(keys), ours, defaults)
+    # Automodel's defaults are not ours, and are known only after the translation.
+    keys = expand(file, dialect.respell(written), pairs, {}, dialect.keeps_spelling, lambda _: None)
+    return defaults | steps.translate(keys, written, [key for key, _ in pairs], file.name)

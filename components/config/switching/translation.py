@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from meshtune.components.config.account import Account, brief
+from meshtune.components.config.switching.account import brief
+from meshtune.components.config.switching.keys import Keys
 from meshtune.components.config.switching.rules import Differs, Lacks, Table, To
+from meshtune.components.config.tree import listed
 from meshtune.components.errors import UserError
 
 
@@ -19,17 +21,15 @@ class Tool(NamedTuple):
 
 
 @dataclass
-class Translation:
+class Translation(Keys):
+    """Reads `values`, which have the overrides in the tool's spelling, by dotted key, and builds `ours` from them."""
+
     table: Table
-    theirs: dict[str, Any]
-    """By dotted key, with the overrides in the tool's spelling."""
-    account: Account
     file: Path
     overrides: dict[str, Any]
     """Those in our spelling. They are set afterwards, but other values may follow from them."""
     ranks: int | None
     """How many are being started, if that is known."""
-    prefix: str = ""
     method: str = "sft"
     has_adapter: bool = False
     ours: dict[str, Any] = field(default_factory=dict)
@@ -38,14 +38,15 @@ class Translation:
     taken: set[str] = field(default_factory=set)
     mentioned: set[str] = field(default_factory=set)
 
-    def __contains__(self, key: str) -> bool:
-        return self.theirs.get(key) is not None
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.values = dict(_dotted(self.values, self.table))
 
     def get(self, key: str) -> Any:
         """The file's value, or else the tool's default."""
         self.taken.add(key)
         if key in self:
-            return self.theirs[key]
+            return self.values[key]
         default = rule.default if isinstance(rule := self.table.get(key), To) else None
         return default.get(self.method, default.get("*")) if isinstance(default, dict) else default
 
@@ -73,7 +74,7 @@ class Translation:
     def names(self, key: str) -> list[str]:
         """A list, or a text with commas."""
         value = self.get(key) or []
-        items = value if isinstance(value, list) else [value]
+        items = listed(value)
         if not all(isinstance(item, str | int | float) for item in items):
             raise self._wrong(key, "a list of names")
         return list(map(str, value)) if items is value else [name.strip() for name in str(value).split(",")]
@@ -89,7 +90,7 @@ class Translation:
         return choices[value]
 
     def _wrong(self, key: str, wanted: str) -> UserError:
-        return UserError(f"{self.prefix}{key}: should be {wanted}, but got {self.theirs[key]!r:.200}.")
+        return UserError(f"{self.name(key)}: should be {wanted}, but got {self.values[key]!r:.200}.")
 
     def set(self, key: str, value: Any, *sources: str) -> None:
         """Set our key, which follows from the tool's `sources`, or from their defaults."""
@@ -97,7 +98,7 @@ class Translation:
             self.account.defaults.pop(key, None)
         self.ours[key] = value
         self.mentioned.update(sources)
-        written = ", ".join(self.prefix + source for source in sources if source in self)
+        written = ", ".join(self.name(source) for source in sources if source in self)
         if key in self.overrides:
             if written:
                 self.account.give_way(written, key)
@@ -116,13 +117,7 @@ class Translation:
 
     def differs(self, key: str, how: str) -> None:
         self.mentioned.add(key)
-        self.account.differs(self.prefix + key, how)
-
-    def refuse(self, key: str, why: str) -> None:
-        self.account.refuse(self.prefix + key, why)
-
-    def lack(self, key: str, feature: str, instead: Any = None) -> None:
-        self.account.lack(self.prefix + key, feature, instead)
+        super().differs(key, how)
 
     def apply_table(self) -> None:
         """Everything that needs no step. The method, and whether there is an adapter, have to be known."""
@@ -131,14 +126,14 @@ class Translation:
                 value = self.choice(key, entry.choices) if entry.choices else self.get(key)
                 if value is not None:
                     self.set(entry.ours, value, key)
-        for key, value in self.theirs.items():
+        for key, value in self.values.items():
             match self.table.rule(key):
                 case _ if value is None:
                     continue
                 case None:
-                    self.refuse(key, f"unknown key. If it does not change the result, set {self.prefix}{key}=null")
-                case Lacks(feature, harmless) if value not in harmless:
-                    self.lack(key, feature, harmless[0])
+                    self.refuse(key, f"unknown key. If it does not change the result, set {self.name(key)}=null")
+                case Lacks(feature, harmless):
+                    self.forbid(key, feature, harmless)
                 case Differs(how, harmless) if value not in harmless:
                     self.differs(key, how)
 
@@ -147,17 +142,14 @@ class Translation:
         return is_for_method and (self.has_adapter or not rule.ours.startswith("peft."))
 
     def list_the_rest(self) -> None:
-        rest = [key for key in self.theirs if key in self and key not in self.mentioned]
-        self.account.skipped += [self.prefix + key for key in rest if key not in self.taken]
-        if read := [self.prefix + key for key in rest if key in self.taken]:
+        rest = [key for key in self.values if key in self and key not in self.mentioned]
+        self.account.skipped += [self.name(key) for key in rest if key not in self.taken]
+        if read := [self.name(key) for key in rest if key in self.taken]:
             self.account.changes.append(f"Also read: {', '.join(read)}")
 
     def dataset(self, name: str, keys: Any, table: Table, step: Callable[["Translation"], None]) -> dict[str, Any]:
         """One entry of a list of datasets, which has a table of its own."""
-        if not isinstance(keys, dict):
-            raise UserError(f"{name}: should be a section with keys, but got {keys!r:.200}.")
-        theirs, shared = dict(dotted(keys, table)), (self.account, self.file, self.overrides, self.ranks)
-        entry = Translation(table, theirs, *shared, prefix=f"{name}.", method=self.method)
+        entry = Translation(keys, name, self.account, table, self.file, self.overrides, self.ranks, self.method)
         entry.apply_table()
         step(entry)
         entry.list_the_rest()
@@ -169,9 +161,9 @@ class Translation:
         return [self.dataset(f"{key}.{index}", keys, table, step) for index, keys in enumerate(entries)]
 
 
-def dotted(keys: dict[Any, Any], table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _dotted(keys: dict[Any, Any], table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in keys.items():
         if isinstance(value, dict) and table.is_section(f"{prefix}{name}"):
-            yield from dotted(value, table, f"{prefix}{name}.")
+            yield from _dotted(value, table, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value

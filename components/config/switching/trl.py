@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from meshtune.components.config.account import NO_LIMIT
 from meshtune.components.config.switching import larger_models, trainer
-from meshtune.components.config.switching.rules import Differs, Into, Lacks, Rule, Table, To, Unused
+from meshtune.components.config.switching.account import NO_LIMIT
+from meshtune.components.config.switching.rules import Differs, Into, Lacks, Rule, Table, To, Unused, same
 from meshtune.components.config.switching.translation import Tool, Translation
 
 _METHODS = ("sft", "dpo", "kto", "orpo", "reward", "grpo")
@@ -12,10 +12,6 @@ _OTHER_METHODS = ("rloo", "cpo", "simpo", "ppo", "gkd", "bco", "prm", "xpo", "na
 _DPO_LOSSES = ("sigmoid", "ipo", "hinge", "robust")
 _OWN_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
 ORPO_DIFFERS = "ORPO's cross-entropy is the paper's mean over each chosen reply, and not TRL's mean over the batch"
-
-
-def _same(*names: str) -> dict[Any, Any]:
-    return {name: name for name in names}
 
 
 GRPO: dict[str, Rule] = {
@@ -28,7 +24,7 @@ GRPO: dict[str, Rule] = {
     "importance_sampling_level": To("method.importance_sampling_level", only="grpo"),
     "mask_truncated_completions": To("method.mask_truncated_completions", only="grpo"),
     "scale_rewards": To(
-        "method.scale_rewards", None, "grpo", _same("group", "batch", "none") | {True: "group", False: "none"}
+        "method.scale_rewards", None, "grpo", same("group", "batch", "none") | {True: "group", False: "none"}
     ),
     "max_completion_length": To("generation.max_new_tokens", 512, "grpo"),
     "temperature": To("generation.temperature", only="grpo"),
@@ -166,7 +162,7 @@ def _method(run: Translation) -> str:
         for key, rule in TABLE.items():
             if key in run and isinstance(rule, To) and rule.only and key != "shuffle_dataset":
                 fitting = [name for name in fitting if name in rule.only.split()]
-        if run.theirs.get("loss_type") in _DPO_LOSSES or isinstance(run.theirs.get("loss_type"), list):
+        if run.values.get("loss_type") in _DPO_LOSSES or isinstance(run.values.get("loss_type"), list):
             fitting = [name for name in fitting if name == "dpo"]
         if len(fitting) != 1 and "sft" not in fitting:
             run.refuse("method", f"the file does not say which it is for. Set method= one of {', '.join(_METHODS)}")
@@ -183,7 +179,7 @@ def _translate_loss(run: Translation) -> None:
     elif run.method == "grpo":
         translate_grpo(run, "", run.names("reward_model_name_or_path"))
     else:
-        run.choice("loss_type", _same("kto") if run.method == "kto" else _same("nll", "chunked_nll"))
+        run.choice("loss_type", same("kto") if run.method == "kto" else same("nll", "chunked_nll"))
     if run.method == "orpo":
         run.differs("method", ORPO_DIFFERS)
 
@@ -207,7 +203,7 @@ def translate_dpo_loss(run: Translation, kinds: str, weights: str, smoothing: st
 
 def translate_grpo(run: Translation, section: str, reward_models: list[str]) -> None:
     loss, functions = f"{section}loss_type", f"{section}reward_funcs"
-    run.set("method.loss", run.choice(loss, _same("dapo", "grpo", "dr_grpo")), loss)
+    run.set("method.loss", run.choice(loss, same("dapo", "grpo", "dr_grpo")), loss)
     rewards = [f"trl.rewards.{name}" if name in _OWN_REWARDS else name for name in run.names(functions)]
     run.set("method.rewards", [*reward_models, *rewards], "reward_model_name_or_path", functions)
 
@@ -221,8 +217,8 @@ def _translate_data(run: Translation) -> None:
             run.set("validation_dataset", source, "eval_strategy", "dataset_test_split")
     elif run.datasets:
         trainer.hold_out(run, "test_split_size")
-    key = "max_seq_length" if "max_seq_length" in run.theirs else "max_length"
-    is_off = key in run.theirs and key not in run
+    key = "max_seq_length" if "max_seq_length" in run.values else "max_length"
+    is_off = key in run.values and key not in run
     run.set("dataset.max_length", NO_LIMIT if is_off else run.count(key), key)
     if run.method == "sft":
         _translate_labels(run)

@@ -6,7 +6,8 @@ import yaml
 from pydantic import ValidationError
 
 from meshtune import UserError, load_config
-from meshtune.components.config.loader import SHIPPED, from_yaml, to_yaml
+from meshtune.components.config.composing import SHIPPED
+from meshtune.components.config.loader import from_yaml, to_yaml
 
 MINIMAL = "model: {pretrained_model_name_or_path: some/model}\ndataset: {path: train.csv}\n"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from meshtune import load_config
-from meshtune.components.config.loader import SHIPPED
+from meshtune.components.config.composing import SHIPPED
 from tests.tiny_vision import image_rows, save_tiny_vlm
 from tests.tokenizers import chat_tokenizer
 from tests.unit_tests.config.local import HELLASWAG, PAIRS, SQUAD, save_model, save_splits, train_on

@@ -16,9 +16,9 @@ from meshtune.cli import main
 from meshtune.components.config import validation
 from meshtune.components.config.loader import load_for_ranks
 from meshtune.components.config.schema import Config
+from meshtune.components.config.switching.by_table import translate
 from meshtune.components.config.switching.rules import To
 from meshtune.components.config.switching.tools import TOOLS, tool_of
-from meshtune.components.config.switching.translate import translate
 from tests.tiny_models import write_rows
 from tests.tokenizers import chat_tokenizer
 from tests.unit_tests.config.local import PAIRS, save_model

@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from meshtune.components.config.account import NO_LIMIT
-from meshtune.components.config.automodel import megatron
-from meshtune.components.config.automodel.dialect import PACKAGE
-from meshtune.components.config.automodel.keys import Keys, listed, target_of
 from meshtune.components.config.dataset import INHERITED_KEYS, DatasetConfig
+from meshtune.components.config.switching.account import NO_LIMIT
+from meshtune.components.config.switching.automodel import megatron
+from meshtune.components.config.switching.automodel.dialect import PACKAGE
+from meshtune.components.config.switching.automodel.rewrite import Rewrite, target_of
+from meshtune.components.config.tree import listed
 
 _DESCRIBE = "Describe this image."
 _MOCK = "meshtune.components.data.mock.random_rows"
@@ -19,10 +20,10 @@ _LOADERS = ("torchdata.stateful_dataloader.StatefulDataLoader", "torch.utils.dat
 _COLLATORS = ("default_collater", "packed_sequence_thd_collater", "neat_packed_collater", "default_collate")
 
 
-def translate_data(root: Keys) -> None:
+def translate_data(root: Rewrite) -> None:
     packing = root.section("packed_sequence")
-    packing.lack("split_across_pack", "samples that are cut in two to fill a pack")
-    packing.lack("max_packs", "limit on packs (dataset.limit counts rows)", harmless=())
+    packing.forbid("split_across_pack", "samples that are cut in two to fill a pack")
+    packing.forbid("max_packs", "limit on packs (dataset.limit counts rows)", harmless=())
     packing.skip("packing_strategy", "num_proc")
     packing.drop_nulls()
 
@@ -40,7 +41,7 @@ def translate_data(root: Keys) -> None:
     loader = root.take_section("dataloader")
     if (shuffle := loader.take("shuffle")) is not None:
         for part in listed(root.get("dataset", [])):
-            Keys(part, "dataset", root.account).put("shuffle", shuffle, loader.name("shuffle"))
+            Rewrite(part, "dataset", root.account).put("shuffle", shuffle, loader.name("shuffle"))
     for keys in (loader, root.take_section("validation_dataloader")):
         _translate_loader(keys)
 
@@ -54,20 +55,20 @@ def _inherit_nothing(sections: Any) -> None:
         keys.update(defaults | keys)
 
 
-def _translate_loader(loader: Keys) -> None:
+def _translate_loader(loader: Rewrite) -> None:
     if loader.get("_target_", _LOADERS[0]) not in _LOADERS:
         loader.refuse("_target_", f"meshtune forms the batches itself, and cannot use {loader.get('_target_')}")
     collator = target_of(loader.get("collate_fn"))
     if collator and str(collator).rpartition(".")[2] not in _COLLATORS:
         loader.refuse("collate_fn", f"meshtune forms the batches itself, and cannot use {collator}")
     loader.waive("drop_last", "a short last batch is used like any other")
-    loader.lack("group_by_length", "batches of like lengths, and no padding for them to save")
+    loader.forbid("group_by_length", "batches of like lengths, and no padding for them to save")
     loader.skip("_target_", "collate_fn", "batch_size", "shuffle", "dataloader_type")
     loader.skip("num_workers", "pin_memory", "persistent_workers", "prefetch_factor")
     loader.refuse_the_rest()
 
 
-def _translate_dataset(root: Keys, name: str) -> None:
+def _translate_dataset(root: Rewrite, name: str) -> None:
     data = root.section(name)
     _translate_tokenizer(data, root)
     target = str(data.get("_target_", ""))
@@ -94,7 +95,7 @@ def _translate_dataset(root: Keys, name: str) -> None:
         root.values[name] = [data.values | {"path": path} for path in paths]
 
 
-def _translate_tokenizer(data: Keys, root: Keys) -> None:
+def _translate_tokenizer(data: Rewrite, root: Rewrite) -> None:
     tokenizer, model = data.take_section("tokenizer"), root.section("model")
     name = tokenizer.take("pretrained_model_name_or_path")
     if name is not None and name != model.get("tokenizer", model.get("pretrained_model_name_or_path")):
@@ -109,12 +110,12 @@ def _translate_tokenizer(data: Keys, root: Keys) -> None:
             tokenizer.move(key, key, into=model)
         elif tokenizer.take(key, model.get(key)) != model.get(key):
             tokenizer.differs(key, "validation uses the training data's tokenizer")
-    tokenizer.lack("truncation_side", "cutting from the left", harmless=["right"])
+    tokenizer.forbid("truncation_side", "cutting from the left", harmless=["right"])
     tokenizer.skip("_target_", "use_fast", "padding_side", "cache_dir", "force_hf")
     tokenizer.refuse_the_rest()
 
 
-def _translate_common_keys(data: Keys) -> None:
+def _translate_common_keys(data: Rewrite) -> None:
     for key in ("dataset_name", "path_or_dataset", "path_or_dataset_id"):
         data.move(key, "path")
     for key in ("limit_dataset_samples", "num_samples_limit"):
@@ -137,7 +138,7 @@ def _translate_common_keys(data: Keys) -> None:
         data.skip("split")
 
 
-def _word(data: Keys, **wording: Any) -> None:
+def _word(data: Rewrite, **wording: Any) -> None:
     """Set a dataset's format and prompt, unless the user has asked for another format."""
     if data.get("format", wording["format"]) == wording["format"]:
         for key, value in wording.items():
@@ -146,7 +147,7 @@ def _word(data: Keys, **wording: Any) -> None:
         data.account.give_way(data.name("_target_"), data.name("format"))
 
 
-def _squad(data: Keys, root: Keys) -> None:
+def _squad(data: Rewrite, root: Rewrite) -> None:
     if "start_of_turn_token" in data:  # Only the releases that worded a chat this way had the key.
         _word(data, format="squad", system="{context}", prompt="{question}")
     else:
@@ -156,12 +157,12 @@ def _squad(data: Keys, root: Keys) -> None:
     data.default("split", "train")
 
 
-def _hellaswag(data: Keys, root: Keys) -> None:
+def _hellaswag(data: Rewrite, root: Rewrite) -> None:
     _word(data, format="hellaswag", chat_template="none", join="tokens")
     data.default("split", "train")
 
 
-def _column_mapped(data: Keys, root: Keys) -> None:
+def _column_mapped(data: Rewrite, root: Rewrite) -> None:
     mapping = data.take_section("column_mapping")
     context, question, answer = (mapping.take(key) for key in ("context", "question", "answer"))
     mapping.refuse_the_rest()
@@ -178,15 +179,15 @@ def _column_mapped(data: Keys, root: Keys) -> None:
     data.default("split", "train")
 
 
-def _chat(data: Keys, root: Keys) -> None:
+def _chat(data: Rewrite, root: Rewrite) -> None:
     if data.take("mask_history"):
         data.put("train_on", "last_reply", data.name("mask_history"))
     data.move("skip_invalid_samples", "skip_broken_rows")
-    data.lack("mask_reasoning_content", "masking of a reply's reasoning")
+    data.forbid("mask_reasoning_content", "masking of a reply's reasoning")
     data.skip("unshifted")
 
 
-def _from_the_hub(path: str, data: Keys, root: Keys, **wording: str) -> None:
+def _from_the_hub(path: str, data: Rewrite, root: Rewrite, **wording: str) -> None:
     if wording:
         _word(data, **{"format": "prompt_completion", **wording})
     if "path_or_dataset" not in data:
@@ -195,7 +196,7 @@ def _from_the_hub(path: str, data: Keys, root: Keys, **wording: str) -> None:
     data.skip("pretokenize", "inject_fake_images", "truncate")
 
 
-def _mock(data: Keys, root: Keys) -> None:
+def _mock(data: Rewrite, root: Rewrite) -> None:
     """Stands in for all three of Automodel's: sentences, packed blocks, and an iterable of equal rows."""
     length = data.take("seq_len", data.take("block_size"))
     count = data.take("num_sentences", data.take("num_blocks", data.take("num_samples", 10)))
@@ -212,18 +213,18 @@ def _mock(data: Keys, root: Keys) -> None:
         data.account.changes.append(f"{data.name('_target_')} -> {_MOCK}")
 
 
-def _mock_blocks(data: Keys, root: Keys) -> None:
+def _mock_blocks(data: Rewrite, root: Rewrite) -> None:
     data.default("block_size", 128)
     _mock(data, root)
 
 
-def _mock_iterable(data: Keys, root: Keys) -> None:
+def _mock_iterable(data: Rewrite, root: Rewrite) -> None:
     for key, value in (("seq_len", 1024), ("vocab_size", 1024), ("num_samples", 1_000_000)):
         data.default(key, value)
     _mock(data, root)
 
 
-def _own_code(data: Keys) -> None:
+def _own_code(data: Rewrite) -> None:
     """Automodel hands the target every key. One that we know too is ours only if an override has added it."""
     written = data.account.written.get(data.path)
     added = {key for key in data.values if not isinstance(written, dict) or key not in written}
@@ -233,7 +234,7 @@ def _own_code(data: Keys) -> None:
     data.default("shifted_labels", True)
 
 
-_DATASETS: dict[str, Callable[[Keys, Keys], None]] = {
+_DATASETS: dict[str, Callable[[Rewrite, Rewrite], None]] = {
     "make_squad_dataset": _squad,
     "HellaSwag": _hellaswag,
     "ColumnMappedTextInstructionDataset": _column_mapped,

@@ -1,12 +1,13 @@
 """Automodel's sections for the loop: seed, steps, loss, optimizer, schedule, checkpoints, trackers and Slurm."""
 
-from meshtune.components.config.account import times
-from meshtune.components.config.automodel.dialect import PACKAGE, SECRETS
-from meshtune.components.config.automodel.keys import Keys, listed
-from meshtune.components.config.schema import WEIGHT_DECAYS
+from meshtune.components.config.schema import DEFAULT_OPTIMIZER, WEIGHT_DECAYS
 from meshtune.components.config.section import Section
 from meshtune.components.config.slurm import SlurmConfig
+from meshtune.components.config.switching.account import times
+from meshtune.components.config.switching.automodel.dialect import PACKAGE, SECRETS
+from meshtune.components.config.switching.automodel.rewrite import Rewrite
 from meshtune.components.config.trackers import MlflowConfig, WandbConfig
+from meshtune.components.config.tree import listed
 
 _LOSSES = ("MaskedCrossEntropy", "FusedLinearCrossEntropy", "TEParallelCrossEntropy", "ChunkedCrossEntropy")
 _CHECKPOINT_TUNING = (
@@ -16,7 +17,7 @@ _CHECKPOINT_TUNING = (
 )
 
 
-def translate_training(root: Keys) -> None:
+def translate_training(root: Rewrite) -> None:
     rng = root.take_section("rng")
     rng.move("seed", "seed", into=root)
     rng.skip("_target_", "ranked")
@@ -34,37 +35,37 @@ def translate_training(root: Keys) -> None:
     _translate_services(root)
 
 
-def _translate_steps(steps: Keys) -> None:
+def _translate_steps(steps: Rewrite) -> None:
     steps.default("num_epochs", 10)
     steps.default("ckpt_every_steps", 100)
     if "token_budget" not in steps:
         steps.default("local_batch_size", 1)
-    steps.lack("start_step", "start at a later step, except from a checkpoint", harmless=[0])
-    steps.lack("start_epoch", "start at a later epoch, except from a checkpoint", harmless=[0])
+    steps.forbid("start_step", "start at a later step, except from a checkpoint", harmless=[0])
+    steps.forbid("start_epoch", "start at a later epoch, except from a checkpoint", harmless=[0])
     steps.skip("gc_every_steps", "log_remote_every_steps", "loss_average_window_steps")
     steps.skip("save_checkpoint_every_epoch", "preemption_signal")
     steps.drop_nulls()
 
 
-def _translate_loss(loss: Keys) -> None:
+def _translate_loss(loss: Rewrite) -> None:
     if "_target_" in loss and str(loss.get("_target_")).rpartition(".")[2] not in _LOSSES:
         loss.refuse("_target_", f"meshtune trains the next token's cross-entropy, and has no {loss.get('_target_')}")
         return
-    loss.lack("ignore_index", "other ignored label than -100", harmless=[-100])
-    loss.lack("reduction", "other loss than the mean over a batch's label tokens", harmless=["sum"])
-    loss.lack("logit_softcapping", "soft cap but the model's own", harmless=[0])
+    loss.forbid("ignore_index", "other ignored label than -100", harmless=[-100])
+    loss.forbid("reduction", "other loss than the mean over a batch's label tokens", harmless=["sum"])
+    loss.forbid("logit_softcapping", "soft cap but the model's own", harmless=[0])
     loss.skip("_target_", "fp32_upcast", "chunk_len", "compile")
     loss.refuse_the_rest()
 
 
-def _translate_optimizer(optimizer: Keys) -> None:
+def _translate_optimizer(optimizer: Rewrite) -> None:
     target = str(optimizer.get("_target_", ""))
     if target.startswith(("transformer_engine.", "apex.")) and target.endswith(".FusedAdam"):
         target = "torch.optim.AdamW" if optimizer.take("adam_w_mode", True) else "torch.optim.Adam"
         optimizer.values["_target_"] = target
         optimizer.account.changes.append(f"optimizer._target_: FusedAdam -> {target}, which is fused too")
         optimizer.default("weight_decay", 0)
-        optimizer.lack("bias_correction", "Adam without bias correction", harmless=[True])
+        optimizer.forbid("bias_correction", "Adam without bias correction", harmless=[True])
         optimizer.skip("master_weights", "master_weight_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
         optimizer.skip("store_param_remainders", "set_grad_none", "use_decoupled_grad")
     elif target.startswith(PACKAGE):
@@ -73,7 +74,7 @@ def _translate_optimizer(optimizer: Keys) -> None:
         optimizer.default("lr", 1e-3)
 
 
-def _translate_schedule(root: Keys) -> None:
+def _translate_schedule(root: Rewrite) -> None:
     is_absent = not root.get("lr_scheduler")
     schedule, optimizer = root.section("lr_scheduler"), root.section("optimizer")
     if is_absent:
@@ -82,8 +83,8 @@ def _translate_schedule(root: Keys) -> None:
     schedule.drop_nulls()
     if schedule.get("lr_decay_style") == "WSD":
         schedule.values["lr_decay_style"] = "wsd"
-    schedule.lack("lr_wsd_decay_style", "other decay after the stable phase than a linear one", harmless=["linear"])
-    schedule.lack("wd_incr_style", "schedule for weight decay", harmless=["constant"])
+    schedule.forbid("lr_wsd_decay_style", "other decay after the stable phase than a linear one", harmless=["linear"])
+    schedule.forbid("wd_incr_style", "schedule for weight decay", harmless=["constant"])
     schedule.skip("start_wd", "wd_incr_steps", "use_checkpoint_opt_param_scheduler", "override_opt_param_scheduler")
     schedule.default("lr_warmup_steps", "auto")
     if isinstance(rate := optimizer.get("lr"), int | float):
@@ -96,12 +97,12 @@ def _translate_schedule(root: Keys) -> None:
         schedule.move(key, argument, into=optimizer)
 
 
-def _translate_groups(root: Keys) -> None:
+def _translate_groups(root: Rewrite) -> None:
     """Automodel's groups have multiples of the optimizer's values, which the schedule has settled by now."""
     optimizer, key = root.section("optimizer"), "param_group_overrides"
-    groups, usual_decay = [], WEIGHT_DECAYS.get(str(optimizer.get("_target_", "torch.optim.AdamW")))
+    groups, usual_decay = [], WEIGHT_DECAYS.get(str(optimizer.get("_target_", DEFAULT_OPTIMIZER)))
     for index, values in enumerate(listed(optimizer.take(key, []))):
-        entry = Keys(values, optimizer.name(f"{key}.{index}"), root.account)
+        entry = Rewrite(values, optimizer.name(f"{key}.{index}"), root.account)
         group = {"match": entry.take("pattern")}
         for name, ours, usual in (("lr_mult", "lr", None), ("wd_mult", "weight_decay", usual_decay)):
             factor, base = entry.take(name, 1), optimizer.get(ours, usual)
@@ -115,7 +116,7 @@ def _translate_groups(root: Keys) -> None:
         root.put("param_groups", groups, optimizer.name(key))
 
 
-def _translate_checkpoint(root: Keys) -> None:
+def _translate_checkpoint(root: Rewrite) -> None:
     checkpoint = root.section("checkpoint")
     checkpoint.move("checkpoint_dir", "output_dir", into=root)
     checkpoint.move("max_recent_checkpoints", "keep_last")
@@ -126,7 +127,7 @@ def _translate_checkpoint(root: Keys) -> None:
     checkpoint.default("keep_last", None)
 
 
-def _translate_services(root: Keys) -> None:
+def _translate_services(root: Rewrite) -> None:
     """No key of these changes the result, and Automodel hands any that it does not know to the service's client."""
     sections: dict[str, type[Section]] = {"wandb": WandbConfig, "mlflow": MlflowConfig, "slurm": SlurmConfig}
     for name, ours in sections.items():
@@ -143,7 +144,7 @@ def _translate_services(root: Keys) -> None:
         keys.drop_nulls()
 
 
-def _translate_slurm(slurm: Keys) -> None:
+def _translate_slurm(slurm: Rewrite) -> None:
     for key in SECRETS:
         slurm.waive(key, "no secret is written into a script. Export it in the shell that submits")
     if "gpus_per_node" not in slurm:

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from meshtune.components.config.automodel.keys import Keys, listed
+from meshtune.components.config.switching.automodel.rewrite import Rewrite
+from meshtune.components.config.tree import listed
 from meshtune.components.errors import UserError, first_line
 
 _INDEXING = ("index_mapping_dir", "num_dataset_builder_threads", "mmap_bin_files", "create_attention_mask")
@@ -12,12 +13,12 @@ _SET_BY_THE_RECIPE = ("micro_batch_size", "global_batch_size", "trainer_max_step
 _VALIDATION_SIZES = ("num_val_samples", "num_test_samples", "trainer_limit_val_batches", "trainer_limit_test_batches")
 
 
-def translate_megatron(root: Keys, name: str) -> None:
+def translate_megatron(root: Rewrite, name: str) -> None:
     data, is_training = root.section(name), name == "dataset"
     data.take_target()
     data.skip(*_INDEXING, *_SET_BY_THE_RECIPE, *_VALIDATION_SIZES)
-    data.lack("object_storage_config", "reader for object storage", harmless=())
-    data.lack("num_train_samples", "limit on samples (step_scheduler.max_steps ends the run)", harmless=())
+    data.forbid("object_storage_config", "reader for object storage", harmless=())
+    data.forbid("num_train_samples", "limit on samples (step_scheduler.max_steps ends the run)", harmless=())
     if data.take("seed") is not None:
         data.differs("seed", "the order of the samples follows the run's seed")
     data.move("seq_length", "max_length")
@@ -49,7 +50,7 @@ def translate_megatron(root: Keys, name: str) -> None:
     root.values[name] = sections[0] if len(sections) == 1 else sections or None
 
 
-def _count_in_sequences(root: Keys, data: Keys) -> None:
+def _count_in_sequences(root: Rewrite, data: Rewrite) -> None:
     """Megatron's sample is a full sequence of several documents, and its one epoch lasts for `max_steps`."""
     packing, steps = root.section("packed_sequence"), root.section("step_scheduler")
     if not packing.get("packed_sequence_size") and not packing.is_overridden("packed_sequence_size"):
@@ -61,7 +62,7 @@ def _count_in_sequences(root: Keys, data: Keys) -> None:
         steps.account.changes.append("step_scheduler.num_epochs: null, as Megatron data repeats until max_steps")
 
 
-def _held_out_share(data: Keys) -> float:
+def _held_out_share(data: Rewrite) -> float:
     """All that is not the first of the shares for training, validation and test."""
     split = data.take("split", [900, 50, 50])
     try:

@@ -3,43 +3,30 @@
 from collections.abc import Sequence
 from typing import Any
 
-from meshtune.components.config.account import Account
-from meshtune.components.errors import UserError
+from meshtune.components.config.switching.keys import Keys
 
 
-class Keys:
+class Rewrite(Keys):
     """Rewrites `values` in place. A key that nothing takes stays, so that our schema accepts or refuses it."""
-
-    def __init__(self, values: Any, path: str, account: Account) -> None:
-        if not isinstance(values, dict):
-            raise UserError(f"{path}: should be a section with keys, but got {values!r}.")
-        self.values: dict[str, Any] = values
-        self.path, self.account = path, account
-
-    def __contains__(self, key: str) -> bool:
-        return self.values.get(key) is not None
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.values[key] if key in self else default
 
-    def name(self, key: str) -> str:
-        return f"{self.path}.{key}" if self.path else key
-
     def is_overridden(self, key: str) -> bool:
         return self.name(key) in self.account.overridden
 
-    def section(self, key: str) -> "Keys":
+    def section(self, key: str) -> "Rewrite":
         """A section that we have too. It is made if it is missing."""
         self.values[key] = self.get(key, {})
-        return Keys(self.values[key], self.name(key), self.account)
+        return Rewrite(self.values[key], self.name(key), self.account)
 
     def take(self, key: str, default: Any = None) -> Any:
         value = self.values.pop(key, None)
         return default if value is None else value
 
-    def take_section(self, key: str) -> "Keys":
+    def take_section(self, key: str) -> "Rewrite":
         """A section that we lack. `refuse_the_rest` has to follow."""
-        return Keys(self.take(key, {}), self.name(key), self.account)
+        return Rewrite(self.take(key, {}), self.name(key), self.account)
 
     def take_target(self) -> str:
         return str(self.take("_target_", ""))
@@ -53,7 +40,7 @@ class Keys:
             self.values[key] = value
             self.account.carry(source, self.name(key), value)
 
-    def move(self, key: str, new_key: str, into: "Keys | None" = None) -> None:
+    def move(self, key: str, new_key: str, into: "Rewrite | None" = None) -> None:
         if (value := self.take(key)) is not None:
             (into or self).put(new_key, value, self.name(key))
 
@@ -65,9 +52,6 @@ class Keys:
         """Keys that choose a kernel or an implementation, and not the result."""
         self.account.skipped += [self.name(key) for key in keys if self.take(key) is not None]
 
-    def differs(self, key: str, how: str) -> None:
-        self.account.differs(self.name(key), how)
-
     def waive(self, key: str, how: str) -> None:
         """A key that is not followed. If it is on, a warning says what happens instead."""
         if self.take(key):
@@ -75,12 +59,10 @@ class Keys:
 
     def refuse(self, key: str, why: str) -> None:
         self.values.pop(key, None)
-        self.account.refuse(self.name(key), why)
+        super().refuse(key, why)
 
-    def lack(self, key: str, feature: str, harmless: Sequence[Any] = (False,)) -> None:
-        """A key that changes the result in a way that we cannot, unless it has a harmless value."""
-        if key in self and self.values[key] not in harmless:
-            self.account.lack(self.name(key), feature, harmless[0] if harmless else None)
+    def forbid(self, key: str, feature: str, harmless: Sequence[Any] = (False,)) -> None:
+        super().forbid(key, feature, harmless)
         self.skip(key)
 
     def refuse_the_rest(self) -> None:
@@ -91,10 +73,6 @@ class Keys:
         """In Automodel, `none` asks for the default."""
         for key in [key for key in self.values if key not in self]:
             del self.values[key]
-
-
-def listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def target_of(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import re
 
-from meshtune.components.config.automodel.keys import Keys
+from meshtune.components.config.switching.automodel.rewrite import Rewrite
 
 _NAME = "pretrained_model_name_or_path"
 _MTP_LAYERS = "num_nextn_predict_layers"
@@ -22,7 +22,7 @@ _MODEL_SETTING = re.compile(
 _PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp32": "fp32", "float32": "fp32", "float": "fp32", "auto": "auto"}
 
 
-def translate_model(root: Keys) -> None:
+def translate_model(root: Rewrite) -> None:
     if "model" not in root:
         return
     model = root.section("model")
@@ -43,15 +43,15 @@ def translate_model(root: Keys) -> None:
     for key in ("torch_dtype", "dtype"):
         translate_dtype(model, key, root)
     _translate_backend(model, root)
-    model.lack(_MTP_LAYERS, "multi-token prediction", harmless=[0])
-    model.lack("mtp_loss_scaling_factor", "multi-token prediction", harmless=[0])
+    model.forbid(_MTP_LAYERS, "multi-token prediction", harmless=[0])
+    model.forbid("mtp_loss_scaling_factor", "multi-token prediction", harmless=[0])
     model.skip("is_meta_device", "mtp_use_repeated_layer")
     for key in [key for key in model.values if _MODEL_SETTING.fullmatch(str(key))]:
         model.move(key, key, into=model.section("overrides"))
     model.drop_nulls()
 
 
-def translate_teacher(root: Keys) -> None:
+def translate_teacher(root: Rewrite) -> None:
     if "teacher_model" not in root:
         return
     teacher, loss, method = root.take_section("teacher_model"), root.take_section("kd_loss_fn"), root.section("method")
@@ -73,22 +73,22 @@ def translate_teacher(root: Keys) -> None:
     if (target := loss.take_target()) and not target.endswith(".KDLoss"):
         loss.refuse("_target_", f"meshtune has the divergences of method.divergence, and no {target}")
     loss.move("temperature", "temperature", into=method)
-    loss.lack("ignore_index", "other ignored label than -100", harmless=[-100])
+    loss.forbid("ignore_index", "other ignored label than -100", harmless=[-100])
     loss.skip("fp32_upcast", "chunk_size")
     loss.refuse_the_rest()
     root.waive("separate_meshes", "the teacher shares the student's ranks, so start only as many as `distributed` has")
     root.skip("teacher_distributed", "offload_teacher_model")
 
 
-def _translate_backend(model: Keys, root: Keys) -> None:
+def _translate_backend(model: Rewrite, root: Rewrite) -> None:
     backend = model.take_section("backend")
-    backend.lack("fake_balanced_gate", "faked routing")
+    backend.forbid("fake_balanced_gate", "faked routing")
     backend.waive("gate_precision", "a router has the precision that transformers gives it, and may round otherwise")
     if backend.get("experts") == "torch_mm_mxfp8":
         backend.take("experts")
         backend.differs("experts", "they compute in the run's precision, and not in MXFP8")
     if model.path != "model":
-        backend.lack("te_fp8", "FP8 for a teacher", harmless=())
+        backend.forbid("te_fp8", "FP8 for a teacher", harmless=())
     elif backend.take("te_fp8") is not None and not (root.is_overridden("fp8") and "fp8" not in root):
         root.section("fp8").put("enabled", True, backend.name("te_fp8"))
         backend.differs(
@@ -103,7 +103,7 @@ def precision_of(dtype: object) -> str | None:
     return _PRECISIONS.get(str(dtype).removeprefix("torch.").lower())
 
 
-def translate_dtype(keys: Keys, key: str, root: Keys) -> None:
+def translate_dtype(keys: Rewrite, key: str, root: Rewrite) -> None:
     if key not in keys:
         return
     if precision := precision_of(dtype := keys.take(key)):
@@ -112,16 +112,16 @@ def translate_dtype(keys: Keys, key: str, root: Keys) -> None:
         keys.refuse(key, f"meshtune computes in bf16 or fp32, and not in {dtype}. Set precision=bf16")
 
 
-def _linear_attention_kernels(keys: Keys) -> list[str]:
+def _linear_attention_kernels(keys: Rewrite) -> list[str]:
     return [key for key in keys.values if str(key).startswith("kda_")]
 
 
-def _translate_config(model: Keys, load_weights: bool) -> None:
+def _translate_config(model: Rewrite, load_weights: bool) -> None:
     """`model.config` names a model and changes its settings, or is a config class with all of its settings."""
     config = model.take_section("config")
     target, name = config.take_target(), config.take(_NAME)
     config.move("trust_remote_code", "trust_remote_code", into=model)
-    config.lack(_MTP_LAYERS, "multi-token prediction", harmless=[0])
+    config.forbid(_MTP_LAYERS, "multi-token prediction", harmless=[0])
     config.skip(*_KERNELS, *_CONFIG_EXTRAS, *_linear_attention_kernels(config))
     is_whole = name is None and bool(target or "model_type" in config)
     is_overridden = any(key.startswith("model.config") for key in model.account.overridden)

@@ -1,7 +1,7 @@
 """Automodel's `quantization`, `fp8` and `qat` sections, and a model's `quantization_config`."""
 
-from meshtune.components.config.automodel.keys import Keys
-from meshtune.components.config.automodel.model import precision_of
+from meshtune.components.config.switching.automodel.model import precision_of
+from meshtune.components.config.switching.automodel.rewrite import Rewrite
 
 _DOUBLE = "bnb_4bit_use_double_quant"
 _STORED_FORMATS = ("Mxfp4Config", "FineGrainedFP8Config", "mxfp4", "fp8")
@@ -11,7 +11,7 @@ _QUANTIZERS = {
 }
 
 
-def translate_quantization(root: Keys, model: Keys, teacher: Keys) -> None:
+def translate_quantization(root: Rewrite, model: Rewrite, teacher: Rewrite) -> None:
     """`model` and `teacher` are the `quantization_config` of each. The precision has to be settled."""
     if "quantization" in root:
         section = root.section("quantization")
@@ -31,8 +31,8 @@ def translate_quantization(root: Keys, model: Keys, teacher: Keys) -> None:
         root.section("quantization").default("experts", False)
 
 
-def _check_bitsandbytes(keys: Keys, root: Keys, quant_type: str, dtype: str) -> None:
-    keys.lack("load_in_8bit", "8-bit weights")
+def _check_bitsandbytes(keys: Rewrite, root: Rewrite, quant_type: str, dtype: str) -> None:
+    keys.forbid("load_in_8bit", "8-bit weights")
     if keys.take("bnb_4bit_quant_type", quant_type) != "nf4":
         keys.refuse("bnb_4bit_quant_type", f"meshtune has no fp4. Set {keys.name('bnb_4bit_quant_type')}=nf4")
     elif keys.path == "quantization":
@@ -44,7 +44,7 @@ def _check_bitsandbytes(keys: Keys, root: Keys, quant_type: str, dtype: str) -> 
     keys.skip("bnb_4bit_compute_dtype", "bnb_4bit_quant_storage")
 
 
-def _translate_config(keys: Keys, ours: str, root: Keys) -> None:
+def _translate_config(keys: Rewrite, ours: str, root: Rewrite) -> None:
     """This is one of transformers' classes, whose defaults are not those of Automodel's section."""
     kind = keys.take_target().rpartition(".")[2] or keys.take("quant_method", "bitsandbytes")
     if kind in _STORED_FORMATS:
@@ -52,9 +52,9 @@ def _translate_config(keys: Keys, ours: str, root: Keys) -> None:
             keys.differs("dequantize", "the weights are dequantized as they load, and none is quantized")
         keys.account.skipped.append(keys.path)
     elif kind not in ("BitsAndBytesConfig", "bitsandbytes"):
-        keys.account.refuse(keys.path, f"meshtune has NF4, and no {kind}. Set {keys.path}=null")
+        root.refuse(keys.path, f"meshtune has NF4, and no {kind}. Set {keys.path}=null")
     elif not keys.take("load_in_4bit"):
-        keys.lack("load_in_8bit", "8-bit weights")
+        keys.forbid("load_in_8bit", "8-bit weights")
         keys.account.skipped.append(keys.path)
     else:
         _check_bitsandbytes(keys, root, quant_type="fp4", dtype="float32")
@@ -72,7 +72,7 @@ def _translate_config(keys: Keys, ours: str, root: Keys) -> None:
         keys.refuse_the_rest()
 
 
-def translate_fp8(root: Keys) -> None:
+def translate_fp8(root: Rewrite) -> None:
     if not _is_on(root, "fp8"):
         return
     fp8 = root.section("fp8")
@@ -84,7 +84,7 @@ def translate_fp8(root: Keys) -> None:
         fp8.differs("filter_fqns", "the output head is left out too")
 
 
-def translate_qat(root: Keys) -> None:
+def translate_qat(root: Rewrite) -> None:
     if not _is_on(root, "qat"):
         return
     qat = root.section("qat")
@@ -97,7 +97,7 @@ def translate_qat(root: Keys) -> None:
             keys.refuse("_target_", f"meshtune has {' and '.join(_QUANTIZERS)}, and no {target}")
         keys.move("quantizer_type", "quantizer_type", into=qat)
         keys.move("groupsize", "groupsize", into=qat)
-        keys.lack("padding_allowed", "padding of a row to whole groups")
+        keys.forbid("padding_allowed", "padding of a row to whole groups")
         for key in ("precision", "scales_precision"):
             keys.waive(key, "it is not read, so the scales may be rounded otherwise")
         keys.skip("inner_k_tiles")
@@ -105,7 +105,7 @@ def translate_qat(root: Keys) -> None:
     root.differs("qat", "the output head stays exact, where Automodel rounds it too")
 
 
-def _is_on(root: Keys, name: str) -> bool:
+def _is_on(root: Rewrite, name: str) -> bool:
     if name in root and root.section(name).get("enabled", False) is False:
         root.skip(name)
     elif name in root:

@@ -2,7 +2,7 @@
 
 import re
 
-from meshtune.components.config.automodel.keys import Keys, target_of
+from meshtune.components.config.switching.automodel.rewrite import Rewrite, target_of
 
 RECIPE = "FinetuneRecipeForVLM"
 # Automodel freezes every module that has one of these in its name.
@@ -15,7 +15,7 @@ _NO_PREFIX = "no empty thought is put before a reply, unless the chat template w
 _MTP_KEYS = ("mtp_num_hidden_layers", "num_mtp_modules", "num_nextn_predict_layers")
 
 
-def translate_vision(root: Keys) -> None:
+def translate_vision(root: Rewrite) -> None:
     """Call it before the sections that it rewrites to the other recipe's keys are translated."""
     model = root.section("model")
     _translate_text_config(model)
@@ -27,16 +27,16 @@ def translate_vision(root: Keys) -> None:
             _translate_collator(root.section(loader), root, dataset)
 
 
-def _translate_text_config(model: Keys) -> None:
+def _translate_text_config(model: Rewrite) -> None:
     text = model.take_section("text_config")
     for key in _MTP_KEYS:
-        text.lack(key, "multi-token prediction", harmless=[0])
+        text.forbid(key, "multi-token prediction", harmless=[0])
     text.skip("use_cache", "output_hidden_states", "cp_full_attn_backend", "mtp_expert_hf_layout")
     for key in list(text.values):
         text.move(key, key, into=model.section("overrides").section("text_config"))
 
 
-def _translate_processor(processor: Keys, model: Keys) -> None:
+def _translate_processor(processor: Rewrite, model: Rewrite) -> None:
     name, target = "pretrained_model_name_or_path", processor.take_target()
     if target and not target.startswith("transformers."):
         processor.differs("_target_", "the processor is the one that transformers loads for the model")
@@ -49,7 +49,7 @@ def _translate_processor(processor: Keys, model: Keys) -> None:
         processor.move(key, key, into=model.section("processor"))
 
 
-def _translate_freezing(root: Keys, model: Keys) -> None:
+def _translate_freezing(root: Rewrite, model: Rewrite) -> None:
     """A pattern that matches nothing is refused, so all words make one. For text, a model may have no tower."""
     has_section, keys = "freeze_config" in root, root.take_section("freeze_config")
     is_tower_frozen = keys.take("freeze_vision_tower", has_section)
@@ -69,7 +69,7 @@ def _translate_freezing(root: Keys, model: Keys) -> None:
         root.account.changes.append("freeze_config: text never reaches the tower, so it is not trained")
 
 
-def _excluded_words(root: Keys) -> list[str]:
+def _excluded_words(root: Rewrite) -> list[str]:
     """peft excludes by the end of a name. An adapter that is frozen stays zero, which comes to the same."""
     patterns = root.section("peft").get("exclude_modules") if "peft" in root else None
     if not isinstance(patterns, list):
@@ -81,7 +81,7 @@ def _excluded_words(root: Keys) -> list[str]:
     return [word for word in words if word != "lm_head"]
 
 
-def _translate_packing(root: Keys) -> None:
+def _translate_packing(root: Rewrite) -> None:
     packing = root.section("packed_sequence")
     packing.move("pack_size", "packed_sequence_size")
     _move_length(packing, root, "dataset")
@@ -91,11 +91,11 @@ def _translate_packing(root: Keys) -> None:
     if str(packing.get("post_tokenize_hook_fn")).endswith(".gemma4_inject_thinking_prefix"):
         packing.take("post_tokenize_hook_fn")
         packing.differs("post_tokenize_hook_fn", _NO_PREFIX)
-    packing.lack("post_tokenize_hook_fn", "hook on a sample's tokens", harmless=())
+    packing.forbid("post_tokenize_hook_fn", "hook on a sample's tokens", harmless=())
     packing.skip("pretokenize", "attn_implementation", "packing_format", "collate_max_length", "balance_media_tokens")
 
 
-def _translate_collator(loader: Keys, root: Keys, dataset: str) -> None:
+def _translate_collator(loader: Rewrite, root: Rewrite, dataset: str) -> None:
     """These call the model's processor, as we do. Any other stays, and is refused with the loader."""
     written = loader.get("collate_fn")
     kind = str(target_of(written)).rpartition(".")[2].removesuffix("_collate_fn")
@@ -111,7 +111,7 @@ def _translate_collator(loader: Keys, root: Keys, dataset: str) -> None:
     collator.refuse_the_rest()
 
 
-def _move_length(keys: Keys, root: Keys, dataset: str) -> None:
+def _move_length(keys: Rewrite, root: Rewrite, dataset: str) -> None:
     if isinstance(root.get(dataset), dict):
         keys.move("max_length", "max_length", into=root.section(dataset))
     keys.skip("max_length")

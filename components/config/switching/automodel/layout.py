@@ -2,8 +2,8 @@
 
 import re
 
-from meshtune.components.config.automodel.keys import Keys
-from meshtune.components.config.automodel.model import translate_dtype
+from meshtune.components.config.switching.automodel.model import translate_dtype
+from meshtune.components.config.switching.automodel.rewrite import Rewrite
 
 _STRATEGIES = {"fsdp2": "fsdp2", "megatronfsdp": "megatron_fsdp", "nvfsdp": "megatron_fsdp", "ddp": "ddp"}
 _SCHEDULES = ("1f1b", "gpipe", "interleaved1f1b")
@@ -25,7 +25,7 @@ _PIPELINE_TUNING = (
 )
 
 
-def translate_layout(root: Keys) -> None:
+def translate_layout(root: Rewrite) -> None:
     distributed = root.section("distributed")
     if isinstance(strategy := distributed.get("strategy"), str):
         distributed.values["strategy"] = _STRATEGIES.get(_letters(strategy), strategy)
@@ -62,7 +62,7 @@ def _letters(name: str) -> str:
     return re.sub(r"[-_]", "", name.lower())
 
 
-def _translate_strategy(keys: Keys, distributed: Keys) -> None:
+def _translate_strategy(keys: Rewrite, distributed: Rewrite) -> None:
     if not (target := keys.take_target()):
         return
     name = re.sub(r"(manager|config)$", "", _letters(target.rpartition(".")[2]))
@@ -72,7 +72,7 @@ def _translate_strategy(keys: Keys, distributed: Keys) -> None:
         keys.refuse("_target_", f"meshtune has FSDP2, Megatron-FSDP and DDP, and no {target}")
 
 
-def _translate_experts(keys: Keys, distributed: Keys) -> None:
+def _translate_experts(keys: Rewrite, distributed: Rewrite) -> None:
     """`parallelizer` is the older name of `distributed.moe`."""
     if not str(keys.get("_target_", ".parallelize_model")).endswith((".parallelize_model", ".MoEParallelizerConfig")):
         keys.refuse("_target_", f"meshtune shards the model itself, and cannot use {keys.get('_target_')}")
@@ -86,12 +86,12 @@ def _translate_experts(keys: Keys, distributed: Keys) -> None:
     keys.refuse_the_rest()
 
 
-def _translate_pipeline(root: Keys, distributed: Keys) -> None:
+def _translate_pipeline(root: Rewrite, distributed: Rewrite) -> None:
     pipeline, older = distributed.section("pipeline"), root.take_section("autopipeline")
     older.move("pp_schedule", "pp_schedule", into=pipeline)
     is_on = distributed.get("pp_size", 1) != 1
     for keys in (pipeline, older):
-        keys.lack("scale_grads_in_schedule", "second scaling of the gradients")
+        keys.forbid("scale_grads_in_schedule", "second scaling of the gradients")
         size = keys.get("pp_microbatch_size")
         if is_on and size not in (None, root.section("step_scheduler").get("local_batch_size", 1)):
             keys.take("pp_microbatch_size")

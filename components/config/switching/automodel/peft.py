@@ -3,16 +3,16 @@
 import re
 from fnmatch import fnmatchcase
 
-from meshtune.components.config.automodel.experts import Model
-from meshtune.components.config.automodel.keys import Keys
-from meshtune.components.config.families import PEFT_ADAPTS_EXPERTS
+from meshtune.components.config.switching.automodel.experts import Model
+from meshtune.components.config.switching.automodel.rewrite import Rewrite
+from meshtune.components.config.switching.families import PEFT_ADAPTS_EXPERTS
 
 _EXPERTS = tuple(f"model.layers.1.{block}.experts" for block in ("mlp", "moe", "mixer"))
 _BEYOND_TEXT = re.compile(r"\.?\*\.?(vision_tower|vision_model|visual|audio_tower|multi_modal_projector)\.?\*")
 _DEEPSEEK_V4_NAMES = {"wq_a": "q_a_proj", "wq_b": "q_b_proj", "wkv": "kv_proj", "wo_a": "o_a_proj", "wo_b": "o_b_proj"}
 
 
-def translate_peft(root: Keys, model: Model) -> None:
+def translate_peft(root: Rewrite, model: Model) -> None:
     if "peft" not in root:
         return
     peft = root.section("peft")
@@ -36,7 +36,7 @@ def translate_peft(root: Keys, model: Model) -> None:
         )
 
 
-def _translate_modules(peft: Keys, model: Model) -> None:
+def _translate_modules(peft: Rewrite, model: Model) -> None:
     """Automodel matches whole names against wildcards. We take ends of names, or a regular expression."""
     targets, excluded = _patterns(peft, "target_modules", model), _patterns(peft, "exclude_modules", model)
     match_all = peft.take("match_all_linear") and not peft.is_overridden("target_modules")
@@ -67,7 +67,7 @@ def _translate_modules(peft: Keys, model: Model) -> None:
         peft.values["exclude_modules"] = endings
 
 
-def _translate_experts(peft: Keys, model: Model, targets: list[str], are_named: bool) -> None:
+def _translate_experts(peft: Rewrite, model: Model, targets: list[str], are_named: bool) -> None:
     """To Automodel the experts of a layer are one module, and to peft they are two weights."""
     are_matched = model.is_own and any(
         fnmatchcase(name, pattern.replace(".*", "*")) for name in _EXPERTS for pattern in targets
@@ -93,7 +93,7 @@ def _reaches_experts(modules: str | list[str]) -> bool:
         return False  # The schema refuses it.
 
 
-def _patterns(peft: Keys, key: str, model: Model) -> list[str]:
+def _patterns(peft: Rewrite, key: str, model: Model) -> list[str]:
     value = peft.take(key, [])
     if isinstance(value, list):
         patterns = list(map(str, value))

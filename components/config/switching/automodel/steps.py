@@ -1,12 +1,21 @@
-"""An Automodel config to ours. Every key is carried over, noted, or refused by name."""
+"""The steps that rewrite an Automodel config, in their order."""
 
 from collections.abc import Collection
 from typing import Any
 
-from meshtune.components.config.account import Account
-from meshtune.components.config.automodel import data, experts, layout, model, peft, quantization, training, vision
-from meshtune.components.config.automodel.dialect import is_unread, read_literal
-from meshtune.components.config.automodel.keys import Keys, target_of
+from meshtune.components.config.switching.account import Account
+from meshtune.components.config.switching.automodel import (
+    data,
+    experts,
+    layout,
+    model,
+    peft,
+    quantization,
+    training,
+    vision,
+)
+from meshtune.components.config.switching.automodel.dialect import is_unread, read_literal
+from meshtune.components.config.switching.automodel.rewrite import Rewrite, target_of
 from meshtune.components.config.tree import mapped
 
 _FINE_TUNING = "TrainFinetuneRecipeForNextTokenPrediction"
@@ -19,7 +28,7 @@ def translate(
 ) -> dict[str, Any]:
     """`keys` are those `written` in the file, with the `overridden` ones set already, in either spelling."""
     account = Account(written, overridden)
-    root = Keys(mapped(keys, read_literal), "", account)
+    root = Rewrite(mapped(keys, read_literal), "", account)
     has_vision = _translate_recipe(root)
     _whole_sections(root)
     found = experts.identify(root)
@@ -41,11 +50,11 @@ def translate(
     return root.values
 
 
-def _quantization_config(root: Keys, name: str) -> Keys:
-    return Keys(root.get(name, {}), name, root.account).take_section("quantization_config")
+def _quantization_config(root: Rewrite, name: str) -> Rewrite:
+    return Rewrite(root.get(name, {}), name, root.account).take_section("quantization_config")
 
 
-def _translate_recipe(root: Keys) -> bool:
+def _translate_recipe(root: Rewrite) -> bool:
     """Whether it is the one for images. Older files do not name theirs."""
     has_vision = "freeze_config" in root or "processor" in root
     implied = _DISTILLING if "teacher_model" in root else vision.RECIPE if has_vision else _FINE_TUNING
@@ -57,9 +66,9 @@ def _translate_recipe(root: Keys) -> bool:
     return recipe.endswith(vision.RECIPE)
 
 
-def _whole_sections(root: Keys) -> None:
-    root.lack("neftune", "NEFTune noise", harmless=())
-    root.lack("embedding_row_repair", "repair of embedding rows", harmless=())
+def _whole_sections(root: Rewrite) -> None:
+    root.forbid("neftune", "NEFTune noise", harmless=())
+    root.forbid("embedding_row_repair", "repair of embedding rows", harmless=())
     root.skip("nvtx", "prewarm", *filter(is_unread, root.values))
     root.waive("tool_call_eval", "this evaluation is not run")
     root.waive("comet", "nothing is sent to Comet")

@@ -1,4 +1,4 @@
-"""What became of each key of another tool's config. `automodel/` and `switching/` both keep it here."""
+"""What became of each key of another tool's config."""
 
 import logging
 from collections.abc import Collection
@@ -31,15 +31,6 @@ class Account:
 
     def give_way(self, source: str, key: str) -> None:
         self.changes.append(f"{source} gives way to {key}")
-
-    def differs(self, key: str, how: str) -> None:
-        self.differences.append(f"{key}: {how}.")
-
-    def refuse(self, key: str, why: str) -> None:
-        self.refusals.append(f"{key}: {why}.")
-
-    def lack(self, key: str, feature: str, instead: Any) -> None:
-        self.refuse(key, f"meshtune has no {feature}. To train without it, set {key}={brief(instead)}")
 
     def settle(self, heading: str, tool: str) -> None:
         """Refuse the file, or say what was changed."""

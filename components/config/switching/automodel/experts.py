@@ -1,10 +1,11 @@
 """What Automodel's own mixtures of experts do although no key asks for it."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from meshtune.components.config.automodel.keys import Keys
-from meshtune.components.config.families import family_of
+from meshtune.components.config.switching.automodel.rewrite import Rewrite
+from meshtune.components.config.switching.families import family_of
+from meshtune.components.config.tree import as_section
 
 _BIAS_RATE = 0.001
 _BALANCES_BIAS = r"deepseek-?(v3|v4|r1)(?!.*(distill|qwen))|moonlight|kimi-k2|glm-(5|moe-dsa)|mistral(4|-small-4)"
@@ -28,20 +29,16 @@ class Model(NamedTuple):
         return re.search(pattern, self.family) is not None
 
 
-def _section(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def identify(root: Keys) -> Model:
+def identify(root: Rewrite) -> Model:
     """Call it before the model's section is translated."""
-    model = _section(root.get("model"))
-    config = _section(model.get("config"))
+    model = as_section(root.get("model"))
+    config = as_section(model.get("config"))
     name = next(filter(None, (keys.get("pretrained_model_name_or_path") for keys in (model, config))), None)
     # A config class is named after its type, as in Qwen3MoeConfig.
     kind = re.sub(r"(?<=[a-z\d])(?=[A-Z])", "-", str(config.get("_target_")).rpartition(".")[2])
     family = family_of(name or ({"model_type": config.get("model_type", kind)} if config else model.get("config")))
     layouts = (root.get("distributed"), root.account.written.get("distributed"))
-    sizes = [_section(keys).get("ep_size") for keys in layouts]
+    sizes = [as_section(keys).get("ep_size") for keys in layouts]
     has_experts = any(isinstance(size, int) and size > 1 for size in sizes) or any(
         re.search(pattern, family) for pattern in (_BALANCES_BIAS, _HAS_BALANCE_LOSS, _HAS_NEITHER)
     )
@@ -51,7 +48,7 @@ def identify(root: Keys) -> Model:
     return Model(family, not (model.get("force_hf") or is_quantized), has_experts, not is_off)
 
 
-def translate_defaults(root: Keys, found: Model) -> None:
+def translate_defaults(root: Rewrite, found: Model) -> None:
     if "model" not in root or not found.is_own:
         return
     model = root.section("model")
@@ -61,7 +58,7 @@ def translate_defaults(root: Keys, found: Model) -> None:
             "if the model's config has such layers, Automodel trains them too. meshtune trains the next token alone",
         )
     if found.is_a(_HAS_BALANCE_LOSS):
-        if "output_router_logits" not in _section(model.get("overrides")):
+        if "output_router_logits" not in as_section(model.get("overrides")):
             model.differs(
                 "overrides.output_router_logits",
                 "Automodel adds a balance loss for each layer, weighted by the config's router_aux_loss_coef. "

@@ -1,1 +1,0 @@
-"""NeMo Automodel's YAML, translated to ours. Start with `translate.py`. Nothing here imports Automodel."""
