@@ -11,11 +11,14 @@ ONE_IS_A_LIST = BeforeValidator(lambda names: [names] if isinstance(names, str) 
 
 
 def seconds_of(duration: str) -> float | None:
-    """Reads `90s`, `90m`, `4h`, `2d`, `04:00:00` and `2-00:00:00`."""
+    """Reads `90s`, `90m`, `4h`, `2d`, `04:00:00`, `2-00:00:00`, and `90:00` for minutes and seconds."""
     if match := re.fullmatch(r"(\d+\.?\d*) *([smhd])", duration):
         return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
-    if match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", duration):
+    if match := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d?):(\d\d?)", duration):
         return int(match[1] or 0) * 86400 + int(match[2]) * 3600 + int(match[3]) * 60 + int(match[4])
+    # Below an hour, as in 24:00, hours and minutes may as well be meant.
+    if (match := re.fullmatch(r"(\d+):(\d\d?)", duration)) and int(match[1]) >= 60:
+        return int(match[1]) * 60 + int(match[2])
     return None
 
 

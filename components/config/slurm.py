@@ -24,7 +24,8 @@ class SlurmConfig(Section):
     cpus_per_node: PositiveInt | None = None
     """Default: whole nodes with all their memory, shared with no other job."""
     time: str | None = None
-    """The time limit: `04:00:00`, `2-00:00:00`, `90m`, `4h` or `2d`. Default: the partition's."""
+    """The time limit: `04:00:00`, `2-00:00:00`, `90m`, `4h` or `2d`. A number needs its unit. Default: the
+    partition's."""
     signal_seconds: int | None = Field(default=None, ge=1, le=65535)
     """How long before the limit the run is told to save. Default: 300, or a quarter of `time` if that is less."""
     requeue: bool = True
@@ -77,8 +78,7 @@ class SlurmConfig(Section):
     def _in_slurms_spelling(cls, time: Any) -> Any:
         if time is None:
             return None
-        # YAML turns an unquoted 4:00:00 into 14400. A smaller number may just as well mean Slurm's minutes.
-        seconds = time if isinstance(time, int) and time >= 3600 else _seconds(str(time))
+        seconds = _seconds(str(time))
         if seconds < 60:
             raise ValueError(f"is '{time}', but Slurm counts in minutes. Use at least 1m")
         days = f"{seconds // 86400}-" if seconds >= 86400 else ""
@@ -114,5 +114,7 @@ class SlurmConfig(Section):
 
 def _seconds(time: str) -> int:
     if (seconds := seconds_of(time)) is None:
-        raise ValueError(f"cannot read '{time}' as a time limit. Use 90m, 4h, 2d, 04:00:00 or 2-00:00:00")
+        # To Slurm 4320 is minutes, but it is also what another YAML reader has made of 1:12:00.
+        unit = f". A number needs its unit: Slurm's minutes are {time}m" if time.isdigit() else ""
+        raise ValueError(f"cannot read '{time}' as a time limit. Use 90m, 4h, 2d, 04:00:00 or 2-00:00:00{unit}")
     return round(seconds)

@@ -73,7 +73,7 @@ def keeps_spelling(key: str, reading: Any) -> bool:
     """Whether a value that YAML reads as a number or a switch is meant as the text that was typed."""
     if isinstance(reading, bool):
         return key.startswith("slurm.env_vars.")  # For any other text, `no` may well mean "none", and is refused.
-    return str in _kinds(key) and key != "slurm.time"  # That one reads YAML's base-60 numbers itself.
+    return str in _kinds(key)
 
 
 def plain_default(key: str) -> str | float | None:
