@@ -131,7 +131,7 @@ def _add_export_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quantize", metavar="TYPE", help="for gguf: a type of llama.cpp's, such as q8_0 or q4_k_m")
     parser.add_argument(
         "--llama-cpp",
-        type=lambda text: Path(os.path.expanduser(_path(text))),  # noqa: PTH111 (Path's would raise)
+        type=_path,
         default=os.environ.get("LLAMA_CPP_DIR") or None,
         metavar="DIR",
         help="a clone of llama.cpp, for its converter (default: LLAMA_CPP_DIR, or the PATH)",
@@ -179,7 +179,8 @@ def _add_base_model_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _path(text: str) -> Path:
-    return Path(_path_or_name(text))
+    """A shell leaves the `~` in `--output=~/x` alone."""
+    return Path(_path_or_name(text)).expanduser()
 
 
 def _path_or_name(text: str) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import product
-from typing import Any
 
 import numpy as np
 import torch
@@ -35,6 +34,7 @@ from meshtune.components.model.settings import (
     dropout_settings,
     position_table_size,
     without_dropout,
+    without_randomness,
 )
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.tower import encoders, tower_owners
@@ -173,17 +173,14 @@ def _with_the_runs_rounding(config: Config, source: ModelSource) -> tuple[Config
 def warn_of_lost_overrides(source: ModelSource) -> None:
     """peft's files have no place for them, so a later run would start from another model than the earlier one left."""
     earlier = model_facts(source.adapter.home.folder).get("overrides", {}) if source.adapter else {}
-    if lost := [f"{key}={value}" for key, value in earlier.items() if source.definition.get(key) != value]:
+    if lost := [
+        f"{key}={value}" for key, value in without_randomness(earlier).items() if source.definition.get(key) != value
+    ]:
         logger.warning(
             "This run uses %s without the model.overrides that it was trained with: %s. Set them again, or `meshtune "
             "export --merge` it and name that.",
             *(source.adapter, ", ".join(lost)),
         )
-
-
-def overrides_for_inference(config: Config) -> dict[str, Any]:
-    """Those that a model's readers need too. Dropout's matter only in training."""
-    return {key: value for key, value in config.model.overrides.items() if "drop" not in key}
 
 
 def compute_dtype(config: Config, device_type: str) -> torch.dtype:

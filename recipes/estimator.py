@@ -31,7 +31,7 @@ from meshtune.components.model.patching.stages import BlockOutputs
 from meshtune.components.model.settings import setting
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import expert_count, fused_experts
-from meshtune.components.optim.optimizer import build_optimizer, check_optimizer, is_muon
+from meshtune.components.optim.optimizer import check_optimizer, is_muon, toy_optimizer
 from meshtune.components.parallel import tensor_plan
 from meshtune.components.parallel.expert import check_experts_divide
 from meshtune.components.parallel.pipeline_split import Pipeline
@@ -270,9 +270,7 @@ def _optimizer_bytes(updates: Updates, model: nn.Module) -> float:
 
 def _state_bytes(config: OptimizerConfig, shape: tuple[int, ...]) -> float:
     """Per element, as a step on a toy weight leaves it."""
-    weight = nn.Parameter(torch.ones(shape))
-    weight.grad = torch.ones_like(weight)
-    optimizer = build_optimizer(config, [weight])
+    optimizer = toy_optimizer(config, shape)
     optimizer.step()
-    state = optimizer.state.get(weight, {}).values()
-    return round(sum(value.nbytes for value in state if isinstance(value, Tensor)) / weight.numel(), 2)
+    state = [value for of_weight in optimizer.state.values() for value in of_weight.values()]
+    return round(sum(value.nbytes for value in state if isinstance(value, Tensor)) / math.prod(shape), 2)

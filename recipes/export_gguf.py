@@ -9,8 +9,10 @@ from meshtune.components.checkpoint.export import staged
 from meshtune.components.checkpoint.llama_cpp import LlamaCpp, print_as_text
 from meshtune.components.checkpoint.model_card import write_model_card
 from meshtune.components.checkpoint.modelfile import modelfile
+from meshtune.components.data.tokenizing.encoder import plain_prefix
 from meshtune.components.errors import UserError
 from meshtune.components.generation.questions import Speech
+from meshtune.components.model.hub import NOTICES
 from meshtune.components.model.source import ModelSource
 from meshtune.recipes.finished_run import TrainedModel, prompter_of
 
@@ -22,7 +24,7 @@ def write_gguf(trained: TrainedModel, source: ModelSource, output: Path, name: s
     if (tokenizer := source.tokenizer) is None:
         raise UserError(f"{trained.path} has no tokenizer, and llama.cpp needs one.")
     prompter, file = prompter_of(trained.config, tokenizer), f"model-{tools.file_type}.gguf"
-    added_bos = tokenizer.bos_token if tokenizer.encode("")[:1] == [tokenizer.bos_token_id] else ""
+    added_bos = tokenizer.bos_token if plain_prefix(tokenizer)[:1] == [tokenizer.bos_token_id] else ""
     speech = Speech(source)
     stops = [tokenizer.decode([token]) for token in speech.stop_ids]
     for_ollama = modelfile(file, prompter, added_bos, stops)
@@ -37,7 +39,7 @@ def write_gguf(trained: TrainedModel, source: ModelSource, output: Path, name: s
         tools.convert(source.weight_folders[0], tokenizer, staging / file, name, prompter.stop_token_ids)
         print_as_text(staging / file, speech.new_ids)
         (staging / "Modelfile").write_bytes(for_ollama.encode())
-        for pattern in ("LICENSE*", "NOTICE*", "USE_POLICY*"):
+        for pattern in NOTICES:
             for notice in source.weight_folders[0].glob(pattern):
                 shutil.copyfile(notice, staging / notice.name)
         usage = "".join(f"{shlex.join(command)}\n" for command in commands)

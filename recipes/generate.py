@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig
+from meshtune.components.config.dataset import DatasetConfig, PackedSequenceConfig, literal
 from meshtune.components.config.method import RowKind
 from meshtune.components.data.formats.examples import Message
 from meshtune.components.data.prompts import Prompt, Prompter, read_tools
@@ -21,7 +21,7 @@ from meshtune.components.data.sample import Sample
 from meshtune.components.device.backends import own_backends
 from meshtune.components.errors import UserError
 from meshtune.components.generation.metrics import exact_match
-from meshtune.components.generation.questions import Speech, evenly_spread, good_rows
+from meshtune.components.generation.questions import Speech, evenly_spread, rows_to_ask
 from meshtune.components.generation.requests import Decoding
 from meshtune.components.generation.sampler import LocalSampler
 from meshtune.components.model.source import ModelSource
@@ -105,9 +105,12 @@ class TrainedRun:
 
     def evaluate(self, path: str | None, limit: int | None, output: Path | None) -> None:
         """Exact match on each sample's last reply. Both models get the same tokens, and stop at the same ones."""
-        cases = [question for question in map(self._speech.question, self._samples(path, limit)) if len(question.ids)]
+        cases = list(map(self._speech.question, self._samples(path, limit)))
         if not cases or any(question.reference is None for question in cases):
-            raise UserError("--evaluate needs rows with a prompt and a reply, but these are whole texts or prompts.")
+            raise UserError(
+                "--evaluate needs rows with a prompt and a reply, but these are whole texts or prompts, "
+                "or are cut at dataset.max_length."
+            )
         prompts = [Prompt("", case.ids.tolist(), case.images) for case in cases]
         replies, has_images = [case.reference or "" for case in cases], any(case.images for case in cases)
         limits = [len(self._tokenizer.tokenize(reply)) + _TOKENS_BEYOND_A_REFERENCE for reply in replies]
@@ -130,7 +133,7 @@ class TrainedRun:
         """Of the file at `path`, read as the training data was, or of the validation data. Only good replies."""
         config, same = self._config, {"chat_template": final_template(self._config)}
         if self._options.system is not None:
-            same["system"] = self._options.system.replace("{", "{{").replace("}", "}}")
+            same["system"] = literal(self._options.system)
         kind = RowKind.of(config.method)
         scored = same | {"train_on": "replies" if kind.pairs else "last_reply", "weight": None, "validation_share": 0}
         load = corpus_loader(self._source, kind, config.seed)
@@ -147,7 +150,7 @@ class TrainedRun:
             parts = load(train, validation, config.packed_sequence).validation or ()
         else:
             raise UserError("--evaluate: this run has no validation data. Name a file, as in --evaluate test.csv.")
-        return [part.store[index] for part, index in evenly_spread(good_rows(parts, kind), limit)]
+        return [part.store[index] for part, index in evenly_spread(rows_to_ask(parts, kind), limit)]
 
     @own_backends()
     def _answers(self, sampler: LocalSampler, prompts: Sequence[Prompt], limits: Sequence[int] = ()) -> list[str]:

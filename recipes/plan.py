@@ -137,7 +137,7 @@ def _facts(estimator: Estimator) -> Table:
             labels += round(passes * int(part.store.label_counts[part.samples].sum()))
     table = Table.grid(padding=(0, 2))
     table.add_row("Parameters", f"{sum(weight.numel() for weight in weights):,}, of which {trained:,} are trained")
-    if packed := sum(packing.shape.numel() for packing in estimator.model.packings.values()):
+    if packed := estimator.model.packed_count:
         table.add_row("In NF4", f"{packed:,} parameters")
     epoch = f"at {estimator.batches.steps_per_epoch:,} per epoch" if estimator.corpus.has_epochs else "streamed"
     table.add_row("Steps", f"{steps:,}, {epoch}")

@@ -26,7 +26,7 @@ def compare_runs(runs: Sequence[Path], output: Path | None) -> None:
     """By default a lone run gets its own `report.html` anew, and several get `comparison.html` in this folder."""
     folders = [RunFolder(path) for path in runs]
     found = [Run.read(folder) for folder in folders]
-    output = (output or (folders[0].report if len(folders) == 1 else Path("comparison.html"))).expanduser()
+    output = output or (folders[0].report if len(folders) == 1 else Path("comparison.html"))
     try:
         write_report(found, output)
     except UserError as error:

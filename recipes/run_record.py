@@ -28,13 +28,13 @@ from meshtune.components.loggers.tensorboard import TensorBoardTracker
 from meshtune.components.loggers.trackers import Outcome, TrackedRun, Tracker, Trackers
 from meshtune.components.loggers.wandb import WandbTracker
 from meshtune.components.model.lora import Lora, is_adapter_weight
+from meshtune.components.model.settings import without_randomness
 from meshtune.components.model.weights import fingerprint, source_keys
 from meshtune.components.parallel.rank_zero import on_rank_0
 from meshtune.components.run.folder import RunFolder, model_facts
 from meshtune.components.run.metrics import JsonlLogger
 from meshtune.recipes.best_step import BestStep
 from meshtune.recipes.callbacks import Callback, call_back
-from meshtune.recipes.choices import overrides_for_inference
 from meshtune.recipes.report import RunReport
 from meshtune.recipes.trainer import Trainer
 
@@ -268,7 +268,7 @@ class RunRecord:
         is_adapter = config.peft and not self._trainer.source.has_scalar_head
         if is_adapter and config.model.subfolder and not self._trainer.source.adapter:
             logger.warning("An adapter does not carry model.subfolder. Load its base model from there yourself.")
-        if is_adapter and overrides_for_inference(config):
+        if is_adapter and without_randomness(config.model.overrides):
             logger.warning(
                 "An adapter does not carry model.overrides. `meshtune export --merge` writes a model that does."
             )

@@ -11,14 +11,12 @@ import torch
 from meshtune.components.config.generation import EvaluationConfig
 from meshtune.components.config.method import GrpoConfig
 from meshtune.components.config.schema import Config
-from meshtune.components.data.batching.global_batch import Part
 from meshtune.components.data.corpus import Corpus
-from meshtune.components.data.formats.prompts import before_last_reply
 from meshtune.components.data.sample import IGNORE_INDEX, Sample
 from meshtune.components.engine.engine import Engine
 from meshtune.components.errors import UserError
 from meshtune.components.generation.judges import Judges, mean_of, weighted_sum
-from meshtune.components.generation.questions import Answer, Question, Speech, evenly_spread, good_rows
+from meshtune.components.generation.questions import Answer, Question, Speech, evenly_spread, good_rows, rows_to_ask
 from meshtune.components.generation.requests import Decoding, Sampler
 from meshtune.components.generation.reward_model import RewardModel
 from meshtune.components.generation.rollouts import Rollouts
@@ -48,7 +46,7 @@ class Sampling:
             self.speech.question(part.store[index]) for part, index in good_rows(corpus.parts, corpus.kind)
         )
 
-        chosen = evenly_spread(_rows_to_ask(corpus), evaluation.limit)
+        chosen = evenly_spread(rows_to_ask(corpus.validation or (), corpus.kind), evaluation.limit)
         rows = [(part, self.speech.question(part.store[index])) for part, index in chosen]
         self.held_out = [row for row in rows for _ in range(evaluation.num_generations)]
         """For each reply in a validation, its dataset and its question."""
@@ -152,24 +150,6 @@ class Sampling:
             "sampler_log_probs": reply.log_probs,
             **({"images": list(map(asdict, answer.question.images))} if answer.question.images else {}),
         }
-
-
-def _rows_to_ask(corpus: Corpus) -> list[tuple[Part, int]]:
-    """A row that is cut has lost the end of its right reply, or all of it, so that an earlier turn would be asked."""
-    parts = corpus.validation or ()
-    rows = good_rows(parts, corpus.kind)
-    if corpus.kind.prompts:
-        return rows
-    cut_at = {part: part.store.lengths.max() for part in parts if part.store.summary.cut_rows}
-    whole = [(part, index) for part, index in rows if part.store.lengths[index] != cut_at.get(part)]
-    asked = [(part, index) for part, index in whole if before_last_reply(part.store[index])]
-    for count, cause in (
-        (len(rows) - len(whole), "reach max_length, which cuts off the right reply"),
-        (len(whole) - len(asked), "are not a prompt with a reply"),
-    ):
-        if count and asked:
-            logger.warning("evaluation.metrics leave out %d of %d validation rows, which %s.", count, len(rows), cause)
-    return asked
 
 
 def as_sample(answer: Answer) -> Sample:

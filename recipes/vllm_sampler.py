@@ -18,13 +18,13 @@ from meshtune.components.generation.vllm import VllmSampler, Weights
 from meshtune.components.generation.vllm_server import Needs, VllmServer, lora_slot
 from meshtune.components.model import lora
 from meshtune.components.model.build import build_empty
+from meshtune.components.model.settings import without_randomness
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.structure import tied_names
 from meshtune.components.model.token_rows import are_token_rows
 from meshtune.components.model.weights import source_keys
 from meshtune.components.parallel.sharder import Layers
 from meshtune.components.run.folder import usable_path
-from meshtune.recipes.choices import overrides_for_inference
 
 logger = logging.getLogger(__name__)
 
@@ -114,6 +114,6 @@ def _model_arguments(config: Config, source: ModelSource) -> str:
         arguments += ["--revision", config.model.revision]
     if config.model.trust_remote_code:
         arguments += ["--trust-remote-code"]
-    if overrides := overrides_for_inference(config):
+    if overrides := without_randomness(config.model.overrides):
         arguments += ["--hf-overrides", json.dumps(overrides)]
     return shlex.join(arguments)

@@ -8,6 +8,7 @@ from transformers.utils import CHAT_TEMPLATE_FILE
 from meshtune.components.checkpoint.assets import TOKENIZER_CONFIG, tokenizer_settings
 from meshtune.components.data.formats.columns import ColumnTemplate, Record
 from meshtune.components.data.tokenizing.encoder import NEW_TOKENS
+from meshtune.components.model.settings import without_randomness
 
 _QUESTION, _REPLY = "Hello!", "Hi, how can I help?"
 _IMAGE_PART = '{"type": "image", "path": "image.png"}, '
@@ -30,7 +31,7 @@ def python_snippet(folder: Path, name: str, config: dict[str, Any], is_adapter: 
         lines.append(f"nf4 = BitsAndBytesConfig({', '.join(f'{key}={value!r}' for key, value in keys.items())})")
         in_4_bits = ", quantization_config=nf4"
     lines.append(f"model = {auto}.from_pretrained(name{labels}{trust}{in_4_bits})")
-    if is_adapter and config["model"].get("overrides"):
+    if is_adapter and without_randomness(config["model"].get("overrides") or {}):
         lines.insert(1, "# This loads the base model without model.overrides. `meshtune export --merge` keeps them.")
     if is_adapter and not is_reward:
         imports.append("GenerationConfig")

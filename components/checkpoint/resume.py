@@ -14,7 +14,7 @@ from meshtune.components.config.schema import ModelConfig, OptimizerConfig
 from meshtune.components.config.tree import leaves
 from meshtune.components.config.validation import validate
 from meshtune.components.errors import UserError
-from meshtune.components.optim.optimizer import build_optimizer
+from meshtune.components.optim.optimizer import toy_optimizer
 from meshtune.components.parallel.mesh import Mesh
 from meshtune.components.run.folder import RunFolder, is_checkpoint
 
@@ -249,14 +249,12 @@ def _check_optimizer_goes_on(start: Checkpoint, current: Manifest, device: torch
 
 def _state_fits(old: OptimizerConfig, new: OptimizerConfig, device: torch.device) -> bool:
     """A new argument may need state that the old ones never kept, as `amsgrad` does. A toy weight shows it."""
-    weight = torch.nn.Parameter(torch.ones(8, 8, device=device))
-    weight.grad = torch.ones_like(weight)
     try:
-        earlier = build_optimizer(old, [weight])
+        earlier = toy_optimizer(old, (8, 8), device)
         earlier.step()
     except Exception:  # Its arguments may suit only the device that it ran on.
         return True
-    later = build_optimizer(new, [weight])
+    later = toy_optimizer(new, (8, 8), device)
     try:
         later.load_state_dict(later.state_dict() | {"state": earlier.state_dict()["state"]})
         later.step()

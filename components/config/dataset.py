@@ -204,3 +204,8 @@ class PackedSequenceConfig(Section):
         if size == 1:
             raise ValueError("is a number of tokens, and one token holds no label. Use 0 for no packing, or 2048")
         return size
+
+
+def literal(text: object) -> str:
+    """As a template over the columns."""
+    return str(text).replace("{", "{{").replace("}", "}}")

@@ -83,8 +83,6 @@ def load_corpus(
     """
     _check_roles(train, validation)
     pack_size, pairs = packing.packed_sequence_size, kind.pairs
-    if pairs and pack_size:
-        raise UserError("packed_sequence.packed_sequence_size does not apply to preference pairs. Remove it.")
 
     def preparation(config: DatasetConfig, section: str, inherited: str | None = None) -> Preparation:
         check_method(config, section, kind)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from meshtune.components.config.tree import listed
 from meshtune.components.data import pixels
 from meshtune.components.data.prefetch import Prefetcher
 from meshtune.components.data.sample import Image
@@ -238,5 +239,5 @@ TEXT_ONLY = ImageSupport(_no_processor)
 
 
 def _bytes_of(loaded: _Loaded) -> int:
-    parts = [part for value in loaded.tensors.values() for part in (value if isinstance(value, list) else [value])]
+    parts = [part for value in loaded.tensors.values() for part in listed(value)]
     return sum(getattr(part, "nbytes", 0) for part in parts)

@@ -12,7 +12,7 @@ from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.config.method import RowKind
 from meshtune.components.data import dialects
 from meshtune.components.data.formats.columns import ColumnTemplate, Record, is_empty
-from meshtune.components.data.formats.converter import Converter, template_options
+from meshtune.components.data.formats.converter import Converter, own_system, template_options
 from meshtune.components.data.formats.examples import IMAGE, Chat, Document, Example, Message
 from meshtune.components.data.formats.images import ImageColumn
 from meshtune.components.data.formats.messages import parse_chat
@@ -176,7 +176,7 @@ class Prompter:
 
     def _system_prompt(self, record: Record) -> str:
         if self._system_template is None:
-            return record.text("system") or self._system
+            return own_system(record, self._template.columns) or self._system
         if missing := [column for column in self._system_template.columns if record.find(column) is None]:
             raise BrokenRow(f"the run's system prompt needs the column {missing[0]!r}. Give its text with --system")
         return self._system_template.fill(record)
@@ -230,7 +230,7 @@ class Prompter:
 
 def read_tools(path: Path) -> list[dict[str, Any]]:
     try:
-        return parse_tools(parse_json(path.expanduser().read_text(encoding="utf-8-sig"), "the file")) or []
+        return parse_tools(parse_json(path.read_text(encoding="utf-8-sig"), "the file")) or []
     except OSError as error:
         raise UserError(f"--tools {path}: {error.strerror}.") from None
     except (BrokenRow, UnicodeDecodeError) as fault:

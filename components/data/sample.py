@@ -1,5 +1,6 @@
 """One tokenised training example."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -21,6 +22,10 @@ class Image:
     """The position after the last token that stands for it in its sample."""
     start: int = field(default=0, compare=False)
     """The position of the first."""
+
+
+def tokens_of(images: Iterable[Image]) -> int:
+    return sum(image.stop - image.start for image in images)
 
 
 @dataclass(frozen=True, eq=False)

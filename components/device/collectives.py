@@ -93,3 +93,9 @@ def _all_to_all(group: ProcessGroup, sent: list[int], received: list[int], tenso
 
 def _own_part(group: ProcessGroup, dim: int, tensor: Tensor) -> Tensor:
     return tensor.chunk(group.size(), dim)[group.rank()].clone(memory_format=torch.contiguous_format)
+
+
+def own_rows(count: int, group: dist.ProcessGroup) -> range:
+    """This rank's share of a table, as `Shard(0)` cuts it."""
+    size = -(-count // group.size())
+    return range(group.rank() * size, count)[:size]

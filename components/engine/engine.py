@@ -99,8 +99,7 @@ class Engine:
         if updates is not None:
             self.optimizer = self.updates.optimizer(self.sharder)
             self._announce_training()
-        if model.packings:
-            count = sum(packing.shape.numel() for packing in model.packings.values())
+        if count := model.packed_count:
             logger.info("%s frozen parameters are held in NF4.", f"{count:,}")
         if model.balance:
             logger.info("Balance loss with weight %g, over the whole global batch.", model.balance.weight)

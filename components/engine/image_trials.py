@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from meshtune.components.data.images import ImageProcessor
-from meshtune.components.data.sample import IGNORE_INDEX, Sample
+from meshtune.components.data.sample import IGNORE_INDEX, Sample, tokens_of
 from meshtune.components.errors import UserError
 from meshtune.components.model.settings import settings
 from meshtune.components.model.source import ModelSource
@@ -68,4 +68,4 @@ def tower_rows(model: nn.Module, sample: Sample, inputs: dict[str, Any]) -> dict
             if type(layer) is nn.Linear:
                 layer.register_forward_pre_hook(partial(count, name))
     model(**inputs)
-    return {name: total / sum(image.stop - image.start for image in sample.images) for name, total in rows.items()}
+    return {name: total / tokens_of(sample.images) for name, total in rows.items()}

@@ -1,5 +1,6 @@
 """A row as a question for the model, and the model's reply as text."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,11 +12,13 @@ from meshtune.components.config.method import RowKind
 from meshtune.components.data.batching.global_batch import Mix, Part
 from meshtune.components.data.formats.prompts import KeptRow, before_last_reply
 from meshtune.components.data.sample import Image, Sample
+from meshtune.components.data.tokenizing.encoder import tokens_of_the_data
 from meshtune.components.errors import UserError
 from meshtune.components.generation.requests import Reply, Request
-from meshtune.components.model.new_tokens import tokens_of_the_data
 from meshtune.components.model.settings import eos_ids, position_table_size
 from meshtune.components.model.source import ModelSource
+
+logger = logging.getLogger(__name__)
 
 
 class Question(NamedTuple):
@@ -80,6 +83,23 @@ class Speech:
 
     def answer(self, question: Question, reply: Reply) -> Answer:
         return Answer(question, reply, self.text(reply.said), self.text(reply.said, False))
+
+
+def rows_to_ask(parts: Mix, kind: RowKind) -> list[tuple[Part, int]]:
+    """A row that is cut has lost the end of its right reply, or all of it, so that an earlier turn would be asked."""
+    rows = good_rows(parts, kind)
+    if kind.prompts:
+        return rows
+    cut_at = {part: part.store.lengths.max() for part in parts if part.store.summary.cut_rows}
+    whole = [(part, index) for part, index in rows if part.store.lengths[index] != cut_at.get(part)]
+    asked = [(part, index) for part, index in whole if before_last_reply(part.store[index])]
+    for count, cause in (
+        (len(rows) - len(whole), "reach max_length, which cuts off the right reply"),
+        (len(whole) - len(asked), "are not a prompt with a reply"),
+    ):
+        if count and asked:
+            logger.warning("The replies' metrics leave out %d of %d rows, which %s.", count, len(rows), cause)
+    return asked
 
 
 def good_rows(parts: Mix, kind: RowKind) -> list[tuple[Part, int]]:

@@ -1,15 +1,19 @@
 """A reward model as a reward. It reads the exchange as text, so it may have any tokenizer."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
+from meshtune.components.config.dataset import DatasetConfig
+from meshtune.components.data.formats.examples import Chat
 from meshtune.components.data.sample import Sample
+from meshtune.components.data.tokenizing.encoder import tokens_of_the_data
+from meshtune.components.data.tokenizing.labelling import Labeller
 from meshtune.components.engine.engine import Engine
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.generation.own_function import Values
 from meshtune.components.generation.questions import Answer, Speech
-from meshtune.components.model.new_tokens import tokens_of_the_data
 from meshtune.components.model.settings import position_table_size
 from meshtune.components.model.source import ModelSource
 
@@ -28,6 +32,14 @@ class RewardModel:
         # The score is read at the end, so what does not fit is cut from the start.
         tokens = (np.array(self._tokens(answer)[-self._most_tokens :], np.int64) for answer in answers)
         return [float(score) for score in self._engine.score([Sample(ids, ids).scored_at_the_end() for ids in tokens])]
+
+    @cached_property
+    def _labeller(self) -> Labeller:
+        """Unlike the tokenizer, it tells the template's special tokens from those that a turn spells."""
+        tokenizer = self._source.tokenizer
+        assert tokenizer is not None
+        defaults = DatasetConfig.model_validate({"path": self._source.name})
+        return Labeller(defaults, "dataset", tokenizer, tokenizer.chat_template)
 
     def _tokens(self, answer: Answer) -> list[int]:
         tokenizer, (ids, origin, row, *_) = self._source.tokenizer, answer.question
@@ -49,6 +61,8 @@ class RewardModel:
             return plain if tokenizer.eos_token_id in (None, *plain[-1:]) else [*plain, tokenizer.eos_token_id]
         try:
             chat = [*row.chat, {"role": "assistant", "content": answer.text}]
+            if any(marker in str(turn["content"]) for turn in chat for marker in self._markers):
+                return self._labeller.finish([self._labeller.draft(Chat(chat))])[0].input_ids.tolist()
             return tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"]
         except Exception as error:  # A template is a program, and can fail in any way.
             raise UserError(f"{self._source.name}: its chat template refuses {origin}: {first_line(error)}") from None

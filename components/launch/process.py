@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import NoReturn, Self
 
+from meshtune.components.config.distributed import launched_ranks
 from meshtune.components.errors import RunError, Stopped
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
@@ -20,7 +21,7 @@ _SECONDS_FOR_RANK_ZERO_TO_REPORT = 10
 
 
 def under_launcher() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    return launched_ranks() is not None
 
 
 def rank() -> int:
@@ -28,7 +29,7 @@ def rank() -> int:
 
 
 def world_size() -> int:
-    return int(os.environ["WORLD_SIZE"]) if under_launcher() else 1
+    return launched_ranks() or 1
 
 
 def local_rank() -> int:

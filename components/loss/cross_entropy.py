@@ -11,6 +11,7 @@ from meshtune.components.loss.lazy_logits import (
     LogitTransform,
     chunked_loss,
     logits_in_chunks,
+    over_ranks,
     transformed,
 )
 
@@ -102,11 +103,8 @@ def _in_two_kernels(
     targets = targets.clone()  # A slice's offset would be compiled in.
     log_sums, target_logits = _log_sums((logits, targets), *transform, compiled=True)
     if group is not None:
-        largest = log_sums.clone()
-        dist.all_reduce(largest, dist.ReduceOp.MAX, group)
-        sums = torch.stack([(log_sums - largest).exp(), target_logits])
-        dist.all_reduce(sums, group=group)
-        log_sums, target_logits = largest + sums[0].log(), sums[1]
+        sums = over_ranks(torch.cat([log_sums, target_logits], 1), 1, group)
+        log_sums, target_logits = sums[:, :1].contiguous(), sums[:, 1:]
     if weights is not None:
         logits = _gradient((logits, targets, weights.clone(), log_sums), *transform, compiled=True)
     return (log_sums - target_logits)[:, 0], logits

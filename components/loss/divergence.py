@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -20,6 +19,7 @@ from meshtune.components.loss.lazy_logits import (
     LogitTransform,
     chunked_loss,
     logits_in_chunks,
+    over_ranks,
     transformed,
 )
 
@@ -61,8 +61,8 @@ def distillation_sum(
 
     def chunk_loss(rows: slice, chunk: Tensor, training: bool) -> tuple[Tensor, Tensor]:
         given = chunk, next(teachers)[1], targets[rows, None] - first
-        sums = _over_ranks(_run(_log_sums, given, formula, compiled), 3, group)
-        halves = _over_ranks(_run(_halves, (*given[:2], sums), formula, compiled), 0, group)
+        sums = over_ranks(_run(_log_sums, given, formula, compiled), 3, group)
+        halves = over_ranks(_run(_halves, (*given[:2], sums), formula, compiled), 0, group)
         share = {"forward_kl": 1, "reverse_kl": 0}.get(divergence.kind, divergence.beta)
         terms = torch.stack([sums[:, 0] - sums[:, 3], share * halves[:, 0] + (1 - share) * halves[:, 1]])
         cross_entropy, of_divergence = found = (terms * weights[rows]).sum(1)
@@ -91,16 +91,6 @@ def _run(
     for place, result in zip(out.split(count), results, strict=True):
         place.copy_(result)
     return out
-
-
-def _over_ranks(columns: Tensor, logarithms: int, group: dist.ProcessGroup | None) -> Tensor:
-    """The sums over the vocabulary's parts. The first few columns are logarithms of sums."""
-    if group is None:
-        return columns
-    by_rank = [torch.empty_like(columns) for _ in range(group.size())]
-    dist.all_gather(by_rank, columns, group)
-    stacked = torch.stack(by_rank)
-    return torch.cat([stacked[..., :logarithms].logsumexp(0), stacked[..., logarithms:].sum(0)], 1)
 
 
 def _softened(student: Tensor, teacher: Tensor, formula: _Formula) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
-from meshtune.components.device.collectives import sum_gradient
+from meshtune.components.device.collectives import own_rows, sum_gradient
 from meshtune.components.device.matmul import add_product
 from meshtune.components.launch.allocator import large_empty
 
@@ -86,10 +86,20 @@ class LazyLogits(NamedTuple):
         weight, bias, first, group, rows = self.weight, self.bias, 0, None, self.rows
         if isinstance(weight, DTensor):
             mesh = weight.device_mesh
-            first, group = mesh.get_local_rank() * -(-len(weight) // mesh.size()), mesh.get_group()
+            first, group = own_rows(len(weight), mesh.get_group()).start, mesh.get_group()
             weight, bias = weight.to_local(), bias.to_local() if isinstance(bias, DTensor) else None
             rows = rows and rows._replace(values=sum_gradient(rows.values, group))
         return Head(weight, bias, first, group, *(rows.within(first, len(weight)) if rows else (None, None)))
+
+
+def over_ranks(columns: Tensor, logarithms: int, group: dist.ProcessGroup | None) -> Tensor:
+    """The sums over the vocabulary's parts. The first few columns are logarithms of sums."""
+    if group is None:
+        return columns
+    by_rank = [torch.empty_like(columns) for _ in range(group.size())]
+    dist.all_gather(by_rank, columns, group)
+    stacked = torch.stack(by_rank)
+    return torch.cat([stacked[..., :logarithms].logsumexp(0), stacked[..., logarithms:].sum(0)], 1)
 
 
 def at_temperature(logits: Tensor | LazyLogits, temperature: float) -> Tensor | LazyLogits:

@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from meshtune.components.config.tree import listed
 from meshtune.components.errors import UserError
 from meshtune.components.model.forward_context import ForwardContext, current_context, on_device
 from meshtune.components.model.settings import setting
@@ -143,7 +144,7 @@ def _routers(model: nn.Module) -> dict[nn.Module, int]:
     found: dict[Any, int] = {}
     for owner in model.modules():
         recorders = (getattr(type(owner), "_can_record_outputs", None) or {}).get("router_logits", [])
-        for recorder in recorders if isinstance(recorders, list) else [recorders]:
+        for recorder in listed(recorders):
             kind, place = getattr(recorder, "target_class", recorder), getattr(recorder, "layer_name", None) or ""
             for name, module in owner.named_modules():
                 if isinstance(kind, type) and isinstance(module, kind) and place.strip(".") in name:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 
-from meshtune.components.data.sample import Image
+from meshtune.components.data.sample import Image, tokens_of
 from meshtune.components.model.patching.wrappers import replaced
 from meshtune.components.model.tower import encoders
 
@@ -73,10 +73,10 @@ class Encodings:
         if not self._may_run_side_by_side:
             return
         known, threads = {key[0] for key in self._earlier}, torch.get_num_threads()
-        new = sorted((one for one in forwards if one not in known and _tokens(one) <= _MOST_TOKENS), key=_tokens)
+        new = sorted((one for one in forwards if one not in known and tokens_of(one) <= _MOST_TOKENS), key=tokens_of)
         for group in (new[start : start + _AT_ONCE] for start in range(0, len(new), _AT_ONCE)):
             share = max(1, threads // len(group))
-            if _tokens(group[-1]) * threads > sum(map(_tokens, group)) * share:
+            if tokens_of(group[-1]) * threads > sum(map(tokens_of, group)) * share:
                 continue  # Cores would stand idle while the largest finishes.
             try:
                 with ThreadPoolExecutor(len(group), "encoder", torch.set_num_threads, (share,)) as pool:
@@ -106,7 +106,3 @@ class Encodings:
             for name, encoder in self._encoders.items():
                 undo.enter_context(replaced(encoder, "forward", partial(caller, name, encoder.forward)))
             yield
-
-
-def _tokens(images: Images) -> int:
-    return sum(image.stop - image.start for image in images)

@@ -30,7 +30,8 @@ TOKENIZER_FILES = (
     *("tokenizer*", "*_tokens*.json", "tekken.json", "vocab*", "merges*", "*.model", "*.tiktoken", "*.spm"),
     *("*.codes", "*.tokenizer", "chat_template.*", f"{CHAT_TEMPLATE_DIR}/*"),
 )
-MODEL_FILES = ("*processor*.json", "LICENSE*", "NOTICE*", "USE_POLICY*")
+NOTICES = ("LICENSE*", "NOTICE*", "USE_POLICY*")
+MODEL_FILES = ("*processor*.json", *NOTICES)
 ADAPTER_CONFIG = "adapter_config.json"
 
 

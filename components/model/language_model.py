@@ -71,6 +71,10 @@ class LanguageModel(nn.Module):
         if path.shortcuts:
             take_shortcuts(model, path.compiled)
 
+    @property
+    def packed_count(self) -> int:
+        return sum(packing.shape.numel() for packing in self.packings.values())
+
     def train(self, mode: bool = True) -> Self:
         """Samples share what a tower makes of an image, so it has no dropout and keeps no batch statistics."""
         super().train(mode)

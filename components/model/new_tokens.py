@@ -54,12 +54,6 @@ def edit_tokenizer(tokenizer: PreTrainedTokenizerBase | None, section: ModelConf
     return roles | {NEW_TOKENS: tokenizer.init_kwargs[NEW_TOKENS]}
 
 
-def tokens_of_the_data(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
-    """Those that this run or an earlier one has added, unless they have a role. Though special, they are text."""
-    new = {*tokenizer.init_kwargs.get(NEW_TOKENS, ())} - {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token}
-    return {token.content: index for index, token in tokenizer.added_tokens_decoder.items() if token.content in new}
-
-
 def with_vocab_size(config: PreTrainedConfig, size: int) -> PreTrainedConfig:
     """Some models have a second table of tokens, or repeat the size outside their text config."""
     config, before = copy.deepcopy(config), config.get_text_config().vocab_size

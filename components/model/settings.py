@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig
@@ -39,6 +39,11 @@ def _random_settings(config: PreTrainedConfig) -> list[tuple[PreTrainedConfig, s
         # These belong to classification heads, which a language model does not have.
         and not name.startswith(("summary", "classifier"))
     ]
+
+
+def without_randomness(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `model.overrides` that a model's readers need too. Randomness matters only in training."""
+    return {key: value for key, value in overrides.items() if not _RANDOMNESS.search(key)}
 
 
 def dropout_settings(config: PreTrainedConfig) -> list[str]:

@@ -151,3 +151,10 @@ def learning_rate(config: LrSchedulerConfig, peak: float, step: int, total_steps
     progress = min(1, max(0, step - 1 - start) / max(1, end - start))
     remaining = (1 + math.cos(math.pi * progress)) / 2 if config.lr_decay_style == "cosine" else 1 - progress
     return config.min_lr + (peak - config.min_lr) * remaining
+
+
+def toy_optimizer(config: OptimizerConfig, shape: Sequence[int], device: torch.device | None = None) -> Optimizer:
+    """Of one weight that has a gradient, so that a step shows what state it keeps."""
+    weight = torch.nn.Parameter(torch.ones(shape, device=device))
+    weight.grad = torch.ones_like(weight)
+    return build_optimizer(config, [weight])

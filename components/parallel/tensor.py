@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
 from meshtune.components.device import collectives
+from meshtune.components.device.collectives import own_rows
 from meshtune.components.errors import UserError
 from meshtune.components.model.patching.rounding import Cuts
 from meshtune.components.model.patching.wrappers import Change, around, looking_up_only, viewing_parameters
@@ -89,7 +90,7 @@ def _cut_parameters(model: nn.Module, plan: TpPlan, mesh: DeviceMesh) -> dict[st
             if isinstance(part, Conv1D) and style in CUTS_OUTPUT:
                 part.nf = part.weight.to_local()[0].numel()
         if hasattr(layer, "first_token"):
-            vars(layer)["first_token"] = mesh.get_local_rank() * -(-len(layer.get_parameter("weight")) // mesh.size())
+            vars(layer)["first_token"] = own_rows(len(layer.get_parameter("weight")), mesh.get_group()).start
     return views
 
 
@@ -175,8 +176,7 @@ def _gather_features(output: Tensor, group: ProcessGroup, total: int) -> Tensor:
 
 def _look_up_own_rows(embedding: nn.Module, group: ProcessGroup) -> None:
     assert isinstance(embedding, nn.Embedding)
-    rows_per_rank = -(-embedding.num_embeddings // group.size())
-    own = range(embedding.num_embeddings)[group.rank() * rows_per_rank :][:rows_per_rank]
+    own = own_rows(embedding.num_embeddings, group)
     padding = embedding.padding_idx
     embedding.padding_idx = padding - own.start if padding is not None and padding in own else None
     looking_up_only(embedding, own)

@@ -229,7 +229,7 @@ class Footprint:
 
 def stored_bytes(model: LanguageModel, compute: int) -> float:
     """Of a whole copy that is not trained."""
-    packed = sum(packing.shape.numel() for packing in model.packings.values())
+    packed = model.packed_count
     return _Size(model.model.num_parameters(), 0, packed).frozen_bytes(compute)
 
 

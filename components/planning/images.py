@@ -6,6 +6,7 @@ from torch import nn
 
 from meshtune.components.config.distributed import DistributedConfig
 from meshtune.components.data.batching.micro_batch import MicroBatch
+from meshtune.components.data.sample import tokens_of
 from meshtune.components.model.tower import encoders
 from meshtune.components.planning.footprint import Load, in_flight
 
@@ -34,4 +35,4 @@ class TowerActivations(NamedTuple):
 
 
 def image_tokens(batch: MicroBatch) -> tuple[int, ...]:
-    return tuple(sum(one.stop - one.start for one in images) for images in {one.images for one in batch.pictured})
+    return tuple(tokens_of(images) for images in {one.images for one in batch.pictured})

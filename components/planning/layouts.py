@@ -58,6 +58,6 @@ def slowdown(
         + _SHARDING_COST * doublings(min(shards, 2), shards * config.tp_size) * (1 + idle / config.ep_size)
         + _EP_COST * doublings(min(config.ep_size, 2), config.ep_size) * (1 - 1 / config.ep_size)
     )
-    stages_per_rank = 2 if config.pipeline.pp_schedule == "interleaved1f1b" else 1
+    stages_per_rank = config.pipeline_stages // config.pp_size
     waiting = (config.pp_size - 1) / micro_batches / stages_per_rank
     return (1 + talking) * (1 + waiting) * (1 + _RECOMPUTING_COST * config.activation_checkpointing)

@@ -1,8 +1,5 @@
 """Rows that a Python config holds. They become files in the run's folder, so that its saved config repeats the run."""
 
-import datetime
-import decimal
-import json
 import logging
 import shutil
 import sys
@@ -16,17 +13,17 @@ from filelock import FileLock
 from meshtune.components.checksums import file_digest
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.config.schema import Config
-from meshtune.components.data.pixels import as_data_url, is_picture
+from meshtune.components.data.reading.python_rows import as_json
 from meshtune.components.data.reading.rows import excerpt
 from meshtune.components.data.reading.tables import arrow_rows
-from meshtune.components.errors import UserError, first_line
+from meshtune.components.errors import UserError
 from meshtune.components.run import atomic
 from meshtune.components.run.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 _SECTIONS = ("dataset", "validation_dataset")
-_SECTION_KEYS = {field.alias or name for name, field in DatasetConfig.model_fields.items()}
+_SECTION_KEYS = DatasetConfig.by_key().keys()
 
 
 class RowFiles(TemporaryDirectory[str]):
@@ -93,7 +90,7 @@ class RowFiles(TemporaryDirectory[str]):
         path = Path(self.name, "next")
         with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
             for number, row in enumerate(rows, start=1):
-                print(_as_json(row, f"{key}: row {number}"), file=file)
+                print(as_json(row, f"{key}: row {number}", ensure_ascii=False), file=file)
         return path.replace(path.with_name(f"{key}-{file_digest(path)[:12]}.jsonl")).name
 
 
@@ -109,27 +106,6 @@ def _is_dataset(value: Any, kind: str = "Dataset") -> bool:
 def _is_section(value: Any) -> bool:
     """One with a `_target_` may have any keys, which are its arguments."""
     return isinstance(value, Mapping) and ("_target_" in value or ("path" in value and value.keys() <= _SECTION_KEYS))
-
-
-def _as_json(row: Any, origin: str) -> str:
-    if not isinstance(row, Mapping):
-        raise UserError(f"{origin} should be a dict of columns, such as {{'text': ...}}, but is {excerpt(row)}.")
-    try:
-        return json.dumps(row, ensure_ascii=False, default=_plain)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UserError(f"{origin} cannot be used: {first_line(error)}. Convert or remove that column.") from None
-
-
-def _plain(value: Any) -> Any:
-    if is_picture(value):
-        return as_data_url(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, datetime.date | datetime.time | datetime.timedelta | decimal.Decimal | Path):
-        return str(value)
-    if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers.
-        return value.tolist()
-    raise TypeError(f"it holds {excerpt(value)}, which is no text, number, list or dict")
 
 
 def _copy(source: Path, path: Path) -> None:

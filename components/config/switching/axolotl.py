@@ -5,6 +5,7 @@ import re
 from functools import partial
 from typing import Any
 
+from meshtune.components.config.dataset import literal
 from meshtune.components.config.switching import larger_models, trainer, trl
 from meshtune.components.config.switching.rules import Differs, Into, Lacks, Table, To, Unused
 from meshtune.components.config.switching.translation import Tool, Translation
@@ -436,7 +437,7 @@ def _translate_instruction(entry: Translation) -> None:
         entry.differs("type.format", f"it words every row, where axolotl words one with no input as {bare!r:.200}")
     elif "type.format" not in entry:
         entry.differs("type", "a column `input` is not used. If the rows have one, set field_input and format")
-    prompt, system = _with_columns(entry, wording), trainer.literal(entry.get("type.system_prompt") or "")
+    prompt, system = _with_columns(entry, wording), literal(entry.get("type.system_prompt") or "")
     if entry.get("type.field_system") not in (None, "system"):
         system = _with_columns(entry, "{system}")
     around = str(entry.get("type.system_format") or "{system}")

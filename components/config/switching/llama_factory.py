@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from meshtune.components.config.dataset import literal
 from meshtune.components.config.switching import larger_models, trainer
 from meshtune.components.config.switching.rules import Differs, Into, Lacks, Rule, Table, To, Unused
 from meshtune.components.config.switching.translation import Tool, Translation
@@ -249,7 +250,7 @@ def _translate_data(run: Translation) -> None:
         if run.method == "sft" and run.switch(key):
             run.set("dataset.train_on", labels, key)
     if "default_system" in run:
-        run.set("dataset.system", trainer.literal(run.get("default_system")), "default_system")
+        run.set("dataset.system", literal(run.get("default_system")), "default_system")
     if "enable_thinking" in run:
         run.set("dataset.chat_template_kwargs", {"enable_thinking": run.switch("enable_thinking")}, "enable_thinking")
         if not run.switch("enable_thinking"):

@@ -302,11 +302,6 @@ def check_roles(entry: Translation, key: str, roles: Iterable[tuple[object, obje
             entry.refuse(key, f"meshtune cannot read a turn from {word} as one from {role}. Rename it in the data")
 
 
-def literal(text: object) -> str:
-    """As a template over the columns."""
-    return str(text).replace("{", "{{").replace("}", "}}")
-
-
 def has_own_data(run: Translation) -> bool:
     """Whether an override in our spelling names other data, in place of all the file's."""
     return bool(run.overrides.keys() & {"dataset", "dataset.path"})

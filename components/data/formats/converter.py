@@ -1,6 +1,6 @@
 """One dataset's rows to examples: choosing the format, and adding what a row says beside its turns."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -127,16 +127,12 @@ class Converter:
                     chat = replace(chat, tools=parse_tools(record.nested(column)))
         if options := template_options(record):
             chat = replace(chat, options=options)
-        system = self._templates["system"].fill(record) if "system" in self._templates else self._own_system(record)
+        template = self._templates.get("system")
+        system = own_system(record, self._used) if template is None else template.fill(record)
         if not system.strip() or chat.messages[0]["role"] == "system":
             return chat
         messages = [{"role": "system", "content": system}, *chat.messages]
         return replace(chat, messages=messages, untrained=frozenset(index + 1 for index in chat.untrained))
-
-    def _own_system(self, record: Record) -> str:
-        present = set(map(column_key, record.cells))
-        texts = (_system_text(record, column) for column in self._system_columns if column_key(column) in present)
-        return next(filter(str.strip, texts), "")
 
     def _candidate_formats(self) -> list[str]:
         if "messages" in self._templates:
@@ -189,9 +185,7 @@ class Converter:
             cause = misfit.explain(record, self._section, self._templates, problem, chats, self._kind)
             raise UserError(f"{origin}: {cause}")
         used = [*self._needed(name), *self._formats[name].optional, *(self._rating.columns if self._rating else ())]
-        self._system_columns = [
-            column for column in dialects.SYSTEM_COLUMNS if column == "system" or column not in used
-        ]
+        self._used = tuple(used)
         if self._formats[name].has_turns:
             used += [*dialects.SYSTEM_COLUMNS, _OPTIONS]
         if self._formats[name].has_tools and not self._is_worded:
@@ -272,6 +266,14 @@ def template_options(record: Record) -> dict[str, Any]:
     if not isinstance(options, dict):
         raise BrokenRow(f"the column {_OPTIONS!r} must be an object, but is {excerpt(options)}")
     return options
+
+
+def own_system(record: Record, used: Collection[str]) -> str:
+    """The system prompt that a row brings along. `used` are the columns that have another part in it."""
+    present = set(map(column_key, record.cells))
+    columns = (column for column in dialects.SYSTEM_COLUMNS if column == "system" or column not in used)
+    texts = (_system_text(record, column) for column in columns if column_key(column) in present)
+    return next(filter(str.strip, texts), "")
 
 
 def _system_text(record: Record, column: str) -> str:

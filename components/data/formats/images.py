@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from meshtune.components.config.tree import listed
 from meshtune.components.data import dialects
 from meshtune.components.data.formats.columns import ColumnTemplate, Record, is_empty
 from meshtune.components.data.formats.examples import IMAGE, Chat, Example, ImageSource
@@ -90,7 +91,7 @@ def _sources(cell: Any) -> list[ImageSource]:
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         with suppress(BrokenRow):  # A file's name may start so too.
             cell = parse_cell(cell, "the cell")
-    items = [item for item in (cell if isinstance(cell, list) else [cell]) if not is_empty(item)]
+    items = [item for item in listed(cell) if not is_empty(item)]
     sources = [source for source in map(source_of, items) if source]
     if len(sources) < len(items):
         raise BrokenRow(f"an image should be a file's path, a URL or bytes, but the row has {excerpt(cell)}")

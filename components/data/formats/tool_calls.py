@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from meshtune.components.config.tree import listed
 from meshtune.components.data import dialects
 from meshtune.components.data.dialects import first_of
 from meshtune.components.data.formats.columns import as_text
@@ -45,4 +46,4 @@ def _function_of(entry: Any, what: str) -> dict[str, Any]:
 
 def as_list(value: Any, what: str) -> list[Any]:
     value = parse_cell(value, what) if isinstance(value, str) else value
-    return value if isinstance(value, list) else [value]
+    return listed(value)

@@ -15,8 +15,8 @@ import numpy as np
 
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.config.importing import import_target
-from meshtune.components.data.pixels import as_data_url, is_picture
 from meshtune.components.data.progress import progress
+from meshtune.components.data.reading.python_rows import as_json
 from meshtune.components.data.reading.rows import DataFile, excerpt
 from meshtune.components.data.reading.sources import Source
 from meshtune.components.errors import UserError, first_line
@@ -32,9 +32,7 @@ class _Spool:
         self._file = NamedTemporaryFile("w", suffix=".jsonl")  # noqa: SIM115  It lasts as long as this object.
         self.path = Path(self._file.name)
         for number, row in enumerate(rows, 1):
-            if not isinstance(row, Mapping):
-                raise UserError(f"{key}: row {number} should be a dict of columns, but is {excerpt(row)}.")
-            print(json.dumps(dict(row), default=_as_json), file=self._file)
+            print(as_json(row, f"{key}: row {number}"), file=self._file)
         self._file.flush()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -73,15 +71,6 @@ def _rows_of(dataset: Any, key: str) -> Iterable[Any]:
         if hasattr(dataset, "__len__"):  # torch's map-style datasets need not raise IndexError at their end.
             return (dataset[index] for index in range(len(dataset)))
     raise UserError(f"{key}: should return the rows of one split, but returned {excerpt(dataset)}.")
-
-
-def _as_json(value: Any) -> Any:
-    if is_picture(value):
-        return as_data_url(value)
-    if not hasattr(value, "tolist"):
-        known = "text, numbers, lists, dicts, tensors and PIL images"
-        raise TypeError(f"a row holds {excerpt(value)}, but only {known} are read")
-    return value.tolist()
 
 
 def _describe(error: BaseException) -> str:

@@ -204,19 +204,9 @@ def _declares_configs(card: Path) -> bool:
     return card.is_file() and re.search(rb"(?m)^configs:", card.read_bytes()) is not None
 
 
-def _datasets_library(config: DatasetConfig, section: str) -> Any:
-    try:
-        import datasets
-    except ImportError:
-        raise UserError(
-            f"{section}.path: {config.path} is no local data file. To load it as a Hugging Face dataset, run "
-            "`pip install datasets`."
-        ) from None
-    return datasets
-
-
 def _saved_dataset(folder: Path, config: DatasetConfig, section: str) -> Source:
-    datasets = _datasets_library(config, section)
+    import datasets
+
     if config.name is not None:
         raise UserError(f"{section}.name applies to hub datasets and workbooks, not to {config.path}. Remove it.")
     try:
@@ -229,7 +219,8 @@ def _saved_dataset(folder: Path, config: DatasetConfig, section: str) -> Source:
 
 
 def _hub_dataset(location: str, config: DatasetConfig, section: str) -> Source:
-    datasets = _datasets_library(config, section)
+    import datasets
+
     pinned = {"revision": config.revision} if config.revision else {}
     try:
         builder = datasets.load_dataset_builder(location, config.name, **pinned)

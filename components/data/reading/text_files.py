@@ -78,11 +78,9 @@ def _survey(file: DataFile, most_bytes: float) -> tuple[int, bytes]:
 
 
 def _guess(text: bytes, file: DataFile, reading: Reading) -> str:
+    from chardet import EncodingEra, detect_all
+
     key = f"{reading.section}.encoding"
-    try:
-        from chardet import EncodingEra, detect_all
-    except ImportError:
-        raise UserError(f"{file.name} is not UTF-8. Name its encoding with {key}, or install chardet.") from None
     guesses = detect_all(text, True, encoding_era=EncodingEra.MODERN_WEB, prefer_superset=True)
     # A few accents fit several code pages about equally well. The most widely used one takes a close call.
     best = max(guesses, key=lambda guess: guess["confidence"] * (1.25 if guess["encoding"] == "Windows-1252" else 1))

@@ -44,6 +44,12 @@ def tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     return hashlib.sha256(json.dumps([rules, sample, roles], default=str).encode()).hexdigest()
 
 
+def tokens_of_the_data(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
+    """Those that this run or an earlier one has added, unless they have a role. Though special, they are text."""
+    new = {*tokenizer.init_kwargs.get(NEW_TOKENS, ())} - {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token}
+    return {token.content: index for index, token in tokenizer.added_tokens_decoder.items() if token.content in new}
+
+
 def plain_prefix(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """What the tokenizer puts before a plain text: BOS, or nothing."""
     bare, whole = (tokenizer("a", add_special_tokens=special)["input_ids"] for special in (False, True))

@@ -329,9 +329,8 @@ def test_single_replies_given_to_a_pair_method_name_the_keys(rows, row, keys):
 
 
 def test_keys_that_do_not_go_with_pairs(rows):
-    for keys, message in (({"train_on": "all"}, "dataset.train_on"), ({"pack": 64}, "packed_sequence_size")):
-        with pytest.raises(UserError, match=message):
-            rows(PAIR, **keys)
+    with pytest.raises(UserError, match=r"dataset\.train_on"):
+        rows(PAIR, train_on="all")
     with pytest.raises(UserError, match=r"dataset.chosen names the column 'chose'.*Did you mean 'chosen'"):
         rows(PAIR, chosen="{chose}")
 

@@ -128,11 +128,9 @@ def test_a_code_page_is_found_among_the_english_words_of_json(saved, encoding):
     assert texts_of(load(path)) == [TOKENIZER.apply_chat_template(turns, tokenize=False)]
 
 
-def test_the_encoding_can_be_named_and_then_needs_no_chardet(saved, monkeypatch, caplog):
+def test_an_encoding_that_is_named_is_not_guessed(saved, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "chardet", None)
     path = saved("a.csv", "text\nGröße\n".encode("cp850"))
-    with pytest.raises(UserError, match=r"a.csv is not UTF-8. Name its encoding with dataset.encoding"):
-        load(path)
     assert texts_of(load(path, encoding="cp850")) == texts_of(load(saved("b.csv", "text\nGröße\n"))) == ["Größe<|eos|>"]
     load(saved("b.csv", "text\nGröße\n"), encoding="cp850")
     assert "b.csv looks like UTF-8, but dataset.encoding has it read as cp850" in caplog.text

@@ -116,8 +116,6 @@ def test_local_files_need_no_datasets_library(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     write_files(tmp_path, "a.jsonl")
     assert words(tmp_path) == ["a.jsonl"]
-    with pytest.raises(UserError, match="pip install datasets"):
-        load("me/mine")
 
 
 @pytest.mark.parametrize(

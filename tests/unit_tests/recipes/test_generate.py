@@ -152,6 +152,27 @@ def test_exact_match_of_the_tuned_and_the_base_model(taught, generate, tmp_path)
     }
 
 
+def test_a_row_is_asked_as_it_was_trained_and_one_that_is_cut_is_not_judged(tmp_path, capsys, caplog, monkeypatch):
+    rows = [{"prompt": "Hello", "completion": reply, "system_prompt": "Name"} for reply in ("one", "two " * 99)]
+    job, asked, replies = text_job(tmp_path, chat_tokenizer(), rows), [], LocalSampler.replies
+    job.run("dataset.max_length=40 step_scheduler.max_steps=1")
+
+    def noting(sampler, requests, decoding):
+        asked.extend(chat_tokenizer().decode(request.prompt) for request in requests)
+        return replies(sampler, requests, decoding)
+
+    monkeypatch.setattr(LocalSampler, "replies", noting)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    command = ["generate", str(job.output), "--max-new-tokens=1"]
+    assert main([*command, "--evaluate=~/rows.jsonl"]) == 0
+    assert "of 1)" in capsys.readouterr().out and "leave out 1 of 2 rows" in caplog.text
+
+    write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Hello", "system_prompt": "Order"}])
+    assert main([*command, "--prompts=~/prompts.jsonl", "--output=~/answers.jsonl"]) == 0
+    assert asked[-1] == asked[0].replace("Name", "Order") != asked[0]
+    assert (tmp_path / "answers.jsonl").exists()
+
+
 def test_mistakes(taught, tmp_path, capsys):
     kept = write_rows(tmp_path / "kept.jsonl", [{"other": 1}])
     for words, message in [
