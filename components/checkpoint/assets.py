@@ -13,6 +13,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import CHAT_TEMPLATE_FILE
 
 from meshtune.components.checkpoint.config_file import updated_settings
+from meshtune.components.data.tokenizing.chat_template import Templates
 from meshtune.components.errors import UserError
 from meshtune.components.model.balance import for_inference
 from meshtune.components.model.hub import MODEL_FILES, TOKENIZER_FILES, Home
@@ -23,7 +24,6 @@ from meshtune.components.model.source import ModelSource
 
 logger = logging.getLogger(__name__)
 
-Templates = str | dict[str, str] | None
 TOKENIZER_CONFIG, _SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
 
 
@@ -34,7 +34,7 @@ class Assets:
         self,
         source: ModelSource,
         model: PreTrainedModel,
-        chat_template: Templates = None,
+        chat_template: Templates | None = None,
         stop_token_ids: Sequence[int] = (),
     ) -> None:
         self.model = model
@@ -198,7 +198,7 @@ def tokenizes_alike(one: PreTrainedTokenizerBase, other: PreTrainedTokenizerBase
     return essence(one) == essence(other)
 
 
-def _after_training(own: Templates, trained: Templates) -> Templates:
+def _after_training(own: Templates | None, trained: Templates | None) -> Templates | None:
     """The trained template is the default, and none of the source's named ones is lost."""
     if trained is None or not isinstance(own, dict):
         return trained or own

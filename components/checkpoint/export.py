@@ -24,6 +24,7 @@ from meshtune.components.errors import RunError, UserError, root_cause
 from meshtune.components.model import lora
 from meshtune.components.model.build import build_empty
 from meshtune.components.model.hub import ADAPTER_CONFIG
+from meshtune.components.model.settings import with_tie
 from meshtune.components.model.source import ModelSource
 from meshtune.components.model.weights import by_layer, with_checkpoint_keys
 from meshtune.components.parallel.sharder import Layers, Sharder
@@ -180,7 +181,7 @@ def _write_model(folder: Path, layers: Layers, assets: Assets, dtype: torch.dtyp
     write_weights(folder, layers, model, dtype, keys)
     config.architectures, config.dtype = [type(model).__name__], dtype
     if getattr(config, "tie_word_embeddings", False) and not model.config.tie_word_embeddings:
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        config = with_tie(config, False)
     assets.save(folder, config)
 
 

@@ -61,6 +61,12 @@ def without_dropout(config: PreTrainedConfig) -> PreTrainedConfig:
     return config
 
 
+def with_tie(config: PreTrainedConfig, is_tied: bool) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = is_tied
+    return config
+
+
 def with_depth(config: PreTrainedConfig, depth: int) -> PreTrainedConfig:
     """The config of the model's first `depth` layers."""
     config = copy.deepcopy(config)

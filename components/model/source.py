@@ -32,7 +32,7 @@ from meshtune.components.model.hub import Home
 from meshtune.components.model.new_tokens import edit_tokenizer, token_count, with_vocab_size
 from meshtune.components.model.processor import has_processor_files, legacy_template, load_processor
 from meshtune.components.model.quantization.files import StoredQuantization
-from meshtune.components.model.settings import eos_ids
+from meshtune.components.model.settings import eos_ids, with_tie
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ class ModelSource:
         is_untied = bool(
             adapter and getattr(config, "tie_word_embeddings", False) and adapter.changes_vocabulary_weights(of_adapter)
         )
-        config = _with_tie(config, False) if is_untied else config
+        config = with_tie(config, False) if is_untied else config
         source = cls(
             config=config,
             tokenizer=tokenizer,
@@ -201,7 +201,7 @@ class ModelSource:
 
     def without_adapter(self) -> Self:
         """The base model, as its own files have it."""
-        source = self._changed(lambda config: _with_tie(config, True)) if self.is_untied else self
+        source = self._changed(lambda config: with_tie(config, True)) if self.is_untied else self
         return replace(source, adapter=None, is_untied=False)
 
     def _changed(self, change: Callable[[PreTrainedConfig], PreTrainedConfig]) -> Self:
@@ -309,9 +309,3 @@ def _is_for_the_whole(adapter: Adapter, is_asked_for: bool) -> bool:
     if is_asked_for and any(".layers." in key for key in keys):
         raise UserError(f"model.processor: {adapter} is for the model without its vision tower, so it takes no images.")
     return is_asked_for
-
-
-def _with_tie(config: PreTrainedConfig, is_tied: bool) -> PreTrainedConfig:
-    config = copy.deepcopy(config)
-    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = is_tied
-    return config
