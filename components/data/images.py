@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import threading
@@ -22,7 +23,7 @@ from meshtune.components.errors import UserError, first_line
 if TYPE_CHECKING:
     from torch import Tensor
 
-_BYTES_HELD = 512 << 20
+_BYTES_HELD, _LOADING_THREADS = 512 << 20, 4
 _BEFORE, _AFTER = "Look:", "Why?"
 # These change the values of pixels, but no size, and take four fifths of the time.
 _HASTY = {"do_rescale": False, "do_normalize": False, "resample": 0}
@@ -50,7 +51,7 @@ class ImageProcessor:
         self._replacements: dict[tuple[tuple[int, int], ...], tuple[str, ...]] = {}
         self._given: dict[str, bytes] = {}
         self._calling = threading.Lock()  # A call changes the settings of its tokenizer.
-        self._loaded = Prefetcher(self._load, _bytes_of, _BYTES_HELD)
+        self._loaded = Prefetcher(self._load, _bytes_of, _BYTES_HELD, _LOADING_THREADS)
 
     @cached_property
     def digest(self) -> str:
@@ -148,12 +149,28 @@ class ImageProcessor:
         text = self._text(len(pictures), after)
         try:
             with self._calling:
-                return self.processor(
+                return self._for_one_call()(
                     text=[text], images=[pictures], add_special_tokens=False, return_tensors="pt", **options
                 )
         except Exception as error:  # Each processor has its own limits, such as on the ratio of the sides.
             sizes = ", ".join("{}x{}".format(*picture.size) for picture in pictures)
             raise pixels.BadImage(f"the model's processor refuses images of {sizes}: {first_line(error)}") from error
+
+    def _for_one_call(self) -> Any:
+        """A shallow copy of the processor that lets other calls go on while it works on pixels, the slow part."""
+        processor = copy.copy(self.processor)
+        of_pixels = processor.image_processor = copy.copy(processor.image_processor)
+
+        def unlocked(*args: Any, **kwargs: Any) -> Any:
+            del of_pixels.preprocess
+            self._calling.release()
+            try:
+                return of_pixels.preprocess(*args, **kwargs)
+            finally:
+                self._calling.acquire()
+
+        of_pixels.preprocess = unlocked
+        return processor
 
     def _call_on_a_blank(self, after: str = _AFTER) -> Any:
         """A processor that fails here is at fault itself, and none of the data's images is."""

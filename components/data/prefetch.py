@@ -1,4 +1,4 @@
-"""Loading on a background thread, ahead of need and within a budget of memory."""
+"""Loading on background threads, ahead of need and within a budget of memory."""
 
 import threading
 from collections.abc import Callable, Hashable, Iterable
@@ -10,16 +10,17 @@ V = TypeVar("V")
 
 
 class Prefetcher(Generic[K, V]):
-    """It holds at most `budget` bytes and two values. What is used makes room for what is still to come."""
+    """It holds at most `budget` bytes, and a value for each thread and the caller. What is used makes room."""
 
-    def __init__(self, load: Callable[[K], V], size: Callable[[V], int], budget: int) -> None:
-        self._load, self._size, self._budget = load, size, budget
+    def __init__(self, load: Callable[[K], V], size: Callable[[V], int], budget: int, threads: int) -> None:
+        self._load, self._size, self._budget, self._threads = load, size, budget, threads
         self._held: dict[K, tuple[V, int]] = {}
         """The one that was used last comes last."""
         self._wanted: dict[K, None] = {}
         self._latest: set[K] = set()
-        self._state, self._loading = threading.Lock(), threading.Lock()
-        self._worker = ThreadPoolExecutor(1, "prefetch")
+        self._state = threading.Lock()
+        self._loading: dict[K, threading.Lock] = {}
+        self._worker = ThreadPoolExecutor(threads, "prefetch")
 
     def __getitem__(self, key: K) -> V:
         value = self._fetch(key)
@@ -35,14 +36,15 @@ class Prefetcher(Generic[K, V]):
         with self._state:
             self._wanted = {key: None for key in self._wanted if key in self._latest} | latest
             self._latest = set(latest)
-        if latest:
+        for _ in range(min(len(latest), self._threads)):
             self._worker.submit(self._load_next)
 
     def _load_next(self) -> None:
         with self._state:
-            missing = [key for key in self._wanted if key not in self._held]
+            missing = [key for key in self._wanted if key not in self._held and key not in self._loading]
             if not missing or sum(size for key, (_, size) in self._held.items() if key in self._wanted) >= self._budget:
                 return
+            self._loading[missing[0]] = threading.Lock()
         try:
             self._fetch(missing[0])
         except Exception:  # It is raised again where the value is asked for.
@@ -51,12 +53,16 @@ class Prefetcher(Generic[K, V]):
         self._worker.submit(self._load_next)  # One at a time, so that the process can exit between two.
 
     def _fetch(self, key: K) -> V:
-        if (held := self._held.get(key)) is not None:
-            return self._keep(key, held)
-        with self._loading:
-            if (held := self._held.get(key)) is None:
-                held = (value := self._load(key)), self._size(value)
-            return self._keep(key, held)
+        with self._state:
+            loading = self._loading.setdefault(key, threading.Lock())
+        with loading:
+            try:
+                if (held := self._held.get(key)) is None:
+                    held = (value := self._load(key)), self._size(value)
+                return self._keep(key, held)
+            finally:
+                with self._state:
+                    self._loading.pop(key, None)
 
     def _keep(self, key: K, held: tuple[V, int]) -> V:
         with self._state:

@@ -445,7 +445,7 @@ def test_prefetching_runs_ahead_within_its_budget():
             values._worker.submit(int).result()
         return [key for key, _ in loaded]
 
-    values = Prefetcher(load, lambda _: 1, budget=3)
+    values = Prefetcher(load, lambda _: 1, budget=3, threads=1)
     values.announce(range(1, 9))
     assert settled() == [1, 2, 3]
     for key in range(1, 7):
@@ -455,6 +455,22 @@ def test_prefetching_runs_ahead_within_its_budget():
     assert settled()[-4:] == [0, 10, 11, 12] and not any(in_main for _, in_main in loaded)
     with pytest.raises(ZeroDivisionError):
         values[0]
+
+
+def test_images_are_processed_side_by_side_and_each_once(monkeypatch):
+    processor, kind = ImageProcessor(stock()), type(stock().image_processor)
+    pictures = [Image.new("RGB", (16 + 8 * index, 16), (50 * index, 0, 9)) for index in range(4)]
+    samples = [processor.expand(processor.placeholder_ids, [picture]) for picture in pictures]
+    expected = [stock().image_processor([picture], return_tensors="pt")["pixel_values"] for picture in pictures]
+    processor.inputs(np.zeros(1, np.int64), ())
+    together, preprocess = threading.Barrier(4, timeout=20), kind.preprocess
+    monkeypatch.setattr(kind, "preprocess", lambda *args, **rest: (together.wait(), preprocess(*args, **rest))[1])
+
+    processor.prefetch(images for _, images in samples)
+
+    for sample, values in zip(samples, expected, strict=True):
+        assert torch.equal(processor.inputs(*sample)["pixel_values"], values)
+    assert not together.n_waiting and "preprocess" not in vars(stock().image_processor)
 
 
 def test_the_command_shows_sizes_and_no_placeholders(folder, capsys):
