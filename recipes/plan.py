@@ -1,6 +1,5 @@
 """`meshtune plan`: will this run fit, and how should it be split?"""
 
-import json
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from rich.table import Table
 
 from meshtune.components.config.schema import Config
+from meshtune.components.config.tree import as_typed
 from meshtune.components.config.validation import validate
 from meshtune.components.data.batching.split import TOKEN_BUDGET
 from meshtune.components.errors import UserError
@@ -114,7 +114,7 @@ def _shrinking(config: Config, layout: dict[str, Any], device: str) -> Iterator[
 def _overrides(given: Config, wanted: Config) -> list[str]:
     before, after = given.model_dump(mode="json"), wanted.model_dump(mode="json")
     return [
-        f"{section}.{key}={value if isinstance(value, str) else json.dumps(value)}"
+        f"{section}.{key}={as_typed(value)}"
         for section in ("distributed", "step_scheduler")
         for key, value in after[section].items()
         if value != before[section][key]

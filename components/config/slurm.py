@@ -1,5 +1,6 @@
 """The `slurm` section, which only `meshtune slurm` reads."""
 
+import logging
 import re
 from typing import Any, Self
 
@@ -7,6 +8,8 @@ from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_
 
 from meshtune.components.config.section import Section, seconds_of
 from meshtune.components.config.tree import as_section
+
+logger = logging.getLogger(__name__)
 
 SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|PRIVATE|WANDB)_?KEY)(_ID)?$", re.IGNORECASE)
 _SIGNAL_SECONDS = 300
@@ -24,8 +27,8 @@ class SlurmConfig(Section):
     cpus_per_node: PositiveInt | None = None
     """Default: whole nodes with all their memory, shared with no other job."""
     time: str | None = None
-    """The time limit: `04:00:00`, `2-00:00:00`, `90m`, `4h` or `2d`. A number needs its unit. Default: the
-    partition's."""
+    """The time limit: `04:00:00`, `2-00:00:00`, `90m`, `4h` or `2d`. A bare number is refused, or from 3600 on
+    read as seconds with a warning. Default: the partition's."""
     signal_seconds: int | None = Field(default=None, ge=1, le=65535)
     """How long before the limit the run is told to save. Default: 300, or a quarter of `time` if that is less."""
     requeue: bool = True
@@ -78,6 +81,10 @@ class SlurmConfig(Section):
     def _in_slurms_spelling(cls, time: Any) -> Any:
         if time is None:
             return None
+        # Another YAML reader makes 14400 of 4:00:00. A smaller number may just as well mean Slurm's minutes.
+        if str(time).isdecimal() and int(time) >= 3600:
+            logger.warning("slurm.time: %s is read as seconds. Write %ss, or %sm for Slurm's minutes.", *[time] * 3)
+            time = f"{time}s"
         seconds = _seconds(str(time))
         if seconds < 60:
             raise ValueError(f"is '{time}', but Slurm counts in minutes. Use at least 1m")
@@ -114,7 +121,6 @@ class SlurmConfig(Section):
 
 def _seconds(time: str) -> int:
     if (seconds := seconds_of(time)) is None:
-        # To Slurm 4320 is minutes, but it is also what another YAML reader has made of 1:12:00.
         unit = f". A number needs its unit: Slurm's minutes are {time}m" if time.isdigit() else ""
         raise ValueError(f"cannot read '{time}' as a time limit. Use 90m, 4h, 2d, 04:00:00 or 2-00:00:00{unit}")
     return round(seconds)

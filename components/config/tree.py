@@ -35,11 +35,14 @@ def without_passwords(node: Any) -> Any:
 
 
 def flattened(config: dict[str, Any]) -> dict[str, str]:
-    """Values as one would type them in an override."""
-    return {
-        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-        for key, value in leaves(without_passwords(config))
-    }
+    return {key: as_typed(value) for key, value in leaves(without_passwords(config))}
+
+
+def as_typed(value: Any) -> str:
+    """As one would type it in an override."""
+    if isinstance(value, tuple):
+        return f"[{','.join(map(as_typed, value))}]"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,15 +1,12 @@
 """A reward model as a reward. It reads the exchange as text, so it may have any tokenizer."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
-from meshtune.components.config.dataset import DatasetConfig
-from meshtune.components.data.formats.examples import Chat
 from meshtune.components.data.sample import Sample
-from meshtune.components.data.tokenizing.encoder import tokens_of_the_data
-from meshtune.components.data.tokenizing.labelling import Labeller
+from meshtune.components.data.tokenizing.encoder import TextEncoder
+from meshtune.components.data.tokenizing.replies import shielded, unshielded
 from meshtune.components.engine.engine import Engine
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.generation.own_function import Values
@@ -22,24 +19,14 @@ class RewardModel:
     def __init__(self, source: ModelSource, engine: Engine, speech: Speech) -> None:
         self._source, self._engine, self._speech = source, engine, speech
         self._most_tokens = position_table_size(source.config) or 0
-        # As in its training, these stay text where a text spells them, and its new tokens do not.
-        self._markers: set[str] = set()
         if tokenizer := source.tokenizer:
-            special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-            self._markers = special - tokens_of_the_data(tokenizer).keys()
+            self._encoder = TextEncoder(tokenizer)
+            self._markers = self._encoder.markers(tokenizer.chat_template)  # As in its training, these stay text.
 
     def __call__(self, answers: Sequence[Answer]) -> Values:
         # The score is read at the end, so what does not fit is cut from the start.
         tokens = (np.array(self._tokens(answer)[-self._most_tokens :], np.int64) for answer in answers)
         return [float(score) for score in self._engine.score([Sample(ids, ids).scored_at_the_end() for ids in tokens])]
-
-    @cached_property
-    def _labeller(self) -> Labeller:
-        """Unlike the tokenizer, it tells the template's special tokens from those that a turn spells."""
-        tokenizer = self._source.tokenizer
-        assert tokenizer is not None
-        defaults = DatasetConfig.model_validate({"path": self._source.name})
-        return Labeller(defaults, "dataset", tokenizer, tokenizer.chat_template)
 
     def _tokens(self, answer: Answer) -> list[int]:
         tokenizer, (ids, origin, row, *_) = self._source.tokenizer, answer.question
@@ -57,12 +44,11 @@ class RewardModel:
                 # The model's own template, whose headers the reward model has never seen.
                 prompt = "\n\n".join(turn["content"] for turn in row.chat) + ("" if row.is_text else "\n\n")
             text = prompt + answer.text
-            plain = tokenizer(text, split_special_tokens=any(marker in text for marker in self._markers))["input_ids"]
+            plain = tokenizer(text, split_special_tokens=bool(self._markers.search(text)))["input_ids"]
             return plain if tokenizer.eos_token_id in (None, *plain[-1:]) else [*plain, tokenizer.eos_token_id]
         try:
             chat = [*row.chat, {"role": "assistant", "content": answer.text}]
-            if any(marker in str(turn["content"]) for turn in chat for marker in self._markers):
-                return self._labeller.finish([self._labeller.draft(Chat(chat))])[0].input_ids.tolist()
-            return tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"]
+            text = tokenizer.apply_chat_template(shielded(self._markers, chat), tokenize=False)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise UserError(f"{self._source.name}: its chat template refuses {origin}: {first_line(error)}") from None
+        return self._encoder.encode([unshielded(text)])[0].ids

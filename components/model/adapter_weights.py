@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from meshtune.components.config.quantization import QuantizationConfig
 from meshtune.components.config.schema import PeftConfig
+from meshtune.components.config.tree import as_typed
 from meshtune.components.errors import UserError, first_line
 from meshtune.components.model import lora, token_rows
 from meshtune.components.model.adapter import Adapter
@@ -49,8 +50,8 @@ def continued(asked: PeftConfig, source: ModelSource, adapter: Adapter) -> lora.
             if _trained(_adapted(source, own.model_copy(update={key: value, "others": others}))) == _trained(model):
                 continue
         raise UserError(
-            f"peft.{key} is {_written(value)}, but {adapter} trains on with the structure that it has. Set "
-            f"peft.{key}={_written(getattr(own, key))}, or leave the key out. For a new adapter, `meshtune export "
+            f"peft.{key} is {as_typed(value)}, but {adapter} trains on with the structure that it has. Set "
+            f"peft.{key}={as_typed(getattr(own, key))}, or leave the key out. For a new adapter, `meshtune export "
             "--merge` this one first."
         )
     logger.info("Training on with %s and its own structure: rank %d, alpha %g.", adapter, own.dim, own.alpha)
@@ -62,8 +63,8 @@ def continued_rounding(asked: QuantizationConfig, own: QuantizationConfig, adapt
     for key, value in asked.model_dump(exclude={"load_in_4bit", "reference_in_4bit"}, exclude_defaults=True).items():
         if value != getattr(own, key):
             raise UserError(
-                f"quantization.{key} is {_written(value)}, but {adapter} trains on with the rounded weights that it "
-                f"was trained on. Set quantization.{key}={_written(getattr(own, key))}, or leave the key out. For "
+                f"quantization.{key} is {as_typed(value)}, but {adapter} trains on with the rounded weights that it "
+                f"was trained on. Set quantization.{key}={as_typed(getattr(own, key))}, or leave the key out. For "
                 "another quantization, `meshtune export --merge` it first."
             )
     return own.model_copy(update={"reference_in_4bit": asked.reference_in_4bit})
@@ -220,10 +221,3 @@ def _as_peft_loads(model: PreTrainedModel, adapter: Adapter) -> dict[str, Tensor
         except (ValueError, RuntimeError, KeyError) as error:
             raise UserError(f"model: peft cannot load {adapter}: {first_line(error)}") from None
     return found
-
-
-def _written(value: Any) -> str:
-    """As on the command line."""
-    if isinstance(value, tuple):
-        return f"[{','.join(value)}]"
-    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -27,7 +27,6 @@ from meshtune.components.model.patching.wrappers import replaced
 from meshtune.components.model.structure import UnsupportedModelError
 from meshtune.components.model.tower import decoder_name, encoders, tower_parts, tower_weights
 
-Indices = NDArray[np.int64]
 # What stands for the embedding of text while images are encoded. No feature has this value, and bf16 holds it exactly.
 _TEXT = -(2.0**100)
 
@@ -38,9 +37,9 @@ class _Entry(NamedTuple):
     is_feature: NDArray[np.bool_]
     features: list[Tensor]
     """A row for each such token: for the embeddings, and then for each layer that DeepStack adds to."""
-    positions: Indices | None
+    positions: NDArray[np.int64] | None
     """[axes, tokens], under M-RoPE."""
-    lookahead: dict[bool, Indices]
+    lookahead: dict[bool, NDArray[np.int64]]
     """How many later tokens each token sees, in layers with a sliding window and in those without."""
 
 
@@ -49,7 +48,11 @@ class _Entered(Exception):
 
 
 def model_inputs(
-    processor: ImageProcessor, input_ids: Indices, images: tuple[Image, ...], dtype: torch.dtype, device: torch.device
+    processor: ImageProcessor,
+    input_ids: NDArray[np.int64],
+    images: tuple[Image, ...],
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> dict[str, Any]:
     """What the stock model takes beside one sample's tokens."""
     inputs = processor.inputs(input_ids, images) if images else {}
@@ -74,7 +77,7 @@ class Vision:
             weight.requires_grad for part in self._encoders.values() for weight in part.parameters()
         )
 
-    def inputs(self, input_ids: Indices, images: tuple[Image, ...]) -> dict[str, Any]:
+    def inputs(self, input_ids: NDArray[np.int64], images: tuple[Image, ...]) -> dict[str, Any]:
         # A sharder gathers these for the whole pass, in the dtype that it computes in.
         weights = chain(map(self._model.get_parameter, self._weights), self._model.parameters())
         dtype = next(weight.dtype for weight in weights if weight.is_floating_point())
@@ -162,7 +165,7 @@ class Vision:
 
         return change
 
-    def _entry(self, input_ids: Indices, images: tuple[Image, ...]) -> _Entry:
+    def _entry(self, input_ids: NDArray[np.int64], images: tuple[Image, ...]) -> _Entry:
         given = self._given_to_the_decoder(input_ids, images)
         if not isinstance(embeddings := given.get("inputs_embeds"), Tensor) or embeddings.shape[1] != len(input_ids):
             raise UnsupportedModelError("the model's decoder does not take images as the embeddings of their tokens")
@@ -178,7 +181,7 @@ class Vision:
             {is_windowed: ahead for is_windowed, ahead in lookahead.items() if ahead.any()},
         )
 
-    def _given_to_the_decoder(self, input_ids: Indices, images: tuple[Image, ...]) -> dict[str, Any]:
+    def _given_to_the_decoder(self, input_ids: NDArray[np.int64], images: tuple[Image, ...]) -> dict[str, Any]:
         given: dict[str, Any] = {}
         inputs, config = self.inputs(input_ids, images), self._decoder.config
         embedding = self._model.get_input_embeddings()
@@ -221,7 +224,7 @@ class Vision:
             yield
 
 
-def _lookahead(mask: Tensor) -> Indices:
+def _lookahead(mask: Tensor) -> NDArray[np.int64]:
     if mask.ndim != 4 or mask.dtype != torch.bool:
         raise UnsupportedModelError("the model's attention has a mask of its own")
     return mask[0, 0].triu(1).sum(1).cpu().numpy()

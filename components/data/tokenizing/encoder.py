@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
 from itertools import groupby
@@ -22,6 +23,8 @@ _ANCHOR = "\U0010fffd\U0010fffc\U0010fffd"
 _WINDOW = 100_000
 # Tokens this far from a window's edge do not depend on what lies beyond it.
 _MARGIN = 1000
+# Replies carry their reasoning between these, and mean the tokens.
+_REASONING_TAGS = ("<think>", "</think>")
 NEW_TOKENS = "meshtune_new_tokens"
 """A setting of the tokenizer, so that it is exported: the special tokens that were added for the data to use."""
 
@@ -105,6 +108,14 @@ class TextEncoder:
     @property
     def can_keep_literals(self) -> bool:
         return self._backend is not None
+
+    def markers(self, chat_template: object) -> re.Pattern[str]:
+        """The special tokens that stay text where the data spells them."""
+        # The data means the tokens that were added for it, unless they would open or end a turn.
+        new = tokens_of_the_data(self._tokenizer)
+        meant = {*_REASONING_TAGS, *(token for token in new if token not in str(chat_template or ""))}
+        spellings = sorted(self.special_tokens.keys() - meant, key=len, reverse=True)
+        return re.compile("|".join(re.escape(text) for text in spellings if text.strip()) or "(?!)")
 
     def beginning(self, rendering: Rendering, max_length: int) -> Rendering:
         """As much of `rendering` as decides its first `max_length` tokens."""

@@ -1,7 +1,6 @@
 """Examples to tokens and labels."""
 
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -16,13 +15,10 @@ from meshtune.components.data.formats.tool_calls import parse_tools
 from meshtune.components.data.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, excerpt
 from meshtune.components.data.sample import IGNORE_INDEX, Image, Sample, common_prefix
 from meshtune.components.data.tokenizing.chat_template import ChatTemplate, Templates, choose_template
-from meshtune.components.data.tokenizing.encoder import Encoded, TextEncoder, tokens_of_the_data
+from meshtune.components.data.tokenizing.encoder import Encoded, TextEncoder
 from meshtune.components.data.tokenizing.placeholders import Placeholders
 from meshtune.components.data.tokenizing.replies import Rendering, ReplyFinder
 from meshtune.components.errors import UserError
-
-# Replies carry their reasoning between these, and mean the tokens.
-_REASONING_TAGS = ("<think>", "</think>")
 
 
 class Draft(NamedTuple):
@@ -58,11 +54,7 @@ class Labeller:
         self._config, self._section, self._prompts = config, section, prompts
         self._tokenizer, self._chat_template = tokenizer, chat_template
         self._encoder = TextEncoder(tokenizer)
-        # The data also means the tokens that were added for it, unless they would open or end a turn.
-        new = tokens_of_the_data(tokenizer)
-        meant = {*_REASONING_TAGS, *(token for token in new if token not in str(chat_template or ""))}
-        spellings = sorted(self._encoder.special_tokens.keys() - meant, key=len, reverse=True)
-        self._special = re.compile("|".join(re.escape(text) for text in spellings if text.strip()) or "(?!)")
+        self._special = self._encoder.markers(chat_template)
         self.stop_token_ids: set[int] = set()
         self.used_chat_template = False
         self._finder = lru_cache(maxsize=32)(self._new_finder)

@@ -10,7 +10,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, Literal, NamedTuple
 
 from meshtune.components.data.formats.examples import IMAGE, Chat, Message
@@ -51,7 +51,7 @@ class Rendering:
 class ReplyFinder:
     def __init__(self, template: ChatTemplate, added_tokens: Collection[str], literal: re.Pattern[str] | None) -> None:
         """`literal` matches the special tokens that are to stay text where the data spells them."""
-        self._template, self._literal = template, literal
+        self._template, self._shield = template, partial(shielded, literal)
         self._grammar = TurnGrammar(template, added_tokens)
 
     def render(self, chat: Chat, trained: Collection[int], history: int = 0) -> Rendering:
@@ -127,16 +127,6 @@ class ReplyFinder:
                 self._account_for_lost(mark, chat.messages, rendering)
         return rendering, [(position, marks[number]) for number, position in positions.items()]
 
-    def _shield(self, value: Any) -> Any:
-        """`value` with a mark inside each special token that it spells."""
-        if isinstance(value, str) and self._literal:
-            return self._literal.sub(lambda token: token[0][0] + _LITERAL + token[0][1:], value)
-        if isinstance(value, list):
-            return [self._shield(item) for item in value]
-        if isinstance(value, dict):
-            return {self._shield(key): self._shield(item) for key, item in value.items()}
-        return value
-
     def _account_for_lost(self, mark: Mark, messages: list[Message], rendering: Rendering) -> None:
         message, is_earlier = messages[mark.turn], mark.turn < len(messages) - 1
         if mark.kind == "call":
@@ -184,6 +174,23 @@ class ReplyFinder:
 
     def _refusal(self, cause: str) -> BrokenRow:
         return BrokenRow(f"the chat template {cause}. Set {self._template.key} to one that suits this data")
+
+
+def shielded(literal: re.Pattern[str] | None, value: Any) -> Any:
+    """`value` with a mark inside each special token that it spells."""
+    if isinstance(value, str) and literal:
+        return literal.sub(lambda token: token[0][0] + _LITERAL + token[0][1:], value)
+    if isinstance(value, list):
+        return [shielded(literal, item) for item in value]
+    if isinstance(value, dict):
+        return {shielded(literal, key): shielded(literal, item) for key, item in value.items()}
+    return value
+
+
+def unshielded(text: str) -> Rendering:
+    """For a reader of the whole text, who needs no replies found in it."""
+    pieces = text.split(_LITERAL)
+    return Rendering("".join(pieces), literals=[end - 1 for end in accumulate(map(len, pieces[:-1]))])
 
 
 def _find_marker(rendering: Rendering, marker: str, low: int, high: int) -> int:

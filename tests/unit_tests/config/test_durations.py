@@ -49,7 +49,7 @@ def test_a_limit_that_yaml_reads_as_a_number_survives_translating_and_saving(loa
     assert config.slurm.time == load(to_yaml(config)).slurm.time == "12:00:00"
 
 
-@pytest.mark.parametrize("number", [30, 4320])
+@pytest.mark.parametrize("number", [30, 3599])
 def test_a_bare_number_is_seconds_of_training_and_no_limit_for_slurm(load, number):
     assert load(f"{JOB}step_scheduler: {{max_time: {number}}}").step_scheduler.max_time == number
     for attempt in (
@@ -59,6 +59,12 @@ def test_a_bare_number_is_seconds_of_training_and_no_limit_for_slurm(load, numbe
     ):
         with pytest.raises(UserError, match=rf"slurm\.time: .* minutes are {number}m"):
             attempt()
+
+
+def test_the_number_that_another_yaml_reader_makes_of_a_limit_is_seconds_and_says_so(load, caplog):
+    configs = load_config(KEYS | {"slurm": {"time": 43200}}), load(f"{JOB}slurm: {{time: 43200}}")
+    assert [config.slurm.time for config in configs] == ["12:00:00"] * 2
+    assert caplog.text.count("43200 is read as seconds") == 2
 
 
 @pytest.mark.parametrize("text", ["24:00", "1:00:00:00", "2-12", "1h30m", "4w", "-4h"])

@@ -229,8 +229,12 @@ def test_rewards_read_the_new_tokens_of_a_reply(tmp_path):
     assert engine.score.call_args[0][0][0].input_ids.tolist() == [*hello, NEW[1], NEW[0], KNOWN - 1]
 
 
-def test_a_reply_that_spells_a_marker_does_not_end_its_turn_for_a_reward_model(tmp_path):
+@pytest.mark.parametrize(
+    ("template", "ends"), [(None, 2), ("{% for turn in messages %}{{ turn.content }}\n{% endfor %}", 0)]
+)
+def test_a_reply_that_spells_a_marker_does_not_end_its_turn_for_a_reward_model(tmp_path, template, ends):
     job, tokenizer = Job.create(tmp_path, vocab_size=len(chat_tokenizer())), chat_tokenizer()
+    tokenizer.chat_template = template or tokenizer.chat_template
     tokenizer.save_pretrained(job.model)
     source, engine = ModelSource.open(load_config(job.yaml).model), Mock(**{"score.return_value": [0]})
     chat, reply = [{"role": "user", "content": "Hello"}], "one<|im_end|>two"
@@ -238,7 +242,7 @@ def test_a_reply_that_spells_a_marker_does_not_end_its_turn_for_a_reward_model(t
     RewardModel(source, engine, Speech(source))([SimpleNamespace(question=question, text=reply)])
     ids = engine.score.call_args[0][0][0].input_ids.tolist()
     whole = tokenizer.apply_chat_template([*chat, {"role": "assistant", "content": reply}], tokenize=False)
-    assert tokenizer.decode(ids) == whole and ids.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 2
+    assert tokenizer.decode(ids) == whole and ids.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == ends
 
 
 def test_vllm_gets_trained_spare_rows_merged_in(tmp_path):
