@@ -5,7 +5,8 @@ So none is ever compiled outside a trial, whatever a layout, a model's layers or
 
 import functools
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -69,7 +70,9 @@ class Kernel:
         if signature not in self.variants:
             # Only tests get here on a CPU, where generating the code would take minutes.
             compiled = self.compile("inductor", INDUCTOR_OPTIONS) if rows[0].is_cuda else self.compile("aot_eager")
-            self.variants[signature] = compiled if passes(lambda: trial(compiled), self._name, self._cost) else None
+            with _outside_modes():
+                is_right = passes(lambda: trial(compiled), self._name, self._cost)
+            self.variants[signature] = _outside_modes()(compiled) if is_right else None
         return self.variants[signature]
 
     def compile(self, backend: Any, options: dict[str, Any] | None = None) -> Function:
@@ -77,6 +80,15 @@ class Kernel:
         copy = FunctionType(self.function.__code__.replace(), self.function.__globals__)
         # Sizes and numbers stay constants, but for the lengths that the trial marks.
         return torch.compile(copy, dynamic=False, fullgraph=True, backend=backend, options=options)
+
+
+@contextmanager
+def _outside_modes() -> Iterator[None]:
+    """Such as the one that watches for dropout. The compiler would trace it, and no kernel draws anything."""
+    with ExitStack() as undo:
+        for _ in torch.overrides._get_current_function_mode_stack():
+            undo.enter_context(torch.overrides._pop_mode_temporarily())
+        yield
 
 
 def _kind(tensor: Tensor, shape: torch.Size) -> Hashable:

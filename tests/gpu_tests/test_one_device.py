@@ -211,12 +211,13 @@ def test_verify_passes(tmp_path, calls):
     assert calls["attention"]
 
 
-@pytest.mark.exhaustive
-def test_keyed_dropout_draws_the_references_masks(tmp_path, calls):
+@pytest.mark.parametrize(("model", "setting"), [("phi3", "resid_pdrop"), *exhaustive(("llama", "attention_dropout"))])
+def test_keyed_dropout_keeps_the_kernels_and_draws_the_references_masks(tmp_path, calls, caplog, model, setting):
     sizes = {"rows": random_rows(6, longest=LONGEST), "batch_size": 3, "head_dim": 128 if ON_GPU else 16}
-    job = Job.create(tmp_path, attention_dropout=0.1, **sizes)
+    job = Job.create(tmp_path, model, **sizes | {setting: 0.1})
     assert verify(load_config(job.yaml, [*BF16.split(), "peft=lora", "peft.dropout=0.1"]), steps=2)
-    assert calls["log_sums"]
+    assert calls["norm"] and calls["rope"] and bool(calls["attention"]) == ("attention" not in setting)
+    assert "cannot be" not in caplog.text
 
 
 def test_muon_with_groups_and_frozen_weights(tmp_path):

@@ -217,7 +217,7 @@ def test_only_rows_with_a_prompt_and_a_whole_reply_are_asked_and_count_towards_t
     job = evaluating(Job.create(tmp_path), rows, metrics="exact_match", limit=2)
     held_out = job.trainer("validation_dataset.max_length=8").sampling.held_out
     assert [question.reference for _, question in held_out] == ["41", "42 43"]
-    assert "1 of 5 validation rows, which reach max_length" in caplog.text and "2 of 5 validation" in caplog.text
+    assert "1 of 5 rows, which reach max_length" in caplog.text and "2 of 5 rows, which are not" in caplog.text
 
 
 def test_no_metric_is_lost_without_a_word(tmp_path, caplog):
