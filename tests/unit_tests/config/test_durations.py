@@ -10,15 +10,6 @@ JOB = "model: {pretrained_model_name_or_path: a/b}\ndataset: {path: c/d}\n"
 AUTOMODEL = "recipe: TrainFinetuneRecipeForNextTokenPrediction\n"
 
 
-@pytest.fixture
-def load(tmp_path):
-    def load(text, *overrides):
-        (tmp_path / "job.yaml").write_text(text)
-        return load_config(tmp_path / "job.yaml", overrides)
-
-    return load
-
-
 @pytest.mark.parametrize(
     ("text", "seconds", "limit"),
     [

@@ -6,7 +6,7 @@ import logging
 import pytest
 import yaml
 
-from meshtune import UserError, load_config
+from meshtune import UserError
 from meshtune.components.config.dataset import DatasetConfig
 from meshtune.components.config.loader import to_yaml
 from meshtune.components.data.reading.sources import find_source
@@ -19,15 +19,6 @@ DOUBLE = "quantization.bnb_4bit_use_double_quant"
 EXPERTS = "peft.target_parameters: [experts.gate_up_proj, experts.down_proj]"
 QLORA = AXOLOTL + LORA.replace(": lora", ": qlora") + "load_in_4bit: true\n"
 NF4 = "quantization_config={load_in_4bit: true, bnb_4bit_quant_type: nf4}"
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(text, *overrides):
-        (tmp_path / "job.yaml").write_text(text)
-        return load_config(tmp_path / "job.yaml", overrides)
-
-    return load
 
 
 def named(name):

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from meshtune import UserError, load_config
+from meshtune import UserError
 from meshtune.components.config.loader import to_yaml
 from meshtune.components.data.corpus import load_corpus
 from tests.tokenizers import chat_tokenizer
@@ -59,15 +59,6 @@ def _code_in_the_working_directory(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     yield
     sys.modules.pop("my_code", None)
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(text, *overrides):
-        (tmp_path / "job.yaml").write_text(text)
-        return load_config(tmp_path / "job.yaml", overrides)
-
-    return load
 
 
 def corpus(config):
