@@ -141,7 +141,7 @@ class _HeadLoss(torch.autograd.Function):
         _first: int,
         group: dist.ProcessGroup | None,
         places: Tensor | None,
-        own_rows: Tensor | None,
+        trained_rows: Tensor | None,
         chunk_loss: ChunkLoss,
         training: bool,
         compiled: bool,
@@ -155,22 +155,24 @@ class _HeadLoss(torch.autograd.Function):
             weight_grad = large_empty(weight.shape, torch.float32, weight.device)
         if training and ctx.needs_input_grad[2]:
             bias_grad = loss.new_zeros(len(weight))
-        if training and own_rows is not None:
-            rows_grad = loss.new_zeros(own_rows.shape)
-        head = Head(weight, bias, places=places, rows=own_rows)
+        if training and trained_rows is not None:
+            rows_grad = loss.new_zeros(trained_rows.shape)
+        head = Head(weight, bias, places=places, rows=trained_rows)
         for rows, logits in logits_in_chunks(hidden, head, compiled, most_rows):
             of_chunk, logits = chunk_loss(rows, logits, training)
             loss += of_chunk
             if hidden_grad is None:
                 continue
             logits_grad = logits.to(weight.dtype)
-            if rows_grad is None or places is None or own_rows is None:
+            if rows_grad is None or places is None or trained_rows is None:
                 # Never oneDNN, whose order of summing loses more of a large vocabulary's many small terms.
                 torch.mm(logits_grad, weight, out=hidden_grad[rows])
             else:  # The rest of such a head is frozen, so nothing below reads the columns that are cleared.
                 own_grad = logits_grad[:, places]
                 add_product(rows_grad, own_grad.T, hidden[rows])
-                torch.addmm(own_grad @ own_rows, logits_grad.index_fill_(1, places, 0), weight, out=hidden_grad[rows])
+                torch.addmm(
+                    own_grad @ trained_rows, logits_grad.index_fill_(1, places, 0), weight, out=hidden_grad[rows]
+                )
             if add_weight_gradient is not None:
                 add_weight_gradient(logits_grad.T, hidden[rows])
             elif weight_grad is not None:
