@@ -8,15 +8,17 @@ import subprocess
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 
 from rich.table import Table
 
 from meshtune.components.config.schema import Config
-from meshtune.components.errors import RunError, Stopped, UserError
+from meshtune.components.errors import RunError, Stopped, UserError, explaining_os_errors
 from meshtune.components.launch.out_of_memory import after_sigkill
 from meshtune.components.launch.process import StopRequest
 from meshtune.components.launch.sweep_syntax import Point, expand
+from meshtune.components.run import atomic
 from meshtune.components.run.folder import RunFolder, model_facts
 from meshtune.components.run.metrics import ACCURACY, headline, latest
 from meshtune.recipes.printing import plain_console
@@ -70,16 +72,32 @@ def sweep(runs: Sequence[Run], command: Sequence[str]) -> None:
 def _train(config: Config, words: list[str], stop: StopRequest) -> str:
     folder = RunFolder(config.output_dir)
     # A run with checkpoints finds out by itself that it is finished, and checks its data and model as it does.
-    has_ended = not (config.checkpoint.enabled or config.overwrite) and model_facts(folder.final)
-    if has_ended and folder.saved_config() == config.model_dump(mode="json"):
+    if not (config.checkpoint.enabled or config.overwrite) and _has_written_its_model(config, folder):
         logger.info("This run has written its model already.")
         return "finished"
     code = _exit_code(words, stop)
     if code == -signal.SIGKILL:
         logger.warning("The run was killed by SIGKILL. %s", after_sigkill(config))
-    if code == 0:
-        return "finished"
-    return "stopped" if stop.signal_number else f"failed: exit code {code if code > 0 else 128 - code}"
+    if code != 0:
+        return "stopped" if stop.signal_number else f"failed: exit code {code if code > 0 else 128 - code}"
+    if not config.checkpoint.enabled and model_facts(folder.final):
+        with explaining_os_errors():
+            atomic.write_text(folder.receipt, _receipt(config, folder))
+    return "finished"
+
+
+def _has_written_its_model(config: Config, folder: RunFolder) -> bool:
+    if not model_facts(folder.final):
+        return False
+    with suppress(OSError):
+        if folder.receipt.read_text(encoding="utf-8") == _receipt(config, folder):
+            return True
+    return folder.saved_config() == config.model_dump(mode="json")
+
+
+def _receipt(config: Config, folder: RunFolder) -> str:
+    """Ties the weights to the config as it was given. The saved one also has what the model and the data settled."""
+    return f"{model_facts(folder.final).get('attempt')} {sha256(config.model_dump_json().encode()).hexdigest()}\n"
 
 
 def _exit_code(words: list[str], stop: StopRequest) -> int:

@@ -43,6 +43,7 @@ class RunFolder:
         self.rollouts = self.path / "rollouts"
         self.facts = self.path / "run_facts.json"
         self.report = self.path / "report.html"
+        self.receipt = self.path / ".sweep_receipt"
         # The system releases this lock when its process ends, however it ends.
         self._lock = FileLock(self.path / ".lock")
         self._locked_file: os.stat_result | None = None

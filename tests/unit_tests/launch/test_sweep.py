@@ -78,7 +78,15 @@ def test_a_sweep_outlives_failed_runs_resumes_and_ends_with_a_table(job, monkeyp
     trained.clear()
     for _ in range(2):
         assert run("seed=1,-1", "checkpoint.enabled=false")[0][1] == "finished"
+        (job.output / "seed=1" / ".sweep_receipt").unlink(missing_ok=True)  # As an earlier release left the folder.
     assert len(trained) == 1
+
+    trained.clear()
+    settled = "seed=2,-1", "checkpoint.enabled=false", "model.processor={}"  # The run saves null, as it has no tower.
+    assert [run(*settled)[0][1] for _ in range(2)] == ["finished"] * 2 and len(trained) == 1
+    assert run(*settled, "optimizer.lr=0.5")[0][1] == "failed:"
+    assert main([*trained[-1][3:], "--overwrite"]) == 0
+    assert run(*settled)[0][1] == "failed:"
 
 
 def test_a_killed_run_fails_alone_and_a_signal_stops_the_sweep(job, capsys, caplog):
