@@ -173,9 +173,9 @@ def prompter_of(
 ) -> Prompter:
     """For the tokenizer that the run has exported."""
     template = find_chat_template(final_template(config), tokenizer, "dataset.chat_template")
-    kind = RowKind.of(config.method)
-    is_text_run = config.model.processor is None or config.model.freeze is None  # A run with images saves both.
-    return Prompter(config.datasets[0], tokenizer, template, system, kind, options, image_support, is_text_run)
+    if config.model.processor is not None:  # A run saves that key exactly if its model had a tower.
+        image_support = image_support.with_tower()
+    return Prompter(config.datasets[0], tokenizer, template, system, RowKind.of(config.method), options, image_support)
 
 
 def final_template(config: Config) -> str | None:

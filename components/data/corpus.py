@@ -101,9 +101,10 @@ def load_corpus(
     train_jobs = list(_as_streams([preparation(config, "dataset") for config in train], units, pack_size, seed))
     validation_jobs = [preparation(config, "validation_dataset", inherited) for config in validation]
 
+    opened = _open_alike([*train_jobs, *validation_jobs])
     parts, held_out, templates = [], [], {}
-    for job in train_jobs:
-        store = _open(job)
+    for job, store in opened[: len(train_jobs)]:
+        _describe(job, store)
         kept, held = _hold_out(store, job.config, seed, kind)
         parts.append(_train_part(job, store, kept, pack_size, seed))
         if len(held):
@@ -112,8 +113,8 @@ def load_corpus(
             templates[_default(job.chat_template)] = job.chat_template
     if len(templates) > 1:
         raise UserError("The mix uses several chat templates, but a model has one. Give all the same chat_template.")
-    for job in validation_jobs:
-        store = _open(job)
+    for job, store in opened[len(train_jobs) :]:
+        _describe(job, store)
         held_out.append(part_of(job.source.label, store, np.arange(len(store)), pairs))
 
     if len(train) > 1 and any(config.streaming for config in train):
@@ -152,8 +153,17 @@ def _check_roles(train: Sequence[DatasetConfig], validation: Sequence[DatasetCon
             raise UserError(f"validation_dataset.{key} applies only to training data. Remove it.")
 
 
-def _open(job: Preparation) -> TokenStore:
-    store = job.open()
+def _open_alike(jobs: list[Preparation]) -> list[tuple[Preparation, TokenStore]]:
+    """An image in any dataset gives the model its tower, and that changes how the others' chats are written."""
+    opened = [(job, job.open()) for job in jobs]
+    if any(store.summary.has_images for _, store in opened):
+        for place, (job, store) in enumerate(opened):
+            if not (store.summary.has_images or job.image_support.has_tower):
+                opened[place] = job, replace(job, image_support=job.image_support.with_tower()).open()
+    return opened
+
+
+def _describe(job: Preparation, store: TokenStore) -> None:
     summary, label = store.summary, job.source.label
     how = " (detected)" if job.config.format == "auto" else ""
     if summary.format not in ("text", "tokenized", "megatron"):
@@ -171,7 +181,6 @@ def _open(job: Preparation) -> TokenStore:
         logger.warning("%s", warning)
     for sentence in summary.sentences():
         logger.warning("%s: %s", label, sentence)
-    return store
 
 
 def _hold_out(

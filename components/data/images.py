@@ -248,8 +248,11 @@ class ImageSupport(NamedTuple):
 
     processor: Callable[[], ImageProcessor]
     """Called only once a row has an image. It raises a `UserError` if the model takes none."""
-    is_image_model: bool = False
-    """Its chats are written as its processor would, also in a dataset that has no image."""
+    has_tower: bool = False
+    """Stock code then gives even text to the processor, so chats without an image are written as that would."""
+
+    def with_tower(self) -> ImageSupport:
+        return self._replace(has_tower=True)
 
 
 TEXT_ONLY = ImageSupport(_no_processor)

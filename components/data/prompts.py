@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,12 +50,8 @@ class Prompter:
         kind: RowKind,
         options: dict[str, Any] | None = None,
         image_support: ImageSupport = TEXT_ONLY,
-        is_text_run: bool = False,
     ) -> None:
-        """`system` replaces the run's system prompt, and `options` its template's options, among which are `tools`.
-
-        `is_text_run` says that the run had no image, which saves reading all rows in search of one.
-        """
+        """`system` replaces the run's system prompt, and `options` its template's options, among which are `tools`."""
         self._is_open_ended = kind.prompts
         self._template = ColumnTemplate(dataset.prompt or "{prompt}", "dataset.prompt")
 
@@ -64,11 +60,8 @@ class Prompter:
         chats = [example for example in examples if isinstance(example, Chat)]
         labelling = dataset.model_copy(update={"train_on": "last_reply"})
         placeholders = Placeholders(image_support, dataset, "dataset")
-        has_images = image_support.is_image_model
-        if not (has_images or is_text_run) and placeholders.is_possible:
-            has_images = any(chat.images for chat in chats) or _has_an_image(dataset, tokenizer, kind)
         self._labeller = Labeller(
-            labelling, "dataset", tokenizer, chat_template, kind.prompts, placeholders, has_images
+            labelling, "dataset", tokenizer, chat_template, kind.prompts, placeholders, image_support.has_tower
         )
         self._image_column = ImageColumn(dataset.image, "dataset")
         self._image_column.leave([*self._template.columns, *dataset.ignore_columns])
@@ -241,25 +234,12 @@ def _shared(values: list[Any]) -> Any:
     return values[0] if values and all(value == values[0] for value in values) else None
 
 
-def _examples(dataset: DatasetConfig, tokenizer: PreTrainedTokenizerBase, kind: RowKind) -> Iterable[Example]:
-    source = call_target(dataset, "dataset", tokenizer, seed=0) if dataset.target else find_source(dataset, "dataset")
-    return [Document("")] if source.is_megatron else Converter(dataset, "dataset", kind).examples(source, dataset.limit)
-
-
 def _first_examples(dataset: DatasetConfig, tokenizer: PreTrainedTokenizerBase, kind: RowKind) -> list[Example]:
     limit = min(dataset.limit or _ROWS_TO_LEARN_FROM, _ROWS_TO_LEARN_FROM)
+    first, section = dataset.model_copy(update={"limit": limit}), "dataset"
     try:
-        return list(_examples(dataset.model_copy(update={"limit": limit}), tokenizer, kind))
+        source = call_target(first, section, tokenizer, seed=0) if first.target else find_source(first, section)
+        return [Document("")] if source.is_megatron else list(Converter(first, section, kind).examples(source, limit))
     except UserError:
         logger.info("%s cannot be read from here, so prompts follow the run's config alone.", dataset.origin)
         return []
-
-
-def _has_an_image(dataset: DatasetConfig, tokenizer: PreTrainedTokenizerBase, kind: RowKind) -> bool:
-    """One in any row changes how all chats are written. Data that may never end, or is gone, is taken to have one."""
-    if dataset.streaming and dataset.limit is None:
-        return True
-    try:
-        return any(isinstance(example, Chat) and example.images for example in _examples(dataset, tokenizer, kind))
-    except UserError:
-        return True

@@ -163,9 +163,7 @@ class ModelSource:
 
     @property
     def image_support(self) -> ImageSupport:
-        # Of a type that has no class for text, stock code gives even the text to the processor.
-        is_causal = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        return ImageSupport(self.processor, is_image_model=_takes_images(self.config) and not is_causal)
+        return ImageSupport(self.processor, self.has_tower)
 
     @property
     def drops_tower(self) -> bool:

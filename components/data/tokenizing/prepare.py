@@ -87,7 +87,7 @@ class Preparation:
         tokenizer = None if self.tokenizer is None else tokenizer_digest(self.tokenizer)
         wording = [self.section, self.length_key, self.source.label]  # Stored origins and notes hold these.
         key = [contents, options, tokenizer, self.chat_template, self.vocab_size, wording]
-        key.append(self.image_support.is_image_model)
+        key.append(self.image_support.has_tower)
         if (store := cached(key, build, _unless_it_has_images)) is not None:
             return store
         # Only now is the processor loaded, and only now does it matter where the files are.
@@ -233,7 +233,7 @@ class _Build:
         if job.tokenizer is None:
             raise UserError(f"{job.config.origin} holds text, but the model has no tokenizer. Set model.tokenizer.")
         placeholders = self._placeholders
-        has_images = job.image_support.is_image_model or bool(placeholders and placeholders.is_possible)
+        has_images = job.image_support.has_tower or bool(placeholders and placeholders.is_possible)
         return Labeller(
             job.config, job.section, job.tokenizer, job.chat_template, job.kind.prompts, placeholders, has_images
         )

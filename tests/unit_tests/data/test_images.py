@@ -225,24 +225,30 @@ def test_a_prompt_is_what_came_before_the_reply(load, folder, family, monkeypatc
     samples = samples_of(load([ROW, {"messages": [user("What?"), REPLY]}], processor).train)
     expected = [("What?", sample.input_ids[: sample.prompt_length].tolist(), sample.images) for sample in samples]
     config = DatasetConfig(path=str(folder / "rows.jsonl"))
-    prompter = Prompter(config, processor.tokenizer, processor.chat_template, None, PLAIN, None, support_of(processor))
+    support = support_of(processor).with_tower()
+    prompter = Prompter(config, processor.tokenizer, processor.chat_template, None, PLAIN, None, support)
     assert prompter.read(folder / "rows.jsonl") == expected
     monkeypatch.chdir(folder)
     assert prompter.prompt([prompter.user_turn("What?", ["a.png"])]) == expected[0]
 
 
-@pytest.mark.parametrize("keys", [{}, {"streaming": True}, {"limit": 120}, {"limit": 1}, {"path": "gone.jsonl"}])
-def test_a_late_image_changes_prompts_as_it_changes_samples(load, folder, keys):
-    processor, chat = stock("llava"), {"messages": [user("What?"), REPLY]}
-    rows = [chat] * 150 + [ROW]
-    with_image, without = (samples_of(load(rows, processor, limit=limit).train)[0] for limit in (None, 150))
-    assert with_image.input_ids.tolist() != without.input_ids.tolist()
-    config = DatasetConfig(**{"path": str(folder / "rows.jsonl")} | keys)
-    for is_text_run in (False, True):
-        options = None, PLAIN, None, support_of(processor), is_text_run
-        prompter = Prompter(config, processor.tokenizer, processor.chat_template, *options)
-        sample = without if is_text_run or "limit" in keys else with_image
-        assert prompter.prompt([user("What?")]).ids == sample.input_ids[: sample.prompt_length].tolist()
+@pytest.mark.parametrize(
+    ("train", "validation"),
+    [(["late"], []), (["text", "image"], []), (["image"], ["text"]), (["text"], ["image"]), (["text"], ["text"])],
+)
+def test_an_image_anywhere_has_all_chats_written_as_the_processor_would(folder, train, validation):
+    processor, chat = stock("llava"), {"messages": [user("What?"), REPLY], "images": []}
+    rows = {"text": [chat], "image": [ROW], "late": [chat] * 150 + [ROW]}
+    sections = [
+        [DatasetConfig(path=str(write_jsonl(folder / f"{name}.jsonl", rows[name]))) for name in names]
+        for names in (train, validation)
+    ]
+    options = {"tokenizer": processor.tokenizer, "vocab_size": len(processor.tokenizer), "seed": 0}
+    corpus = load_corpus(*sections, PackedSequenceConfig(), **options, image_support=support_of(processor))
+    bos, *of_template = stock_inputs(processor, chat)["input_ids"][0].tolist()
+    assert bos == processor.tokenizer.bos_token_id and corpus.has_images == ({*train, *validation} != {"text"})
+    written = {tuple(sample.input_ids) for sample in samples_of(corpus.parts) if not sample.images}
+    assert written == {(*[bos] * corpus.has_images, *of_template)}
 
 
 def test_a_model_without_a_chat_template_gets_the_placeholder(load):

@@ -13,9 +13,10 @@ from transformers import LlavaForConditionalGeneration
 import meshtune
 from meshtune.cli import main
 from meshtune.components.model.source import ModelSource
-from meshtune.recipes.choices import corpus_of
+from meshtune.recipes.choices import corpus_of, settled_by_the_data
 from meshtune.recipes.estimator import Estimator
 from meshtune.recipes.evaluate import evaluate
+from meshtune.recipes.finished_run import prompter_of
 from tests.harness import Job, results
 from tests.tiny_models import write_rows
 from tests.tiny_vision import image_rows, stock_inputs, stock_processor
@@ -57,8 +58,6 @@ def test_stock_code_loads_the_result_with_the_runs_processor_and_the_commands_ag
     evaluated = output_of(capsys, "evaluate", final, "--config", job.yaml, held_out)
     assert json.loads(evaluated)["val_loss"] == pytest.approx(loss, rel=1e-5)
 
-    saved = meshtune.load_config(job.output / "config.yaml").model
-    assert saved.processor is not None and saved.freeze is not None, "generate would take it for a run on text"
     question = "--prompt", "What is that?", "--image", job.rows[0]["images"][0], "--max-new-tokens", 4
     answer = output_of(capsys, "generate", job.output, *question)
     assert re.sub(r"[^ -~]|\\x..", "", answer) == re.sub("[^ -~]", "", stock_reply(model, processor, job.rows[0]))
@@ -182,11 +181,21 @@ def test_a_setting_that_the_processor_would_ignore_is_refused(tmp_path):
     assert "model.processor.do_pan_and_scan" in message and "always uses False" in message
 
 
-def test_a_dataset_without_images_has_the_tokens_of_the_processor_too(tmp_path):
-    job = ImageJob.create(tmp_path, "llava")
-    config = meshtune.load_config(job.yaml, [f"validation_{of_text_alone(job)}"])
-    (held_out,) = corpus_of(config, ModelSource.open(config.model)).validation
-    assert held_out.store[0].input_ids.tolist() == job.inputs(job.rows[3])["input_ids"][0].tolist()
+@pytest.mark.parametrize(("family", "key"), [("llava", "dataset"), ("gemma3", "validation_dataset")])
+def test_a_dataset_and_a_prompt_without_images_have_the_tokens_of_the_processor_too(tmp_path, family, key):
+    """LLaVA always has its tower, and Gemma 3 gets it from the images in the other dataset."""
+    job = ImageJob.create(tmp_path, family)
+    template = job.model / "chat_template.jinja"
+    template.write_text(template.read_text().replace("{{ bos_token }}", ""))
+    config = meshtune.load_config(job.yaml, [of_text_alone(job).replace("dataset", key, 1)])
+    corpus = corpus_of(config, source := ModelSource.open(config.model))
+    sample, expected = corpus.parts[-1].store[0], job.inputs(job.rows[3])["input_ids"][0].tolist()
+    assert sample.input_ids.tolist() == expected and expected[0] == source.tokenizer.bos_token_id
+
+    saved, _ = settled_by_the_data(config, source, corpus)
+    prompter = prompter_of(saved, source.tokenizer)
+    question = prompter.user_turn(job.rows[3]["messages"][0]["content"][0]["text"])
+    assert prompter.prompt([question]).ids == expected[: sample.prompt_length]
 
 
 def test_a_model_of_text_saves_no_processor(tmp_path):
