@@ -1,4 +1,4 @@
-"""DPO, KTO, a reward model and distillation in meshtune and in TRL, on the same token ids. Exits 1 if losses differ.
+"""Preferences, a reward model and distillation in meshtune and in TRL, on the same token ids. Exits 1 if losses differ.
 
 python benchmarks/speed/methods_against_trl.py DATA_FOLDER [--methods dpo kto] [a.b=value ...]
 """
@@ -23,7 +23,7 @@ from meshtune.components.model.build import build_empty
 from meshtune.components.model.source import ModelSource
 from meshtune.recipes.choices import compute_dtype, corpus_of, named_reference
 
-METHODS = ("dpo", "kto", "reward", "distill")
+METHODS = ("dpo", "simpo", "orpo", "kto", "reward", "distill")
 _ROWS_IN_A_TRIAL = 8
 # TRL takes KTO's baseline over each micro-batch, so its loss is another.
 _KTO_TOLERANCE = 1e-2
@@ -55,6 +55,9 @@ def compare(config: Config) -> tuple[str, bool]:
     own, theirs = (mean(column) for column in zip(*timed, strict=True))
     ratios = [b / a for a, b in timed]
     difference = max(abs(a["loss"] / b["loss"] - 1) for a, b in rounds)
+    if method == "orpo":  # TRL's cross-entropy includes the prompt, so the weights are the same only in the first step.
+        a, b = (side["metrics"]["log_odds_ratio"] for side in rounds[0])
+        difference = abs(a / b - 1)
     cells = [
         method + ", LoRA" * bool(config.peft),
         f"{rows / own:.2f}",

@@ -1,4 +1,4 @@
-"""TRL's trainers for DPO, KTO, reward models and distillation, on given token ids, in given global batches."""
+"""TRL's trainers for preferences, reward models and distillation, on given token ids, in given global batches."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import datasets
 import torch
 import transformers
 import trl
-from trl.experimental import gkd
+from trl.experimental import cpo, gkd, orpo
 from trl_side import load_model, shared_arguments
 from turns import Turn, now
 
@@ -31,6 +31,8 @@ def as_rows(method: str, samples: list[Sample]) -> Rows:
     """A token after the last label, such as the template's closing newline, would be a label to DPO and KTO."""
     prompts = [sample.input_ids[: sample.prompt_length].tolist() for sample in samples]
     replies = [sample.labels[sample.labels >= 0].tolist() for sample in samples]
+    if method in ("simpo", "orpo"):
+        return list(map(_as_tokenized_pair, prompts[::2], replies[::2], replies[1::2]))
     whole = [sample.input_ids.tolist() for sample in samples]
     columns = {
         "dpo": {"prompt_ids": prompts[::2], "chosen_ids": replies[::2], "rejected_ids": replies[1::2]},
@@ -44,6 +46,16 @@ def as_rows(method: str, samples: list[Sample]) -> Rows:
         },
     }[method]
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _as_tokenized_pair(prompt: list[int], chosen: list[int], rejected: list[int]) -> dict[str, Any]:
+    """These trainers look at the text columns before they tokenize, so those have to exist."""
+    row: dict[str, Any] = dict.fromkeys(("prompt", "chosen", "rejected"), "")
+    for side, reply in {"prompt": [], "chosen": chosen, "rejected": rejected}.items():
+        ids = prompt + reply
+        row |= {f"{side}_input_ids": ids, f"{side}_attention_mask": [1] * len(ids)}
+        row |= {f"{side}_labels": [-100] * len(prompt) + reply} if reply else {}
+    return row
 
 
 def find_best_settings(turn: Turn, config: Config, rows: Rows, bf16: bool) -> None:
@@ -88,6 +100,9 @@ class _OnTokens:
     def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
         return dataset
 
+    def tokenize_row(self, row: Any) -> Any:
+        return row
+
     def _precompute_ref_logps(self, *arguments: Any) -> Any:
         started = now()
         dataset = super()._precompute_ref_logps(*arguments)
@@ -97,6 +112,8 @@ class _OnTokens:
 
 _CLASSES = {
     "dpo": (trl.DPOTrainer, trl.DPOConfig),
+    "simpo": (cpo.CPOTrainer, cpo.CPOConfig),
+    "orpo": (orpo.ORPOTrainer, orpo.ORPOConfig),
     "kto": (trl.KTOTrainer, trl.KTOConfig),
     "reward": (trl.RewardTrainer, trl.RewardConfig),
     "distill": (gkd.GKDTrainer, gkd.GKDConfig),
@@ -112,12 +129,18 @@ def _trainer(
 
         def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
             if "loss" in logs:
-                on_step(loss=logs["loss"])
+                on_step(loss=logs["loss"], metrics=logs)
 
     keys, parts = {}, {}
     if config.method.name == "distill":  # The forward KL on the data's replies.
         teacher = transformers.AutoModelForCausalLM.from_pretrained(config.method.teacher, dtype=torch.float32)
         keys, parts = {"lmbda": 0, "beta": 0}, {"teacher_model": teacher, "data_collator": _padded}
+    elif config.method.name in ("simpo", "orpo"):
+        keys = {"beta": config.method.beta, "max_length": config.dataset.max_length, "remove_unused_columns": False}
+        if config.method.name == "simpo":
+            keys |= {"loss_type": "simpo", "simpo_gamma": config.method.gamma, "cpo_alpha": 0}
+        tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.pretrained_model_name_or_path)
+        parts = {"processing_class": tokenizer}
     elif settings.precompute is not None:
         keys = {"precompute_ref_log_probs": settings.precompute}
         parts = {"ref_model": None if settings.precompute or config.peft else load_model(config)}
