@@ -72,7 +72,8 @@ class Engine:
         else:
             self.updates = Updates.choose(updates, model.model, source, peft)
         if model.vision:
-            model.vision.note_what_is_frozen()
+            is_plain = model.path.shortcuts and not (model.packings or source.rounding)
+            model.vision.encodings.note_what_is_frozen(is_plain and mesh.device.type == "cpu" and not mesh.devices)
         rate = updates.router_bias_rate if updates else 0
         self._biases = BiasBalancing(model.model, rate, mesh.device) if rate else None
         self.balanced_biases = self._biases.names if self._biases else []

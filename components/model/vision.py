@@ -6,8 +6,8 @@ hands over there is all that the decoder learns of them: features, and for some 
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -16,16 +16,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from meshtune.components.data.batching.micro_batch import MicroBatch
 from meshtune.components.data.images import ImageProcessor
 from meshtune.components.data.sample import Image
 from meshtune.components.device.collectives import own_part
+from meshtune.components.model.encodings import Encodings
 from meshtune.components.model.forward_context import ForwardContext, on_device
 from meshtune.components.model.patching.wrappers import replaced
 from meshtune.components.model.structure import UnsupportedModelError
-from meshtune.components.model.tower import decoder_name, encoders, tower_parts, tower_weights
+from meshtune.components.model.tower import decoder_name, tower_parts, tower_weights
 
 # What stands for the embedding of text while images are encoded. No feature has this value, and bf16 holds it exactly.
 _TEXT = -(2.0**100)
@@ -65,17 +66,8 @@ class Vision:
         self.parts = tower_parts(model)
         self._decoder, self._weights = model.get_submodule(decoder_name(model)), tower_weights(model)
         self._signature = inspect.signature(self._decoder.forward)
-        self._encoders = encoders(model)
-        self._is_frozen = False
-        self._encoded: dict[Any, Any] = {}
-        self._earlier: dict[Any, Any] = {}
+        self.encodings = Encodings(model)
         self._is_features_only = False
-
-    def note_what_is_frozen(self) -> None:
-        """What encoders that never change make of an image may serve the next micro-batch too."""
-        self._is_frozen = not any(
-            weight.requires_grad for part in self._encoders.values() for weight in part.parameters()
-        )
 
     def inputs(self, input_ids: NDArray[np.int64], images: tuple[Image, ...]) -> dict[str, Any]:
         # A sharder gathers these for the whole pass, in the dtype that it computes in.
@@ -87,11 +79,10 @@ class Vision:
         self, forward: Callable[..., Any], batch: MicroBatch, context: ForwardContext, is_flat: bool, embeds: bool
     ) -> Any:
         """`embeds` is false on a pipeline stage that starts from the hidden states of another."""
-        self._encoded, self._earlier = {}, self._encoded if self._is_frozen else {}
-        with ExitStack() as hooks:
+        with self.encodings.of_a_micro_batch(), ExitStack() as hooks:
             if batch.pictured and not is_flat:
                 (sample,) = batch.pictured
-                hooks.enter_context(self._encoding_once(sample.images))
+                hooks.enter_context(self.encodings.once(sample.images))
                 shown = self.processor.without_strays(batch.input_ids, sample.images)
                 forward = partial(forward, **self.inputs(shown, sample.images))
                 if shown is not batch.input_ids:
@@ -106,11 +97,7 @@ class Vision:
             if embeds:
                 embedding = self._model.get_input_embeddings()
                 hooks.enter_context(embedding.register_forward_hook(lambda _, __, output: self.anchored(output)))
-            try:
-                return forward()
-            finally:
-                self._earlier = {}
-                self._encoded = self._encoded if self._is_frozen else {}
+            return forward()
 
     def anchored(self, states: Tensor) -> Tensor:
         """Plus a zero that depends on the tower, so that a rank with no image has the same backward pass as any."""
@@ -127,11 +114,15 @@ class Vision:
         place[own] = np.arange(len(own))
         is_waiting, positions = place >= 0, None
         tokens, features = [], []
-        for input_ids, images, path in batch.pictured:
+        # One token of text shows where the positions go on.
+        samples = [(input_ids[: images[-1].stop + 1], images, path) for input_ids, images, path in batch.pictured]
+        self.encodings.encode_side_by_side(
+            {images: partial(self._given_to_the_decoder, input_ids, images) for input_ids, images, _ in samples}
+        )
+        for input_ids, images, path in samples:
             if not is_waiting[path[images[0].start :]].any():
                 continue
-            # One token of text shows where the positions go on.
-            entry = self._entry(input_ids[: images[-1].stop + 1], images)
+            entry = self._entry(input_ids, images)
             head = path[: len(entry.is_feature)]
             is_feature = entry.is_feature[: len(head)]
             rows = np.flatnonzero(is_waiting[head[is_feature]])
@@ -166,7 +157,8 @@ class Vision:
         return change
 
     def _entry(self, input_ids: NDArray[np.int64], images: tuple[Image, ...]) -> _Entry:
-        given = self._given_to_the_decoder(input_ids, images)
+        with self.encodings.once(images):
+            given = self._given_to_the_decoder(input_ids, images)
         if not isinstance(embeddings := given.get("inputs_embeds"), Tensor) or embeddings.shape[1] != len(input_ids):
             raise UnsupportedModelError("the model's decoder does not take images as the embeddings of their tokens")
         is_feature = (embeddings[0, :, 0] != _TEXT).cpu().numpy()
@@ -192,7 +184,6 @@ class Vision:
             raise _Entered
 
         with ExitStack() as undo:
-            undo.enter_context(self._encoding_once(images))
             undo.enter_context(self._decoder.register_forward_pre_hook(stop, with_kwargs=True))
             # The real embedding may be cut over ranks, or lie on another. Our attention would be given no mask.
             lookup = lambda ids: like.new_full((*ids.shape, config.hidden_size), _TEXT)  # noqa: E731
@@ -206,22 +197,6 @@ class Vision:
 
     def _by_name(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self._signature.parameters, args, strict=False)) | kwargs
-
-    @contextmanager
-    def _encoding_once(self, images: tuple[Image, ...]) -> Iterator[None]:
-        """The key is all of a sample's images, because a processor may pad each to the largest."""
-        calls: list[str] = []
-
-        def encode(name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            calls.append(name)
-            if (key := (images, *calls)) not in self._encoded:
-                self._encoded[key] = self._earlier[key] if key in self._earlier else forward(*args, **kwargs)
-            return tree_map(lambda same: same, self._encoded[key])  # The model changes the container.
-
-        with ExitStack() as undo:
-            for name, encoder in self._encoders.items():
-                undo.enter_context(replaced(encoder, "forward", partial(encode, name, encoder.forward)))
-            yield
 
 
 def _lookahead(mask: Tensor) -> NDArray[np.int64]:

@@ -30,23 +30,25 @@ def around(
     module: nn.Module, hidden: Change | None = None, output: Change | None = None, others: Change | None = None
 ) -> None:
     """Change the hidden states on their way in, the other inputs that need gradients, and the main output."""
-    forward = module.forward
+    # Not a closure, so that a copy of the module runs its own forward.
+    run_inside(module, partial(_changing, hidden, output, others))
 
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        inputs: dict[Any, Any] = dict(enumerate(args)) | kwargs
-        tensors = [key for key, value in inputs.items() if isinstance(value, Tensor)]
-        main = "hidden_states" if "hidden_states" in tensors else tensors[0]
-        for key in tensors:
-            change = hidden if key == main else others if inputs[key].requires_grad else None
-            if change is not None:
-                inputs[key] = change(inputs[key])
-        positional = [inputs.pop(index) for index in range(len(args))]
-        result = forward(*positional, **inputs)
-        if output is None:
-            return result
-        return output(result) if isinstance(result, Tensor) else (output(result[0]), *result[1:])
 
-    module.forward = wrapped
+def _changing(
+    hidden: Change | None, output: Change | None, others: Change | None, forward: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    inputs: dict[Any, Any] = dict(enumerate(args)) | kwargs
+    tensors = [key for key, value in inputs.items() if isinstance(value, Tensor)]
+    main = "hidden_states" if "hidden_states" in tensors else tensors[0]
+    for key in tensors:
+        change = hidden if key == main else others if inputs[key].requires_grad else None
+        if change is not None:
+            inputs[key] = change(inputs[key])
+    positional = [inputs.pop(index) for index in range(len(args))]
+    result = forward(*positional, **inputs)
+    if output is None:
+        return result
+    return output(result) if isinstance(result, Tensor) else (output(result[0]), *result[1:])
 
 
 def viewing_parameters(module: nn.Module, views: dict[str, Change]) -> None:

@@ -42,6 +42,28 @@ def test_one_process_on_the_fast_path(tmp_path, family):
         reference.assert_same_training(record(trainer), job.expected(trains), family)
 
 
+@pytest.fixture
+def two_threads():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_frozen_tower_encodes_images_side_by_side_on_copies_of_itself(tmp_path, two_threads, family):
+    job = ImageJob.create(tmp_path, family)
+    trainer, calls = job.trainer("step_scheduler.local_batch_size=6"), []
+    (encoder,) = encoders(trainer.engine.model.model).values()
+    layer = next(module for module in encoder.modules() if isinstance(module, torch.nn.Linear))
+    layer.register_forward_hook(lambda module, *_: calls.append((module is layer, torch.get_num_threads())))
+
+    reference.assert_same_training(record(trainer), job.expected(), family)
+
+    assert (False, 1) in calls and set(calls) <= {(False, 1), (True, 2)}
+    assert torch.get_num_threads() == 2
+
+
 def test_each_axis_with_the_hazard_that_it_has_to_carry(tmp_path):
     cases = [("llava", f"{FSDP2} {TRAINED}"), ("idefics3", f"{TP} {TRAINED}"), ("gemma3", f"{CP} {TRAINED}")]
     cases += [("qwen3_vl", f"{CP} {TRAINED}"), ("qwen3_vl", f"{PP} {TRAINED}"), ("idefics3", PP)]
