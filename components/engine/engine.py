@@ -192,6 +192,7 @@ class Engine:
             keep_freed_memory()  # Only from the first pass on: what loading has freed should go back to the system.
         by_rank = self.splitter.split(samples, group_size)
         if vision := self.model.vision:
+            vision.encodings.start_batch()
             vision.processor.prefetch(one.images for batch in by_rank[self.mesh.dp_rank] for one in batch.pictured)
         return by_rank
 

@@ -41,6 +41,11 @@ class Encodings:
             # This also stops MKL from choosing its own number, which could otherwise change the bits in mid-run.
             torch.set_num_threads(torch.get_num_threads())
 
+    def start_batch(self) -> None:
+        """What is known decides how many threads an image gets, and so may change its bits after a resume."""
+        if self._may_run_side_by_side:
+            self._encoded = {}
+
     @contextmanager
     def of_a_micro_batch(self) -> Iterator[None]:
         """What encoders that never change make of an image may serve the next micro-batch too."""

@@ -64,6 +64,20 @@ def test_a_frozen_tower_encodes_images_side_by_side_on_copies_of_itself(tmp_path
     assert torch.get_num_threads() == 2
 
 
+def test_a_step_encodes_its_images_alike_whatever_came_before(tmp_path, two_threads):
+    """A resumed run has to get the same bits, and those may depend on the number of threads."""
+    first, second, *_, third = image_rows(tmp_path / "images", 10)
+    job = ImageJob.create(tmp_path, "llava", [first, second, second, third], batch_size=2)
+    trainer, threads = job.trainer(), []
+    trainer.load_initial_weights()
+    (encoder,) = encoders(trainer.engine.model.model).values()
+    layer = next(module for module in encoder.modules() if isinstance(module, torch.nn.Conv2d))
+    layer.register_forward_hook(lambda *_: threads.append(torch.get_num_threads()))
+    for step in (1, 2):
+        trainer.compute_gradients(step)
+    assert threads == [1] * 4
+
+
 def test_each_axis_with_the_hazard_that_it_has_to_carry(tmp_path):
     cases = [("llava", f"{FSDP2} {TRAINED}"), ("idefics3", f"{TP} {TRAINED}"), ("gemma3", f"{CP} {TRAINED}")]
     cases += [("qwen3_vl", f"{CP} {TRAINED}"), ("qwen3_vl", f"{PP} {TRAINED}"), ("idefics3", PP)]
