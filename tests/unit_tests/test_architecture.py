@@ -25,9 +25,11 @@ def test_every_replaced_forward_is_in_one_folder_and_in_the_table():
     sources = [*(ROOT / "components").rglob("*.py"), *(ROOT / "recipes").glob("*.py")]
     pattern = re.compile(r'\.forward(, [\w\[\]]+)? = |replaced\([\w.]+, "forward"')
     replacing = [path for path in sources if pattern.search(path.read_text(encoding="utf-8"))]
-    replacing.remove(ROOT / "components/model/vision.py")  # The page tells of it below the table.
-    assert {path.parent.name for path in replacing} == {"patching"}
     table = PAGE.partition("## Replaced forwards")[2].partition("\n## ")[0]
+    for name in ("model/vision.py", "model/encodings.py"):  # The page tells of them below the table.
+        assert f"`{name}`" in table
+        replacing.remove(ROOT / "components" / name)
+    assert {path.parent.name for path in replacing} == {"patching"}
     assert set(re.findall(r"^\| `(\w+\.py)`", table, re.MULTILINE)) == {path.name for path in replacing}
 
 
