@@ -81,6 +81,8 @@ class Encodings:
         new = sorted((one for one in forwards if one not in known and tokens_of(one) <= _MOST_TOKENS), key=tokens_of)
         for group in (new[start : start + _AT_ONCE] for start in range(0, len(new), _AT_ONCE)):
             share = max(1, threads // len(group))
+            if len(group) == 1:
+                continue  # `once` gives it all threads too, and needs no copy.
             if tokens_of(group[-1]) * threads > sum(map(tokens_of, group)) * share:
                 continue  # Cores would stand idle while the largest finishes.
             try:

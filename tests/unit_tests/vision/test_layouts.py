@@ -64,6 +64,15 @@ def test_a_frozen_tower_encodes_images_side_by_side_on_copies_of_itself(tmp_path
     assert torch.get_num_threads() == 2
 
 
+def test_a_lone_image_is_encoded_without_a_copy_of_the_tower(tmp_path, two_threads):
+    trainer, calls = ImageJob.create(tmp_path, "llava", image_rows(tmp_path / "images", 1)).trainer(), []
+    (encoder,) = encoders(trainer.engine.model.model).values()
+    layer = next(module for module in encoder.modules() if isinstance(module, torch.nn.Conv2d))
+    layer.register_forward_hook(lambda module, *_: calls.append((module is layer, torch.get_num_threads())))
+    trainer.compute_gradients(1)
+    assert calls == [(True, 2)]
+
+
 def test_a_step_encodes_its_images_alike_whatever_came_before(tmp_path, two_threads):
     """A resumed run has to get the same bits, and those may depend on the number of threads."""
     first, second, *_, third = image_rows(tmp_path / "images", 10)
