@@ -58,6 +58,8 @@ def test_stock_code_loads_the_result_with_the_runs_processor_and_the_commands_ag
     evaluated = output_of(capsys, "evaluate", final, "--config", job.yaml, held_out)
     assert json.loads(evaluated)["val_loss"] == pytest.approx(loss, rel=1e-5)
 
+    saved = meshtune.load_config(job.output / "config.yaml").model
+    assert saved.processor is not None and saved.freeze is not None, "generate would take it for a run on text"
     question = "--prompt", "What is that?", "--image", job.rows[0]["images"][0], "--max-new-tokens", 4
     answer = output_of(capsys, "generate", job.output, *question)
     assert re.sub(r"[^ -~]|\\x..", "", answer) == re.sub("[^ -~]", "", stock_reply(model, processor, job.rows[0]))
